@@ -5,13 +5,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from stream.client import Client
+    from stream.control.admin import Admin
     from stream.decide.policy import Decision, Policy
     from stream.errors import InputError, Unavailable, UnknownExperiment
-    from stream.experiment import Experiment
-    from stream.kafka.admin import Admin
+    from stream.experiment.file import Experiment
     from stream.learn.learner import Learner
-    from stream.report.table import read_table
-    from stream.snapshot import Snapshot
+    from stream.records.snapshot import Snapshot
+    from stream.tables.table import read_table
 
 __all__ = [
     "Admin",
@@ -29,17 +29,17 @@ __all__ = [
 
 # Loaded on first use, so that `mvt-stream --help` pays for neither numba nor Kafka.
 _HOMES = {
-    "Admin": "kafka.admin",
+    "Admin": "control.admin",
     "Client": "client",
     "Decision": "decide.policy",
-    "Experiment": "experiment",
+    "Experiment": "experiment.file",
     "InputError": "errors",
     "Learner": "learn.learner",
     "Policy": "decide.policy",
-    "Snapshot": "snapshot",
+    "Snapshot": "records.snapshot",
     "Unavailable": "errors",
     "UnknownExperiment": "errors",
-    "read_table": "report.table",
+    "read_table": "tables.table",
 }
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from stream.cli.options import Json, print_json
-from stream.experiment import spell
+from stream.experiment.file import spell
 
 
 def demo(

@@ -30,8 +30,8 @@ def learn(
         # From a thread: the handler may interrupt this one while it holds the event's lock.
         signal.signal(number, lambda *_: threading.Thread(target=stop.set).start())
 
-    from stream.kafka.monitor import Monitor
-    from stream.kafka.service import run_learner
+    from stream.leader.monitor import Monitor
+    from stream.leader.service import run_learner
 
     monitor = Monitor()
     monitor.serve(metrics_host, range(METRICS_PORT, METRICS_PORT + 20) if metrics_port is None else [metrics_port])

@@ -11,7 +11,7 @@ from stream.errors import InputError
 from stream.kafka.settings import INPUT_PARTITIONS, Settings
 
 if TYPE_CHECKING:
-    from stream.kafka.admin import Admin, Result
+    from stream.control.admin import Admin, Result
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only print what would change.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
@@ -26,7 +26,7 @@ def apply(
     json: Json = False,
 ) -> None:
     """Start or change experiments, and create or check the topics."""
-    from stream.experiment import Experiment
+    from stream.experiment.file import Experiment
 
     experiments = [Experiment.load(file) for file in files]
     _show(_admin(settings).apply(experiments, dry_run=dry_run, partitions=partitions), json)
@@ -43,8 +43,8 @@ def ship(
     json: Json = False,
 ) -> None:
     """Pin every worker to one layout."""
+    from stream.control.read import read_experiment
     from stream.decide.policy import Policy
-    from stream.kafka.read import read_experiment
 
     if undo and choices:
         raise InputError("--undo takes no layout")
@@ -86,7 +86,7 @@ def import_table(
 
 
 def _admin(settings: Settings) -> "Admin":
-    from stream.kafka.admin import Admin
+    from stream.control.admin import Admin
 
     return Admin(settings)
 

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from stream.experiment import Experiment
+from stream.experiment.file import Experiment
 from stream.kafka.settings import Settings
 
 

@@ -13,7 +13,7 @@ from stream.errors import InputError
 from stream.kafka.settings import Settings
 
 if TYPE_CHECKING:
-    from stream.report.result import Report
+    from stream.analysis.result import Report
 
 
 @with_kafka
@@ -47,8 +47,8 @@ def report(
 @with_kafka
 def export(name: Name, settings: Settings) -> None:
     """Print settled outcomes as CSV, summed by period, arm, layout and context."""
-    from stream.kafka.read import read_experiment, read_tallies
-    from stream.report.table import write_table
+    from stream.control.read import read_experiment, read_tallies
+    from stream.tables.table import write_table
 
     snapshot = read_experiment(settings, name)
     tallies = read_tallies(settings, snapshot)
@@ -58,10 +58,10 @@ def export(name: Name, settings: Settings) -> None:
 
 
 def _analyse(file: str, table: Path | None, settings: Settings) -> "Report":
-    from stream.catalog import Catalog
-    from stream.experiment import Experiment
-    from stream.report.analysis import analyse
-    from stream.report.table import read_table
+    from stream.analysis.analysis import analyse
+    from stream.experiment.catalog import Catalog
+    from stream.experiment.file import Experiment
+    from stream.tables.table import read_table
 
     path = Path(file)
     is_file = path.is_file() or path.suffix.lower() == ".toml" or path.name != file
@@ -70,7 +70,7 @@ def _analyse(file: str, table: Path | None, settings: Settings) -> "Report":
         catalog = Catalog.of(experiment)
         return analyse(experiment, catalog, read_table(table, catalog))
 
-    from stream.kafka.read import read_experiment, read_tallies
+    from stream.control.read import read_experiment, read_tallies
 
     # The live revision knows retired names and today's rules, whatever the file says by now.
     snapshot = read_experiment(settings, experiment.name if experiment else file)

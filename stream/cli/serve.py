@@ -23,7 +23,7 @@ def serve(
     ] = None,
 ) -> None:
     """Run a worker: decisions and events over HTTP."""
-    from stream.serve.worker import run_worker
+    from stream.worker.process import run_worker
 
     try:
         key = api_key_file.read_text("utf-8-sig", "replace") if api_key_file else os.environ.get("MVT_API_KEY") or None

@@ -11,7 +11,7 @@ import typer
 
 from stream.cli.options import Json, print_json
 from stream.errors import InputError
-from stream.experiment import Experiment
+from stream.experiment.file import Experiment
 
 if TYPE_CHECKING:
     from stream.simulate.comparison import Comparison

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from stream.cli.options import Json, name_of, print_json, with_kafka
-from stream.experiment import spell
+from stream.experiment.file import spell
 from stream.kafka.settings import Settings
 
 if TYPE_CHECKING:
-    from stream.snapshot import Snapshot
+    from stream.records.snapshot import Snapshot
 
 
 @with_kafka
@@ -22,9 +22,9 @@ def status(
     json: Json = False,
 ) -> None:
     """Show what an experiment's latest snapshot says."""
+    from stream.control.read import read_experiment, read_experiments
     from stream.kafka.connect import reach
     from stream.kafka.election import has_learner
-    from stream.kafka.read import read_experiment, read_experiments
 
     snapshots = [read_experiment(settings, name)] if name else read_experiments(settings).values()
     admin = reach(settings)

@@ -21,7 +21,7 @@ def traffic(
 
     from stream.demo.caller import Caller
     from stream.demo.traffic import run_traffic
-    from stream.experiment import Experiment
+    from stream.experiment.file import Experiment
 
     experiment, worker = Experiment.load(file), Caller(url, os.environ.get("MVT_API_KEY"))
     if not yes:

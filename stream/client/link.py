@@ -7,12 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import TypeVar
 
+from stream.client.follow import Follower, Skip
 from stream.client.records import record_of
 from stream.decide.policy import Policy, warm_up
 from stream.errors import InputError, Unavailable, UnknownExperiment, suggest
 from stream.events.wire import Conversion, Impression
 from stream.kafka.emit import DELIVERY_SECONDS, Emitter, Receipt
-from stream.kafka.follow import Follower, Skip
 from stream.kafka.settings import Settings
 
 WAIT_SECONDS = DELIVERY_SECONDS + 1.5  # the producer looks for expired records once a second

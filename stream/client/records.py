@@ -7,14 +7,14 @@ from typing import Any, TypeVar
 import msgspec
 import numpy as np
 
-from stream.catalog import context_text
 from stream.decide.contexts import Context
 from stream.decide.policy import Decision, Policy
 from stream.errors import InputError, UnknownExperiment
 from stream.events import wire
 from stream.events.wire import Conversion, Impression
-from stream.experiment import format_duration
-from stream.snapshot import Snapshot
+from stream.experiment.catalog import context_text
+from stream.experiment.durations import format_duration
+from stream.records.snapshot import Snapshot
 
 MAX_EVENT_BYTES = 131_072
 
@@ -78,5 +78,5 @@ def each(events: Iterable[T], convert: Callable[[T], bytes]) -> list[bytes]:
 
 
 def _check_ahead(ahead_ms: int, snapshots: list[Snapshot]) -> None:
-    if snapshots and all(ahead_ms > snapshot.experiment.grace_ms for snapshot in snapshots):
+    if snapshots and all(ahead_ms > snapshot.experiment.future_ms for snapshot in snapshots):
         raise InputError(f"time: {format_duration(ahead_ms)} in the future; check the sender's clock")

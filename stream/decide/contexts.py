@@ -6,8 +6,8 @@ from typing import TypeAlias
 import numpy as np
 
 from stream.arrays import Codes
-from stream.catalog import Catalog, context_text
 from stream.errors import InputError
+from stream.experiment.catalog import Catalog, context_text
 
 Context: TypeAlias = Mapping[str, object]
 

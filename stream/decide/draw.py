@@ -8,9 +8,9 @@ from statistics import NormalDist
 import numpy as np
 
 from stream.arrays import Array, Hashes, Singles
+from stream.experiment.features import Features, Group
 from stream.jit import kernel
-from stream.model.features import Features, Group
-from stream.model.posterior import Posterior
+from stream.records.posterior import Posterior
 
 _BITS = 12
 _QUANTILES = np.array([NormalDist().inv_cdf((k + 0.5) / 2**_BITS) for k in range(2**_BITS)], np.float32)

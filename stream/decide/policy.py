@@ -11,15 +11,15 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from stream.arrays import Codes, Flags, Hashes, Ints, Singles
-from stream.catalog import Catalog
 from stream.decide.contexts import Context, Contexts
 from stream.decide.draw import Draws
 from stream.decide.search import ROUNDS, Allowed, Exclude, Search
 from stream.errors import InputError
-from stream.experiment import Experiment, Holdout, Layout
-from stream.model.features import Features
-from stream.model.posterior import Posterior
-from stream.snapshot import Origin, Snapshot
+from stream.experiment.catalog import Catalog
+from stream.experiment.features import Features
+from stream.experiment.file import Experiment, Holdout, Layout
+from stream.records.posterior import Posterior
+from stream.records.snapshot import Origin, Snapshot
 
 Arm: TypeAlias = Literal["bandit", "holdout"]
 Key: TypeAlias = str | int | UUID  # a visitor or an id; each is the same as its text

@@ -11,8 +11,8 @@ from stream.arrays import Array, Codes, Hashes, Ints, Singles
 from stream.decide import climb
 from stream.decide.rules import Rules
 from stream.errors import InputError, suggest
-from stream.experiment import Experiment, Layout
-from stream.model.features import Features
+from stream.experiment.features import Features
+from stream.experiment.file import Experiment, Layout
 
 RESTARTS = 16
 ENOUGH = 4  # by default, climbing stops once this many climbs agree on the best

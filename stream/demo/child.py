@@ -18,11 +18,11 @@ if __name__ == "__main__":
     threading.Thread(target=_exit_with_parent, daemon=True).start()
     settings = Settings(broker, embedded=True)
     if role == "learner":
-        from stream.kafka.monitor import Monitor
-        from stream.kafka.service import run_learner
+        from stream.leader.monitor import Monitor
+        from stream.leader.service import run_learner
 
         run_learner(settings, Monitor(), threading.Event())
     else:
-        from stream.serve.worker import run_worker
+        from stream.worker.process import run_worker
 
         run_worker(settings, port=int(port))

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 
 from stream.demo.caller import Caller
+from stream.experiment.arm import Arm
 from stream.kafka.probe import now_ms
+from stream.records.trials import PERIOD_MS, Trials
 from stream.simulate.worlds import Effects, World
-from stream.tallies import PERIOD_MS, Arm, Tallies
 
 EFFECTS = Effects(base=0.05, variant=0.1, pair=0.05, context=0.1, variant_context=0.05)
 BATCH = 250  # the most that should arrive at once
@@ -19,7 +20,7 @@ _MEAN_DELAY, _LONGEST_DELAY = 0.15, 0.9  # as shares of the window
 class Crowd:
     def __init__(self, worker: Caller, world: World, seed: int) -> None:
         self.visitors = self.conversions = 0
-        self.visits: list[Tallies] = []  # by batch. Each second is tallied as an hour, so that reports show change
+        self.visits: list[Trials] = []  # by batch. Each second is tallied as an hour, so that reports show change
         self.rates: list[float] = []  # the true rate of what each batch saw
         self._worker, self._world, self._seed = worker, world, seed
         self._rng = np.random.default_rng([seed, 1])
@@ -57,7 +58,7 @@ class Crowd:
         self.rates.append(float(rates.mean()))
         period = np.full(count, (self._started_ms // PERIOD_MS + (time_ms - self._started_ms) // 1000) * PERIOD_MS)
         arms = np.array([Arm[visit["arm"].upper()] for visit in shown], np.int64)
-        self.visits.append(Tallies(period, arms, codes, np.ones(count, np.int64), converted.astype(np.int64)))
+        self.visits.append(Trials(period, arms, codes, np.ones(count, np.int64), converted.astype(np.int64)))
 
     def convert(self) -> None:
         """Sends the conversions whose time has come."""

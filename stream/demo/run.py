@@ -9,17 +9,17 @@ import msgspec
 from rich.console import Console
 from rich.live import Live
 
+from stream.analysis.analysis import analyse
 from stream.decide.policy import Policy
 from stream.demo import view
 from stream.demo.crowd import BATCH, EFFECTS, Crowd
 from stream.demo.system import System
 from stream.errors import InputError, Unavailable
-from stream.experiment import Experiment, Layout
-from stream.report.analysis import analyse
+from stream.experiment.file import Experiment, Layout
+from stream.records.snapshot import Snapshot
+from stream.records.trials import Trials
 from stream.report.page import write_page
 from stream.simulate.worlds import World
-from stream.snapshot import Snapshot
-from stream.tallies import Tallies
 
 _TRAFFIC_SECONDS = 18
 _LEAST_RATE = 500  # visitors a second
@@ -107,7 +107,7 @@ def _wait(check: Callable[[], bool], failure: str) -> None:
 
 
 def _write_report(snapshot: Snapshot, crowd: Crowd, path: Path, console: Console) -> str | None:
-    report = analyse(snapshot.experiment, snapshot.catalog, Tallies.merged(crowd.visits), snapshot.summary.delays)
+    report = analyse(snapshot.experiment, snapshot.catalog, Trials.merged(crowd.visits), snapshot.summary.delays)
     try:
         write_page(report, path)
     except InputError as error:

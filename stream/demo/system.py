@@ -6,13 +6,13 @@ import sys
 import tempfile
 from contextlib import ExitStack
 
+from stream.control.admin import Admin
 from stream.demo.caller import Caller
 from stream.errors import Unavailable
-from stream.experiment import Experiment
-from stream.kafka.admin import Admin
+from stream.experiment.file import Experiment
 from stream.kafka.embedded import embedded_broker
 from stream.kafka.log import Log
-from stream.snapshot import Snapshot
+from stream.records.snapshot import Snapshot
 
 
 class System:

@@ -8,7 +8,7 @@ from typing import NoReturn
 from stream.demo.caller import Caller
 from stream.demo.crowd import BATCH, EFFECTS, Crowd
 from stream.errors import Unavailable
-from stream.experiment import Experiment, spell
+from stream.experiment.file import Experiment, spell
 from stream.simulate.worlds import World
 
 log = logging.getLogger(__name__)

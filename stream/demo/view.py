@@ -5,8 +5,8 @@ from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
-from stream.counts import Counts
 from stream.demo.crowd import Crowd
+from stream.records.counts import Counts
 from stream.simulate.worlds import World
 
 _LEVELS = "▁▂▃▄▅▆▇█"

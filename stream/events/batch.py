@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from stream.arrays import Array, Codes, Flags, Hashes, Ints
+from stream.arrays import Array, Codes, Flags, Hashes, Ints, Singles
 
 ANY_EXPERIMENT = 0
 VISITOR_SALT = np.uint64(0x5BD1E9955BD1E995)  # keeps visitor "7" apart from impression "7"
@@ -19,6 +19,8 @@ class Impressions(NamedTuple):
     experiment: Array | int = 1  # its number in the learner
     visitor: Array | int = 0  # 32 bits of the visitor's hash; 0 for none
     arm: Array | int = 0
+    snapshot: Array | None = None  # the sequence number that decided, as uint32; 0 for none
+    propensity: Singles | None = None  # the chance of the layout shown; 0 for none
 
 
 class Conversions(NamedTuple):

@@ -15,9 +15,10 @@ from stream.events import wire
 from stream.events.batch import ANY_EXPERIMENT, VISITOR_SALT, Conversions, Impressions, hash_ids
 from stream.events.schema import Schema, foreign_row
 from stream.events.wire import BadEvent, Conversion, Impression
-from stream.experiment import format_duration, is_name
+from stream.experiment.arm import Arm
+from stream.experiment.durations import format_duration
+from stream.experiment.file import is_name
 from stream.jit import kernel
-from stream.tallies import Arm
 
 NO_TIME = -1
 _FOREIGN = 0  # no experiment has this number
@@ -75,7 +76,7 @@ class Reader:
         self._width = max((len(schema.catalog.columns) for schema in schemas.values()), default=0)
         self._attributions = {schema.experiment.attribution for schema in schemas.values()}
         count = max(schemas, default=0) + 1
-        self._grace_ms = np.zeros(count, np.int64)
+        self._future_ms = np.zeros(count, np.int64)
         self._since_ms = np.array([since_ms.get(number, 0) for number in range(count)])
         self._by_visitor = np.zeros(count, np.bool_)
         self._slots, self._context = np.full((2, count, self._width + 1), -1)
@@ -83,11 +84,11 @@ class Reader:
         for number, schema in schemas.items():
             for column in schema.context:
                 self._declared[column, number] = schema.catalog.columns[column].name in schema.experiment.context
-            self._grace_ms[number] = schema.experiment.grace_ms
+            self._future_ms[number] = schema.experiment.future_ms
             self._by_visitor[number] = schema.experiment.attribution == "visitor"
             self._slots[number, : len(schema.slots)] = schema.slots
             self._context[number, : len(schema.context)] = schema.context
-        self._grace_ms[ANY_EXPERIMENT] = self._grace_ms.max() if schemas else wire.MAX_TIME_MS
+        self._future_ms[ANY_EXPERIMENT] = self._future_ms.max() if schemas else wire.MAX_TIME_MS
 
     def impressions(self, records: Sequence[bytes | None], append_ms: Ints | None) -> tuple[Impressions, Reading]:
         reading = Reading.of(records)
@@ -111,7 +112,7 @@ class Reader:
         if append_ms is not None and (earlier := keep & (append_ms[places] < self._since_ms[numbers])).any():
             reading.foreign += int(earlier.sum())
             keep &= ~earlier
-        return Impressions._make(columns if keep.all() else (column[keep] for column in columns)), reading
+        return Impressions(*(columns if keep.all() else (column[keep] for column in columns))), reading
 
     def conversions(self, records: Sequence[bytes | None], append_ms: Ints | None) -> tuple[Conversions, Reading]:
         reading = Reading.of(records)
@@ -205,7 +206,7 @@ class Reader:
                 reading.rejected[int(places[index])] = error.with_traceback(None)
         if append_ms is not None:
             ahead_ms = time_ms - append_ms[places]
-            for index in np.flatnonzero(ahead_ms > self._grace_ms[numbers]).tolist():
+            for index in np.flatnonzero(ahead_ms > self._future_ms[numbers]).tolist():
                 keep[index] = False
                 message = f"time: {format_duration(ahead_ms[index])} in the future; check the producer's clock"
                 reading.rejected[int(places[index])] = BadEvent("future_time", message)

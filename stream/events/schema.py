@@ -9,9 +9,9 @@ from typing import Any, Literal, Self
 
 import msgspec
 
-from stream.catalog import Catalog, Column, context_text
 from stream.events.wire import Id, Impression, Time, Visitor
-from stream.experiment import Experiment
+from stream.experiment.catalog import Catalog, Column, context_text
+from stream.experiment.file import Experiment
 
 
 class _Variant(str, Enum):  # noqa: UP042 (its text is not its value)

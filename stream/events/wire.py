@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 
-from stream.catalog import Catalog, context_text
 from stream.errors import InputError, suggest
-from stream.experiment import Experiment
+from stream.experiment.catalog import Catalog, context_text
+from stream.experiment.file import Experiment
 
 MAX_ID_LENGTH = 512
 # 1973 to 5138. Seconds fall below this range and microseconds above it.

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 import msgspec
 from confluent_kafka import Message
 
-from stream.events.wire import BadEvent
 from stream.kafka.connect import reach
 from stream.kafka.log import Log
 from stream.kafka.settings import Settings
@@ -38,11 +37,11 @@ class DeadLetters:
         self._settings, self._most = settings, largest_record - _OVERHEAD_BYTES
         self._held: list[tuple[bytes | None, bytes | None, dict[str, str]]] = []
 
-    def add(self, message: Message, error: BadEvent) -> None:
+    def add(self, message: Message, reason: str, detail: str) -> None:
         key, value = message.key(), message.value()
         headers = {
-            "reason": error.reason,
-            "detail": str(error)[:500],
+            "reason": reason,
+            "detail": detail[:500],
             "topic": str(message.topic()),
             "partition": str(message.partition()),
             "offset": str(message.offset()),

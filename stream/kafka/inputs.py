@@ -1,22 +1,21 @@
-"""The one consumer of both input topics. It feeds the engine, and keeps track of progress and of gaps."""
+"""The one consumer of both input topics. It hands out batches of records, and keeps track of progress and gaps."""
 
 import logging
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator
 from itertools import pairwise
 from operator import itemgetter
+from typing import NamedTuple
 
 import numpy as np
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
-from stream.events.reader import Reading
-from stream.events.wire import BadEvent
+from stream.arrays import Ints
 from stream.kafka.connect import client, explain
 from stream.kafka.log import reading
 from stream.kafka.probe import Probe, Prober, now_ms
 from stream.kafka.progress import FLUSH_MS, Partition, Place, Progress, ProgressState, Topic
 from stream.kafka.settings import Settings
-from stream.learn.engine import Engine
 
 log = logging.getLogger(__name__)
 
@@ -30,11 +29,18 @@ class Moved(Exception):
     """The log is no longer where the consumer thinks it is. Start again from the checkpoint, which finds the gap."""
 
 
+class Batch(NamedTuple):
+    """Records of one topic."""
+
+    topic: str
+    messages: list[Message]
+    values: list[bytes | None]
+    append_ms: Ints
+
+
 class Inputs:
-    def __init__(
-        self, settings: Settings, prober: Prober, state: ProgressState, reject: Callable[[Message, BadEvent], None]
-    ) -> None:
-        self._settings, self._prober, self._reject = settings, prober, reject
+    def __init__(self, settings: Settings, prober: Prober, state: ProgressState) -> None:
+        self._settings, self._prober = settings, prober
         state.topics = {name: state.topics.get(name, Topic()) for name in (settings.impressions, settings.conversions)}
         self.progress = Progress(state, 0 if settings.embedded else FLUSH_MS)
         self._ahead: dict[Place, deque[tuple[int, int]]] = {}  # (progress, records) of runs beyond the slowest
@@ -43,9 +49,8 @@ class Inputs:
         own = {"auto.offset.reset": "error", "queued.max.messages.kbytes": 32_768}
         self.consumer = client(Consumer, settings, reading(settings) | own)
 
-    def poll(self, engine: Engine) -> int:
-        """Gives the engine the next batch, and returns its size. Raises Moved or KafkaException."""
-        self.progress.graces_ms = engine.graces_ms()
+    def poll(self) -> Iterator[Batch]:
+        """The next records. Call `done` for each batch before taking the next. Raises Moved or KafkaException."""
         if not self._ahead:
             self._take(self._prober.ask())
             self._prober.start()
@@ -54,19 +59,24 @@ class Inputs:
         messages = self.consumer.consume(_BATCH, _WAIT_SECONDS)
         signals = list(filter(Message.error, messages))
         records = [message for message in messages if message.error() is None] if signals else messages
-        impressions, conversions = self._by_topic(records)
-        for batch, add in ((impressions, engine.add_impressions), (conversions, engine.add_conversions)):
+        for topic, batch in zip(self.progress.state.topics, self._by_topic(records), strict=True):
             if batch:
-                self._feed(batch, add)
+                append_ms = np.fromiter(map(itemgetter(1), map(Message.timestamp, batch)), np.int64, len(batch))
+                yield Batch(topic, batch, list(map(Message.value, batch)), append_ms)
         for message in signals:
             self._signal(message)
-        while self.progress.losses:
-            topic, from_ms, to_ms = self.progress.losses.pop()
-            if topic == self._settings.conversions:
-                grace_ms = max(self.progress.graces_ms, default=0)
-                engine.join.lose(from_ms - grace_ms, to_ms + grace_ms)
         self._pace()
-        return len(records)
+
+    def done(self, batch: Batch, time_ms: Ints) -> None:
+        """Counts the batch as read. `time_ms` has each record's event time, or a negative number if it has none."""
+        records, append_ms = batch.messages, batch.append_ms
+        partitions = np.fromiter(map(Message.partition, records), np.int64, len(records))
+        starts = np.flatnonzero(np.diff(partitions, prepend=-1))
+        highest = np.maximum.reduceat(np.minimum(time_ms, append_ms), starts).clip(max=now_ms()).tolist()
+        for (start, end), progress_ms in zip(pairwise([*starts.tolist(), len(records)]), highest, strict=True):
+            place = _place(records[start])
+            self.progress.read(place, progress_ms, append_ms[start:end], (records[end - 1].offset() or 0) + 1)
+            self._ahead[place].append((self.progress[place].safe_ms, end - start))
 
     def offsets(self) -> list[TopicPartition]:
         return [TopicPartition(*place, partition.offset) for place, partition in self.progress]
@@ -81,19 +91,6 @@ class Inputs:
         for record, topic in zip(records, topics, strict=True):
             split[topic != name].append(record)
         return split
-
-    def _feed(self, records: list[Message], add: Callable[..., Reading]) -> None:
-        append_ms = np.fromiter(map(itemgetter(1), map(Message.timestamp, records)), np.int64, len(records))
-        partitions = np.fromiter(map(Message.partition, records), np.int64, len(records))
-        result = add(list(map(Message.value, records)), append_ms)
-        for index, error in sorted(result.rejected.items()):
-            self._reject(records[index], error)
-        starts = np.flatnonzero(np.diff(partitions, prepend=-1))
-        highest = np.maximum.reduceat(np.minimum(result.time_ms, append_ms), starts).clip(max=now_ms()).tolist()
-        for (start, end), progress_ms in zip(pairwise([*starts.tolist(), len(records)]), highest, strict=True):
-            place = _place(records[start])
-            self.progress.read(place, progress_ms, append_ms[start:end], (records[end - 1].offset() or 0) + 1)
-            self._ahead[place].append((self.progress[place].safe_ms, end - start))
 
     def _signal(self, message: Message) -> None:
         error = message.error()

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from stream.arrays import Array, Codes, Flags, Floats, Ints, Packed
-from stream.learn.trials import UNCONVERTED, Trials
+from stream.join.trials import UNCONVERTED, Joined
 from stream.model.base import Cells
 from stream.model.cells import summed
 
@@ -36,7 +36,7 @@ class Delays:
         self._codes: Codes = np.zeros((0, 0), np.uint16)
         self._delay_ms: Ints = np.zeros(0, np.int64)
 
-    def learn(self, settled: Trials) -> None:
+    def learn(self, settled: Joined) -> None:
         """However they are split into calls, the state is the same."""
         rows = np.flatnonzero(settled.delay_ms != UNCONVERTED)
         if len(rows):
@@ -44,7 +44,7 @@ class Delays:
             self._codes = _stacked([self._codes, settled.codes[rows[-_RECENT:]]])[-_RECENT:]
             self._delay_ms = np.concatenate([self._delay_ms, settled.delay_ms[rows[-_RECENT:]]])[-_RECENT:]
 
-    def early(self, open_trials: Callable[[], Iterable[Trials]], watermark_ms: int) -> Cells:
+    def early(self, open_trials: Callable[[], Iterable[Joined]], watermark_ms: int) -> Cells:
         """The open trials as they stood at the watermark, each unconverted one weighted by what its age tells.
 
         Reads the trials twice. Past 100,000 distinct cells the remaining trials are left to settle.
@@ -161,7 +161,7 @@ def _hazards(first: Ints, past: Ints, slowness: Floats, size: int) -> Floats:
     return hazards
 
 
-def _pieces(chunks: Iterable[Trials], watermark_ms: int) -> Iterator[Trials]:
+def _pieces(chunks: Iterable[Joined], watermark_ms: int) -> Iterator[Joined]:
     """The trials up to the watermark, in pieces that stay in the cache."""
     for chunk in chunks:
         for start in range(0, len(chunk.time_ms), _PIECE):
@@ -169,7 +169,7 @@ def _pieces(chunks: Iterable[Trials], watermark_ms: int) -> Iterator[Trials]:
             yield piece.take(piece.time_ms <= watermark_ms) if piece.time_ms.max() > watermark_ms else piece
 
 
-def _converted(trials: Trials, watermark_ms: int) -> Flags:
+def _converted(trials: Joined, watermark_ms: int) -> Flags:
     """Conversions beyond the watermark are left out: some partitions have not been read that far."""
     converted: Flags = (trials.delay_ms != UNCONVERTED) & (trials.time_ms + trials.delay_ms <= watermark_ms)
     return converted

@@ -8,18 +8,18 @@ import numpy as np
 from msgspec.structs import replace
 
 from stream.arrays import Flags, Ints
-from stream.counts import Counts
 from stream.events.batch import Conversions, Impressions
 from stream.events.reader import Reader, Reading
 from stream.events.schema import Schema
-from stream.learn.commands import Apply, Command, Definition, Import, carry_out
-from stream.learn.join import Join, JoinState
-from stream.learn.journal import Entry, Journal
+from stream.experiment.revisions import Apply, Command, Definition, Import, carry_out
+from stream.join.join import Join, JoinState
+from stream.join.journal import Entry, Journal
+from stream.join.rows import NUMBER
 from stream.learn.ledger import Ledger
-from stream.learn.rows import NUMBER
 from stream.learn.study import Study, StudyState
-from stream.snapshot import Origin, Snapshot, Summary
-from stream.tallies import Tallies
+from stream.records.counts import Counts
+from stream.records.snapshot import Origin, Snapshot, Summary
+from stream.records.trials import Trials
 
 
 class EngineState(msgspec.Struct):
@@ -46,7 +46,7 @@ class Engine:
         self._reader: Reader | None = None
         self._graces_ms: frozenset[int] = frozenset()
 
-    def run(self, command: Command, time_ms: int = 0, table: Callable[[], Tallies] | None = None) -> list[str]:
+    def run(self, command: Command, time_ms: int = 0, table: Callable[[], Trials] | None = None) -> list[str]:
         """Returns what changed, in words. Raises InputError, having changed nothing, to refuse."""
         name, study = command.name, self.studies.get(command.name)
         definition, changes = carry_out(command, study.definition if study else None, time_ms)

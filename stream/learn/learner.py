@@ -5,16 +5,16 @@ from itertools import islice
 
 import msgspec
 
-from stream.catalog import Catalog
-from stream.counts import Counts
 from stream.errors import InputError
 from stream.events.batch import Conversions, Impressions
 from stream.events.wire import MAX_TIME_MS, MIN_TIME_MS, Conversion, Impression
-from stream.experiment import Experiment, ModelSettings
-from stream.learn.commands import Action, Apply, Command, Import, Ship
+from stream.experiment.catalog import Catalog
+from stream.experiment.file import Experiment, ModelSettings
+from stream.experiment.revisions import Action, Apply, Command, Import, Ship
 from stream.learn.engine import Engine
-from stream.snapshot import Snapshot
-from stream.tallies import Tallies
+from stream.records.counts import Counts
+from stream.records.snapshot import Snapshot
+from stream.records.trials import Trials
 
 _BATCH = 20_000
 
@@ -66,9 +66,9 @@ class Learner:
         """Pins later snapshots to this layout. None undoes that."""
         self._run(Ship(None if layout is None else dict(layout)))
 
-    def warm_start(self, tallies: Tallies) -> bool:
+    def warm_start(self, tallies: Trials) -> bool:
         """Folds in a past test, unless it was folded in before."""
-        if not isinstance(tallies, Tallies):
+        if not isinstance(tallies, Trials):
             raise InputError("tallies: give stream.read_table(path, learner.catalog)")
         table = tallies.without_arms()
         command = Command(self._name, Import(table.digest(self.catalog), self.catalog))

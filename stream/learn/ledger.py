@@ -9,8 +9,8 @@ from collections.abc import Iterator
 import msgspec
 import numpy as np
 
-from stream.learn.trials import UNCONVERTED, Trials
-from stream.tallies import PERIOD_MS, Tallies
+from stream.join.trials import UNCONVERTED, Joined
+from stream.records.trials import PERIOD_MS, Trials
 
 _FEW_ROWS = 500
 
@@ -24,29 +24,29 @@ class Ledger:
     def __init__(self, state: LedgerState | None = None) -> None:
         state = state or LedgerState()
         self.pages, self._labels = state.pages, state.labels
-        self._last: Tallies | None = None
-        self._new: list[Tallies] = []
+        self._last: Trials | None = None
+        self._new: list[Trials] = []
 
-    def add_table(self, table: Tallies) -> None:
+    def add_table(self, table: Trials) -> None:
         """One table's "week 1" is not another's, so each gets undated periods of its own."""
         period = np.where(table.period > 0, table.period, table.period - self._labels)
         self._labels = max(self._labels, 1 - int(period.min(initial=1)))
-        self._new.append(msgspec.structs.replace(table, period=period))
+        self._new.append(msgspec.structs.replace(table, time_ms=period))
 
-    def add_trials(self, trials: Trials) -> None:
+    def add_trials(self, trials: Joined) -> None:
         converted = (trials.delay_ms != UNCONVERTED).astype(np.int64)
         period = trials.time_ms // PERIOD_MS * PERIOD_MS
         arm = trials.arm.astype(np.int64)
-        self._new.append(Tallies(period, arm, trials.codes, np.ones_like(converted), converted))
+        self._new.append(Trials(period, arm, trials.codes, np.ones_like(converted), converted))
 
-    def drain(self) -> Iterator[tuple[int, Tallies]]:
+    def drain(self) -> Iterator[tuple[int, Trials]]:
         """The pages that changed, by number."""
         if not self._new:
             return
-        new, self._new = Tallies.merged(self._new), []
+        new, self._new = Trials.merged(self._new), []
         last = self._last
         if last is not None and (len(last) < _FEW_ROWS or new.period.max(initial=0) <= last.period.max()):
-            new, self.pages = Tallies.merged([last, new]), self.pages - 1
+            new, self.pages = Trials.merged([last, new]), self.pages - 1
         for page in new.pages():
             self._last, self.pages = page, self.pages + 1
             yield self.pages - 1, page

@@ -6,17 +6,18 @@ import msgspec
 import numpy as np
 
 from stream.arrays import Codes, Ints, Packed
-from stream.counts import Counts
-from stream.learn.commands import Definition
+from stream.experiment.arm import Arm
+from stream.experiment.features import Features
+from stream.experiment.revisions import Definition
+from stream.join.trials import UNCONVERTED, Joined
 from stream.learn.delays import Delays
 from stream.learn.ledger import Ledger, LedgerState
-from stream.learn.trials import UNCONVERTED, Trials
 from stream.learn.visitors import Visitors
 from stream.model.base import Cells
-from stream.model.features import Features
-from stream.model.posterior import Posterior
 from stream.model.presets import new_model
-from stream.tallies import Arm, Tallies
+from stream.records.counts import Counts
+from stream.records.posterior import Posterior
+from stream.records.trials import Trials
 
 
 class StudyState(msgspec.Struct):
@@ -53,7 +54,7 @@ class Study:
         if grown:
             self.model.grow(self._features())
 
-    def settle(self, trials: Trials, unknown: int) -> None:
+    def settle(self, trials: Joined, unknown: int) -> None:
         converted = int(np.count_nonzero(trials.delay_ms != UNCONVERTED))
         self.counts.converted += converted
         self.counts.unconverted += len(trials.time_ms) - converted
@@ -70,7 +71,7 @@ class Study:
         if self.ledger is not None:
             self.ledger.add_trials(admitted)
 
-    def fold(self, tallies: Tallies) -> None:
+    def fold(self, tallies: Trials) -> None:
         codes = self.definition.catalog.padded(tallies.codes)
         self.model.fold(
             Cells(codes, tallies.impressions.astype(float), tallies.conversions.astype(float)), tallies.period
@@ -80,11 +81,11 @@ class Study:
         if self.ledger is not None:
             self.ledger.add_table(tallies)
 
-    def posterior(self, open_trials: Callable[[], Iterator[Trials]] | None, watermark_ms: int) -> Posterior:
+    def posterior(self, open_trials: Callable[[], Iterator[Joined]] | None, watermark_ms: int) -> Posterior:
         if open_trials is None or not self.model.learns_early:
             return self.model.posterior()
 
-        def admitted() -> Iterator[Trials]:
+        def admitted() -> Iterator[Joined]:
             visitors = Visitors.restored(self._visitors.state())  # a copy: they count for good when they settle
             return (visitors.admit(self._fitted(trials)) for trials in open_trials())
 
@@ -109,7 +110,7 @@ class Study:
     def _features(self) -> Features:
         return Features(self.definition.catalog, self.definition.experiment.model.interactions)
 
-    def _fitted(self, trials: Trials) -> Trials:
+    def _fitted(self, trials: Joined) -> Joined:
         return trials._replace(codes=self.definition.catalog.padded(trials.codes))
 
     def _see_context(self, codes: Codes, weights: Ints | None) -> None:

@@ -8,7 +8,7 @@ import numpy as np
 
 from stream.arrays import Array, Flags, Ints, Packed
 from stream.jit import kernel
-from stream.learn.trials import Trials
+from stream.join.trials import Joined
 
 DAILY_WEIGHT = 5
 _DAY_MS = 86_400_000
@@ -20,7 +20,7 @@ class Visitors:
         self._table = np.zeros((_BUCKETS, 2, _WAYS), np.uint32)  # visitors, then their counts
         self._day = np.zeros(1, np.int64)
 
-    def admit(self, trials: Trials) -> Trials:
+    def admit(self, trials: Joined) -> Joined:
         """Counts the trials, and returns those within their visitor's weight."""
         admitted = _admit(trials.visitor, trials.time_ms, self._table, self._day)
         return trials if admitted.all() else trials.take(admitted)

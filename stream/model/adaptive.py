@@ -9,14 +9,14 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from stream.arrays import Array, Codes, Flags, Floats, Ints, Packed
+from stream.experiment.features import Features, Group
 from stream.model.base import Cells
 from stream.model.batch import Batch, Level, Quadratic
 from stream.model.cells import canonical, periods_of, summed
 from stream.model.change import Watch
 from stream.model.evidence import STREAM_TOLERANCE, TABLE_TOLERANCE, Evidence, Fit, absorb
-from stream.model.features import Features, Group
-from stream.model.posterior import Posterior
 from stream.model.priors import Priors
+from stream.records.posterior import Posterior
 
 _MOST_JOINT_WEIGHTS = 320  # beyond this a draw with correlations is too slow, and their matrix too large
 _PERIOD = 1024  # outcomes that always share a base rate

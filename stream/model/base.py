@@ -3,8 +3,8 @@
 from typing import ClassVar, NamedTuple, Protocol
 
 from stream.arrays import Codes, Flags, Floats, Ints, Packed
-from stream.model.features import Features
-from stream.model.posterior import Posterior
+from stream.experiment.features import Features
+from stream.records.posterior import Posterior
 
 
 class Cells(NamedTuple):

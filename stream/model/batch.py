@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from stream.arrays import Array, Floats, Ints
+from stream.experiment.features import Features
 from stream.jit import fast_kernel
 from stream.model.base import Cells
 from stream.model.cells import periods_of, take
-from stream.model.features import Features
 from stream.model.probit import expand
 
 _VAGUE = 0.05  # the precision of a new level's prior; it only keeps the level finite

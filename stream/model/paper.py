@@ -5,13 +5,13 @@ from typing import ClassVar
 import numpy as np
 
 from stream.arrays import Codes, Flags, Ints, Packed
+from stream.experiment.features import Features
 from stream.model.base import Cells
 from stream.model.batch import Batch, Level, Quadratic
 from stream.model.cells import canonical
 from stream.model.evidence import TABLE_TOLERANCE, Evidence, absorb
-from stream.model.features import Features
-from stream.model.posterior import Posterior
 from stream.model.probit import filter_outcomes
+from stream.records.posterior import Posterior
 
 _ROWS = 8192
 

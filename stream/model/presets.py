@@ -1,8 +1,8 @@
 """The models that an experiment file can name."""
 
+from stream.experiment.features import Features
 from stream.model.adaptive import Adaptive
 from stream.model.base import Model
-from stream.model.features import Features
 from stream.model.paper import Paper
 
 

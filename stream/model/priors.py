@@ -3,8 +3,8 @@
 import numpy as np
 
 from stream.arrays import Floats
+from stream.experiment.features import Features, Group
 from stream.model.evidence import Fit
-from stream.model.features import Features, Group
 
 # Starting guesses, in probits. At a base rate of 3%, 0.1 is about a quarter more conversions.
 _VARIANT_SD = 0.1

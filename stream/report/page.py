@@ -6,9 +6,10 @@ from pathlib import Path
 
 import jinja2
 
+from stream.analysis import wording
+from stream.analysis.result import Report
 from stream.errors import InputError
-from stream.report import plots, wording
-from stream.report.result import Report
+from stream.report import plots
 
 
 def write_page(report: Report, path: str | os.PathLike[str]) -> None:

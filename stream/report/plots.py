@@ -11,9 +11,9 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, datestr2num
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
 
+from stream.analysis.result import Delays, Timeline
 from stream.arrays import Floats
-from stream.experiment import format_duration
-from stream.report.result import Delays, Timeline
+from stream.experiment.durations import format_duration
 
 _COLOURS = ("#3b6fb6", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f6bb3", "#b5b53c", "#9aa3ad")
 _TICKS_MS = (10, 100, 1_000, 10_000, 60_000, 600_000, 3_600_000, 21_600_000, 86_400_000, 604_800_000, 2_592_000_000)

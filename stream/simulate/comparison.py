@@ -9,9 +9,9 @@ import numpy as np
 
 from stream.arrays import Floats
 from stream.decide.policy import Policy
-from stream.experiment import ModelSettings
+from stream.experiment.file import ModelSettings
 from stream.learn.learner import Learner
-from stream.model.posterior import Posterior
+from stream.records.posterior import Posterior
 from stream.simulate.players import Entrant, PerLayout, PerSlot, Product, Uniform
 from stream.simulate.run import Estimate, Losses, Track, Traffic, play
 from stream.simulate.worlds import Effects, World, page

@@ -6,10 +6,10 @@ from statistics import NormalDist
 import msgspec
 import numpy as np
 
-from stream.catalog import Catalog
 from stream.errors import InputError
-from stream.experiment import Experiment
-from stream.model.features import Features
+from stream.experiment.catalog import Catalog
+from stream.experiment.features import Features
+from stream.experiment.file import Experiment
 from stream.simulate.players import Product
 from stream.simulate.run import Track, Traffic, batches
 from stream.simulate.worlds import World

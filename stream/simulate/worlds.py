@@ -9,10 +9,10 @@ import numpy as np
 from scipy.special import ndtr
 
 from stream.arrays import Codes, Floats, Ints
-from stream.catalog import Catalog
 from stream.decide.search import Search, best_layouts
-from stream.experiment import Experiment, Layout
-from stream.model.features import Features, Group
+from stream.experiment.catalog import Catalog
+from stream.experiment.features import Features, Group
+from stream.experiment.file import Experiment, Layout
 
 _MOST_LAYOUTS = 8_192  # a larger page is sampled, and its best is found by a long search
 _MOST_CONTEXTS = 64

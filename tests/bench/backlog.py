@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from stream.kafka.admin import Admin
+from stream.control.admin import Admin
 from tests.support.broker import Broker
 from tests.support.processes import Site
 from tests.support.traffic import admin, now, producer

@@ -11,10 +11,10 @@ import msgspec
 import numpy as np
 from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
-from stream.kafka.admin import Admin
-from stream.kafka.monitor import Monitor
-from stream.kafka.service import run_learner
+from stream.control.admin import Admin
 from stream.kafka.settings import Settings
+from stream.leader.monitor import Monitor
+from stream.leader.service import run_learner
 
 
 def clocks():

@@ -1,6 +1,6 @@
 """The three pages that every benchmark uses."""
 
-from stream.experiment import Experiment
+from stream.experiment.file import Experiment
 
 
 def page(name, sizes, **fields):

@@ -8,9 +8,9 @@ from statistics import NormalDist
 
 import numpy as np
 
-from stream.catalog import Catalog
-from stream.experiment import ModelSettings
-from stream.model.features import Features, Group
+from stream.experiment.catalog import Catalog
+from stream.experiment.features import Features, Group
+from stream.experiment.file import ModelSettings
 from stream.simulate.players import PerSlot, Product
 from stream.simulate.run import Traffic
 from stream.simulate.worlds import Effects, World, page

@@ -11,12 +11,13 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from stream.catalog import Catalog
-from stream.report.analysis import analyse
+from stream.analysis.analysis import analyse
+from stream.experiment.arm import Arm
+from stream.experiment.catalog import Catalog
+from stream.records.trials import PERIOD_MS, Trials
 from stream.report.page import render_page
-from stream.report.table import read_table, write_table
 from stream.simulate.worlds import Effects, World, page
-from stream.tallies import PERIOD_MS, Arm, Tallies
+from stream.tables.table import read_table, write_table
 from tests.support.bandit_days import BanditDays, Scene
 from tests.support.tables import START_MS
 
@@ -38,7 +39,7 @@ def outcomes(experiment, effects, count, days):
         period = START_MS + PERIOD_MS * rng.integers(24 * days, size=len(codes))
         arm = np.where(rng.random(len(codes)) < 0.05, Arm.HOLDOUT, Arm.BANDIT)
         converted = (rng.random(len(codes)) < world.rates(codes)).astype(np.int64)
-        yield Tallies(period, arm, codes, np.ones(len(codes), np.int64), converted)
+        yield Trials(period, arm, codes, np.ones(len(codes), np.int64), converted)
 
 
 def timed(function, *arguments):
@@ -50,7 +51,7 @@ def tables():
     print("| Table of 1,000,000 rows | MB | Write, CPU s | Read, CPU s |\n|---|---|---|---|")
     for name, experiment in (("48 layouts, context", SHOP), ("10 slots of 8", WIDE)):
         catalog, parts = Catalog.of(experiment), list(outcomes(experiment, Effects(), 1_000_000, 30))
-        rows = Tallies(*(np.concatenate([getattr(p, field) for p in parts]) for field in Tallies.__struct_fields__))
+        rows = Trials.concatenated(parts)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "table.csv")
             with path.open("w") as file:
@@ -68,10 +69,10 @@ def report_row(name, experiment, tallies, days):
 
 
 def reports():
-    render_page(analyse(WIDE, Catalog.of(WIDE), Tallies.empty(10)))  # imports and compiles
+    render_page(analyse(WIDE, Catalog.of(WIDE), Trials.empty(10)))  # imports and compiles
     print("\n| Report | Outcomes | Hourly periods | Tally rows | Analysis, CPU s | Page, CPU s |\n" + "|---" * 6 + "|")
     for name, experiment, effects, count, days in REPORTS:
-        report_row(name, experiment, Tallies.merged(list(outcomes(experiment, effects, count, days))), days)
+        report_row(name, experiment, Trials.merged(list(outcomes(experiment, effects, count, days))), days)
     traffic = BanditDays(WIDE, WIDE_EFFECTS, Scene(), 0, per_day=50_000).live(20)
     report_row("10 slots of 8, bandit's traffic", WIDE, traffic.tallies(), 20)
     print(f"\nPeak memory, with making the data: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB")

@@ -16,10 +16,10 @@ import statsmodels.api as sm
 import statsmodels.formula.api as smf
 from scipy.stats import chi2, chi2_contingency
 
-from stream.catalog import Catalog
-from stream.experiment import Experiment
-from stream.report.analysis import analyse
-from stream.report.table import read_table
+from stream.analysis.analysis import analyse
+from stream.experiment.catalog import Catalog
+from stream.experiment.file import Experiment
+from stream.tables.table import read_table
 
 SLOTS = ("headline", "eyecatcher_id")
 SHUFFLES = 20

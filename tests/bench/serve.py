@@ -22,7 +22,7 @@ import numpy as np
 from confluent_kafka import Producer
 
 from stream import Client
-from stream.snapshot import Origin
+from stream.records.snapshot import Origin
 from tests.bench.decide_traffic import table, trained, with_rules
 from tests.bench.pages import PAGES
 from tests.support.broker import Broker, free_port

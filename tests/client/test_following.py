@@ -8,10 +8,10 @@ import pytest
 from confluent_kafka import Producer
 from confluent_kafka.admin import NewPartitions
 
-from stream.formats import seal
-from stream.kafka import follow
-from stream.kafka.follow import Follower
-from stream.snapshot import Origin, deletion_record
+from stream.client import follow
+from stream.client.follow import Follower
+from stream.records.envelope import seal
+from stream.records.snapshot import Origin, deletion_record
 from tests.support.processes import until
 from tests.support.serving import Topics, checkout
 from tests.support.snapshots import snapshot_of

@@ -15,10 +15,10 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from stream import InputError, Learner, Policy, Snapshot
-from stream.catalog import Catalog
 from stream.errors import FormatError
-from stream.formats import seal
-from stream.snapshot import Summary
+from stream.experiment.catalog import Catalog
+from stream.records.envelope import seal
+from stream.records.snapshot import Summary
 from tests.bench.pages import PAGES
 from tests.support.serving import CHECKOUT, LAYOUT, checkout
 from tests.support.snapshots import allowed_layouts, scores, snapshot_of

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stream import Learner
-from stream.learn.commands import Apply, Command
+from stream.experiment.revisions import Apply, Command
 from stream.learn.engine import Engine
 from tests.support.events import LAYOUT, T0, conversion, experiment, impression
 

@@ -6,14 +6,14 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from stream.formats import VERSIONS, seal
-from stream.kafka.checkpoint import CommandsState, Head
-from stream.kafka.commands import Answer
+from stream.experiment.revisions import Apply, Command, Delete, Import, Reset, Ship
+from stream.join.journal import Journal
 from stream.kafka.progress import Partition, ProgressState, Topic
-from stream.learn.commands import Apply, Command, Delete, Import, Reset, Ship
+from stream.leader.checkpoint import CommandsState, Head
+from stream.leader.commands import Answer
 from stream.learn.engine import Engine
-from stream.learn.journal import Journal
-from stream.snapshot import deletion_record
+from stream.records.envelope import VERSIONS, seal
+from stream.records.snapshot import deletion_record
 from tests.support.events import LAYOUT, SLOTS, T0, conversion, experiment, impression
 
 HERE = Path(__file__).parent

@@ -7,15 +7,15 @@ import pytest
 
 from stream import Policy, Snapshot
 from stream.errors import FormatError
-from stream.formats import VERSIONS, seal, unseal
-from stream.kafka.checkpoint import Head
-from stream.kafka.commands import Answer
-from stream.learn.commands import Command
+from stream.experiment.revisions import Command
+from stream.join.journal import read_entries
+from stream.leader.checkpoint import Head
+from stream.leader.commands import Answer
 from stream.learn.engine import Engine
-from stream.learn.journal import read_entries
 from stream.learn.study import StudyState
-from stream.snapshot import read_record
-from stream.tallies import Tallies
+from stream.records.envelope import VERSIONS, seal, unseal
+from stream.records.snapshot import read_record
+from stream.records.trials import Trials
 from tests.formats.samples import HERE, folder_of
 from tests.support.events import LAYOUT, T0, conversion, impression
 
@@ -44,7 +44,7 @@ def test_snapshots_checkpoints_and_tallies_say_what_they_said(folder):
             assert expected["counts"].items() <= msgspec.structs.asdict(each.counts).items()
             assert each.probability(LAYOUT, {"device": "mobile"}) == pytest.approx(expected["rate"], rel=0.01)
             assert Policy(each).decide().layout.keys() == LAYOUT.keys()
-        assert Tallies.from_bytes(*stored(folder, f"tallies-{name}")).conversions.sum() == snapshot.counts.converted
+        assert Trials.from_bytes(*stored(folder, f"tallies-{name}")).conversions.sum() == snapshot.counts.converted
 
     # Ids must still hash as they did, or open windows would be orphaned.
     before = engine.counts("adaptive")

@@ -13,10 +13,10 @@ from openfeature.contrib.provider.ofrep import OFREPProvider
 from openfeature.evaluation_context import EvaluationContext
 
 from stream import Client
-from stream.kafka.admin import Admin
+from stream.control.admin import Admin
+from stream.control.read import read_published
+from stream.experiment.revisions import Apply, Command
 from stream.kafka.log import latest
-from stream.kafka.read import read_published
-from stream.learn.commands import Apply, Command
 from tests.support.broker import free_port
 from tests.support.events import conversion, experiment, impression
 from tests.support.processes import Site, until

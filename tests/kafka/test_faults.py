@@ -7,8 +7,8 @@ import pytest
 from confluent_kafka import OFFSET_END, TopicPartition
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, NewTopic
 
+from stream.control.read import read_tallies
 from stream.kafka.log import Log, key_of, latest
-from stream.kafka.read import read_tallies
 from tests.support import chaos
 from tests.support.events import conversion, impression
 from tests.support.processes import until

@@ -3,8 +3,8 @@ import itertools
 import numpy as np
 import pytest
 
+from stream.join.trials import UNCONVERTED, Joined
 from stream.learn.delays import Delays
-from stream.learn.trials import UNCONVERTED, Trials
 
 HOUR = 3_600_000
 WINDOW = 24 * HOUR
@@ -22,7 +22,7 @@ def trials(start_ms, end_ms, first, second=None, count=200_000):
     delay_ms = np.minimum(np.where(codes[:, 0] == 1, first(rng, count), (second or first)(rng, count)), WINDOW)
     delay_ms = np.where(rng.random(count) < 0.1, delay_ms, UNCONVERTED).astype(np.int64)
     nothing = np.zeros(count, np.uint32)
-    return Trials(np.sort(rng.integers(start_ms, end_ms, count)), codes, delay_ms, nothing, nothing)
+    return Joined(np.sort(rng.integers(start_ms, end_ms, count)), codes, delay_ms, nothing, nothing)
 
 
 def rates(cells):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stream import InputError, Learner, Policy, Snapshot
-from stream.tallies import Tallies
+from stream.records.trials import Trials
 from tests.support.events import LAYOUT, SLOTS, T0, conversion, experiment, impression
 
 PRESETS = pytest.mark.parametrize("preset", ["paper", "adaptive"])
@@ -110,13 +110,13 @@ def test_shipping_pins_the_layout_until_it_is_undone():
 def test_a_table_counts_once_whatever_its_order_and_later_edits(preset):
     learner = Learner(experiment(model={"preset": preset}))
     codes = np.array([learner.catalog.encode(layout) for layout in (WINNER, LAYOUT)])
-    table = Tallies(np.zeros(2, int), np.ones(2, int), codes, np.array([50_000, 40_000]), np.array([5000, 2000]))
+    table = Trials(np.zeros(2, int), np.ones(2, int), codes, np.array([50_000, 40_000]), np.array([5000, 2000]))
     assert learner.warm_start(table)
     assert not learner.warm_start(table[::-1])
     snapshot = learner.snapshot()
     assert [snapshot.probability(layout) for layout in (WINNER, LAYOUT)] == pytest.approx([0.1, 0.05], rel=0.05)
     learner.apply(experiment(model={"preset": preset}, context={"device": ["tv"]}))
-    assert not learner.warm_start(Tallies.merged([table, Tallies.empty(3)]))
+    assert not learner.warm_start(Trials.merged([table, Trials.empty(3)]))
     assert learner.counts.imported == 90_000
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from stream.decide.draw import Draws
 from stream.decide.search import best_layouts
-from stream.model.features import Group
+from stream.experiment.features import Group
 from stream.model.presets import new_model
 from stream.simulate.worlds import Effects, World, page
 from tests.support.outcomes import errors_in_se, outcomes, trained

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 from scipy import integrate, optimize, special, stats
 
-from stream.catalog import Catalog
+from stream.experiment.catalog import Catalog
+from stream.experiment.features import Features
 from stream.model.base import Cells
 from stream.model.batch import Batch, Level, Quadratic
 from stream.model.cells import summed
 from stream.model.evidence import Evidence, Fit, absorb
-from stream.model.features import Features
 from stream.model.probit import filter_outcomes, ratios
 from stream.simulate.worlds import Effects, World, page
 

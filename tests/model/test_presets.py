@@ -6,14 +6,14 @@ import msgspec
 import numpy as np
 import pytest
 
-from stream.catalog import Catalog
 from stream.decide.draw import Draws
 from stream.decide.search import best_layouts
 from stream.errors import FormatError
+from stream.experiment.catalog import Catalog
+from stream.experiment.features import Features
 from stream.model.base import Cells
-from stream.model.features import Features
-from stream.model.posterior import Posterior
 from stream.model.presets import new_model
+from stream.records.posterior import Posterior
 from stream.simulate.worlds import Effects, World, page
 from tests.support.outcomes import errors_in_se, outcomes, trained
 

@@ -11,17 +11,17 @@ import stream
 
 FLOORS = [
     {"errors", "jit"},
-    {"arrays", "formats"},
-    {"experiment", "metrics", "counts"},
-    {"catalog"},
-    {"tallies"},
-    {"model", "events"},
-    {"snapshot"},
-    {"learn", "decide"},
-    {"simulate", "report"},
+    {"arrays", "metrics"},
+    {"hashing"},
+    {"grouping"},
+    {"experiment"},
+    {"events", "records"},
+    {"join", "model", "decide"},
+    {"analysis", "learn"},
+    {"report", "tables", "simulate"},
     {"kafka"},
-    {"client"},
-    {"serve"},
+    {"leader", "client", "control"},
+    {"worker"},
     {"demo"},
     {"cli"},
     {"__init__", "__main__"},
@@ -46,6 +46,7 @@ def test_imports_point_down(path):
     for top, *rest in (name.split(".") for name in imported(path)):
         if top == "stream" and rest[0] != own:
             assert FLOOR_OF[rest[0]] < FLOOR_OF[own], rest
+            assert own != "kafka" or FLOOR_OF[rest[0]] < FLOOR_OF["experiment"], "transport knows no experiment"
         assert top != "confluent_kafka" or own == "kafka"
         assert top not in CLOCKS_AND_IO or FLOOR_OF[own] > FLOOR_OF["learn"], top
 

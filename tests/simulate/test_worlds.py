@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from stream.experiment import Experiment
+from stream.experiment.file import Experiment
 from stream.simulate.worlds import Effects, World, page
 from tests.support.snapshots import allowed_layouts
 

@@ -7,12 +7,13 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from stream import Learner, Policy
+from stream.analysis.analysis import analyse
 from stream.events.batch import Conversions, Impressions
-from stream.experiment import Holdout
+from stream.experiment.arm import Arm
+from stream.experiment.file import Holdout
 from stream.learn.visitors import DAILY_WEIGHT
-from stream.report.analysis import analyse
+from stream.records.trials import PERIOD_MS, Trials
 from stream.simulate.worlds import World
-from stream.tallies import PERIOD_MS, Arm, Tallies
 from tests.support.tables import DAY_MS, START_MS
 
 HOURS_PER_SNAPSHOT = 4
@@ -45,7 +46,7 @@ class BanditDays:
         return self
 
     def tallies(self):
-        return Tallies.merged(self.parts)
+        return Trials.merged(self.parts)
 
     def report(self):
         return analyse(self.experiment, self.learner.catalog, self.tallies())
@@ -86,7 +87,7 @@ class BanditDays:
         keys = self.rng.integers(2**64, size=len(seeds), dtype=np.uint64)
         self.learner.add_decoded(Impressions(keys, time_ms, codes), Conversions(keys[converted], time_ms[converted]))
         self.learner.advance(int(time_ms.max()) + PERIOD_MS - 1)
-        self.parts.append(Tallies(time_ms, arm, codes, np.ones(len(seeds), np.int64), converted.astype(np.int64)))
+        self.parts.append(Trials(time_ms, arm, codes, np.ones(len(seeds), np.int64), converted.astype(np.int64)))
         self.expected.append(ndtr(score))
 
     def _shift(self, time_ms):

@@ -16,9 +16,9 @@ import msgspec
 import numpy as np
 
 from stream import Experiment, Learner
+from stream.control.read import read_tallies
 from stream.kafka.log import Log
-from stream.kafka.read import read_tallies
-from stream.snapshot import read_record
+from stream.records.snapshot import read_record
 from tests.support.broker import Broker
 from tests.support.events import SLOTS, conversion, impression, reference_counts
 from tests.support.processes import Site, until

@@ -6,7 +6,7 @@ import httpx
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Producer, TopicPartition
 from confluent_kafka.admin import AdminClient, NewTopic
 
-from stream.experiment import Experiment
+from stream.experiment.file import Experiment
 from tests.support.processes import until
 
 CHECKOUT = {

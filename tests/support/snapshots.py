@@ -4,10 +4,10 @@ import itertools
 
 import numpy as np
 
-from stream.catalog import Catalog
-from stream.model.features import Features
-from stream.model.posterior import Posterior
-from stream.snapshot import Origin, Snapshot
+from stream.experiment.catalog import Catalog
+from stream.experiment.features import Features
+from stream.records.posterior import Posterior
+from stream.records.snapshot import Origin, Snapshot
 
 
 def snapshot_of(experiment, seed=0, spread=0.1, sd=0.1, sequence=1, catalog=None, published_ms=0, **fields):

@@ -5,8 +5,8 @@ import itertools
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from stream.catalog import Catalog
-from stream.tallies import Tallies
+from stream.experiment.catalog import Catalog
+from stream.records.trials import Trials
 
 DAY_MS = 86_400_000
 START_MS = 1798761600000  # 2027-01-01
@@ -20,4 +20,4 @@ def every_cell(experiment):
 def tally(rng, codes, impressions, score=0.0, *, base=0.05, period=0, arm=0):
     """Each row converts at Φ(Φ⁻¹(base) + score)."""
     impressions, period, arm = (np.zeros(len(codes), np.int64) + column for column in (impressions, period, arm))
-    return Tallies(period, arm, codes, impressions, rng.binomial(impressions, ndtr(ndtri(base) + score)))
+    return Trials(period, arm, codes, impressions, rng.binomial(impressions, ndtr(ndtri(base) + score)))

@@ -5,7 +5,7 @@ import time
 from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient
 
-from stream.kafka.read import read_published
+from stream.control.read import read_published
 from tests.support.processes import until
 
 

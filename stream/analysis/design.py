@@ -1,0 +1,122 @@
+"""The weights of the joint model: those of `Features`, and blocks for three slots or more."""
+
+import math
+from collections.abc import Sequence
+from itertools import combinations
+
+import numpy as np
+
+from stream.arrays import Array, Codes, Flags, Floats, Ints, Singles
+from stream.errors import InputError
+from stream.experiment.catalog import Catalog
+from stream.experiment.features import Features, Group
+
+MAX_JOINT_WEIGHTS = 4_500  # time grows with the cube of this
+HIGHER = len(Group)  # the group of the blocks that `Features` lacks
+
+_MAX_PRODUCTS = 3e10  # distinct rows × terms² / 2, the work in one Hessian
+_MAX_WHOLE_LAYOUTS = 600
+_CHUNK_ROWS = 16_384
+
+
+class Design:
+    """A "level" numbers a column's name among all the catalog's names. `levels` has those that each weight needs.
+
+    The last level, -1, is always met. `groups` is what the model has of pairs and of variants in a context.
+    """
+
+    def __init__(self, features: Features, groups: Sequence[Group], higher: Sequence[Sequence[int]]) -> None:
+        self.features, self.groups, self._higher = features, groups, higher
+        self.catalog = features.catalog
+        self.sizes = [len(column.values) for column in self.catalog.columns]
+        self.first_level: Ints = np.cumsum([0, *self.sizes])
+        wanted = np.isin(features.group_of, [Group.VARIANT, Group.CONTEXT, *groups])
+        self._kept = np.flatnonzero(wanted)
+        self._terms = np.unique(features.term_of[wanted])
+        self._place = np.append(np.where(wanted, np.cumsum(wanted) - 1, -1), -1).astype(np.int16)
+        self.blocks = [tuple(c for c in features.terms[t, 1:3].tolist() if c >= 0) for t in self._terms]
+        self.blocks += map(tuple, higher)
+        self.starts: Ints = np.cumsum([0, *(math.prod(self.sizes[c] for c in block) for block in self.blocks)])
+        self.size = int(self.starts[-1])
+        self.group_of: Ints = np.append(features.group_of[wanted], np.full(self.size - len(self._kept), HIGHER))
+        self.levels: Ints = np.full((self.size, max(2, *map(len, self.blocks))), -1)
+        for block, start, stop in zip(self.blocks, self.starts, self.starts[1:], strict=False):
+            codes = np.unravel_index(np.arange(stop - start), [self.sizes[c] for c in block])
+            self.levels[start:stop, : len(block)] = np.transpose(codes) + self.first_level[list(block)]
+
+    @classmethod
+    def largest(cls, catalog: Catalog, rows: int) -> "Design":
+        """The richest design that is quick to fit to this many distinct rows."""
+        slots = _slots(catalog)
+        variants = sum(slots.values())
+        values = sum(len(column.values) for column in catalog.columns) - variants
+        room = MAX_JOINT_WEIGHTS - variants - values
+        if room < 0:
+            raise InputError(f"a report takes up to {MAX_JOINT_WEIGHTS:,} variants and context values in all")
+        terms, groups = len(catalog.columns), []
+        for group, weights, more in (
+            (Group.PAIR, (variants**2 - sum(size**2 for size in slots.values())) // 2, math.comb(len(slots), 2)),
+            (Group.VARIANT_CONTEXT, variants * values, len(slots) * (len(catalog.columns) - len(slots))),
+        ):
+            if weights <= room and rows * (terms + more) ** 2 / 2 <= _MAX_PRODUCTS:
+                groups.append(group)
+                room, terms = room - weights, terms + more
+        # A weight for each whole layout lets one stand out in a way that its pairs do not explain.
+        varied = [column for column, size in slots.items() if size > 1]
+        whole = len(varied) > 2 and math.prod(slots.values()) <= min(room, _MAX_WHOLE_LAYOUTS)
+        return cls(Features(catalog, Group.PAIR in groups), groups, [varied] if whole else [])
+
+    def with_triples(self) -> "Design | None":
+        """This design with every triple of slots in place of whole layouts, unless that is too large."""
+        slots = _slots(self.catalog)
+        triples = list(combinations(slots, 3))
+        weights = sum(slots[a] * slots[b] * slots[c] for a, b, c in triples)
+        if len(self._kept) + weights > MAX_JOINT_WEIGHTS or len(triples) > 300:
+            return None
+        return Design(self.features, self.groups, triples)
+
+    def active(self, codes: Codes) -> Array:
+        """For each row and block, the weight that is on, or -1."""
+        out = np.empty((len(codes), len(self.blocks)), np.int16)
+        for start in range(0, len(codes), _CHUNK_ROWS):
+            rows, part = out[start : start + _CHUNK_ROWS], codes[start : start + _CHUNK_ROWS]
+            rows[:, : len(self._terms)] = self._place[self.features.active(part)[:, self._terms]]
+            for term, block in enumerate(self._higher, len(self._terms)):
+                index = part[:, list(block)].T.astype(np.int64) - 1
+                within = np.ravel_multi_index(tuple(index), [self.sizes[c] for c in block], mode="clip")
+                rows[:, term] = np.where(index.min(axis=0) < 0, -1, self.starts[term] + within)
+        return out
+
+    def needs(self, marked: Flags) -> Flags:
+        """Which weights need one of the marked levels."""
+        return np.asarray(np.append(marked, False)[self.levels].any(axis=1))
+
+    def average(self, shares: Floats) -> Floats:
+        """How often each weight is on if each level has this share of its column, whatever the other columns are."""
+        return np.asarray(np.append(shares, 1.0)[self.levels].prod(axis=1))
+
+    def folded(self, weights: Singles, shares: Floats) -> Singles:
+        """Rows of weights, with what each variant gains in the average context added to its own weight."""
+        weights = weights.copy()
+        for block, start, stop in zip(self.blocks, self.starts, self.starts[1:], strict=False):
+            if self.group_of[start] == Group.VARIANT_CONTEXT:
+                table = weights[:, start:stop].reshape(len(weights), *(self.sizes[c] for c in block))
+                slot, key = block
+                if not self.catalog.columns[slot].is_slot:
+                    slot, key, table = key, slot, table.swapaxes(1, 2)
+                weights[:, self.span(slot)] += table @ shares[self.span(key)]
+        return weights
+
+    def as_features(self, weights: Singles) -> Singles:
+        """Rows of weights in the order of `Features`, which has no place for the higher blocks."""
+        out = np.zeros((len(weights), self.features.size), np.float32)
+        out[:, self._kept] = weights[:, : len(self._kept)]
+        return out
+
+    def span(self, column: int) -> slice:
+        """A column's levels, which are also the places of its own weights."""
+        return slice(self.first_level[column], self.first_level[column + 1])
+
+
+def _slots(catalog: Catalog) -> dict[int, int]:
+    return {index: len(column.values) for index, column in enumerate(catalog.columns) if column.is_slot}

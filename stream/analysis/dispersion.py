@@ -1,0 +1,56 @@
+"""How much noisier outcomes are than independent visitors would make them.
+
+A visitor who comes back sees the same layout and tends to act the same way. Trials do not name visitors, so this is
+read from how far cells stray from the fit: within a period, within a day, and over the whole experiment.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from stream.analysis.outcomes import Outcomes, distinct
+from stream.arrays import Floats, Ints
+
+DAY_MS = 86_400_000
+
+_MIN_FREEDOM = 8
+# Over the whole experiment, loyal visitors look just like a layout that really is unusual. Beyond this, it is.
+_MAX_LASTING = 5.0
+
+
+class Dispersion(NamedTuple):
+    factor: float  # what the posterior's variances are multiplied by
+    proven: float  # only what no real effect of a layout could mimic, and 1 unless that is beyond doubt
+
+
+def measure_dispersion(outcomes: Outcomes, rates: Floats, pair_rates: Floats, weights_used: float) -> Dispersion:
+    """`rates` are the fit's for each row, and `pair_rates` those without the weights of whole layouts."""
+    factor = proven = 1.0
+    day = np.unique(np.where(outcomes.starts > 0, outcomes.starts // DAY_MS, outcomes.starts), return_inverse=True)[1]
+    for span in (np.arange(len(day)), day):
+        if span.max() > 0:
+            group, _ = distinct([span[outcomes.period], outcomes.cell])
+            ratio, freedom = _pearson(outcomes, group, rates, weights_used + span.max() + 1)
+            factor = max(factor, _tempered(ratio, freedom))
+            if ratio > 1 + 4 * np.sqrt(2 / max(freedom, 1)):
+                proven = max(proven, ratio)
+    if len(np.unique(day[outcomes.starts > 0])) > 1:
+        lasting = _tempered(*_pearson(outcomes, outcomes.cell, pair_rates, weights_used + 1))
+        factor = max(factor, min(lasting, _MAX_LASTING))
+    return Dispersion(factor, proven)
+
+
+def _tempered(ratio: float, freedom: float) -> float:
+    """Pulls a ratio that rests on few cells towards 1."""
+    return 1 + (ratio - 1) * freedom / (abs(freedom) + _MIN_FREEDOM)
+
+
+def _pearson(outcomes: Outcomes, group: Ints, rates: Floats, parameters: float) -> tuple[float, float]:
+    """Pearson's ratio and its degrees of freedom. A group counts for less when it expects under one conversion."""
+    residual = np.bincount(group, outcomes.conversions - outcomes.impressions * rates)
+    variance = np.bincount(group, outcomes.impressions * rates * (1 - rates))
+    counts = variance / (variance + 1)
+    freedom = float(counts.sum() - parameters * (counts @ variance) / variance.sum())
+    if freedom < _MIN_FREEDOM:
+        return 1.0, freedom
+    return float((residual**2 / (variance + 1)).sum() / freedom), freedom

@@ -1,0 +1,99 @@
+"""What a report says. `--json` prints exactly this. Rates and lifts are fractions: 0.05 is 5%."""
+
+from typing import Literal
+
+import msgspec
+
+from stream.experiment.file import Layout
+
+
+class Estimate(msgspec.Struct, frozen=True):
+    """A value and its 95% interval."""
+
+    value: float
+    low: float
+    high: float
+
+
+class VariantEffect(msgspec.Struct, frozen=True):
+    slot: str
+    variant: str
+    impressions: int
+    effect: Estimate  # relative to the slot's average, over all choices in the other slots
+    chance_best: float  # of being in the best layout
+
+
+class PairEffect(msgspec.Struct, frozen=True):
+    slots: tuple[str, str]
+    rows: list[str]
+    columns: list[str]
+    effects: list[list[float]]  # what the two variants add together, beyond their own effects
+
+
+class ContextBest(msgspec.Struct, frozen=True):
+    key: str
+    value: str
+    impressions: int
+    best: Layout
+    rate: Estimate
+    gain: Estimate  # over the layout that is best overall
+
+
+class HoldoutLift(msgspec.Struct, frozen=True):
+    """Counts are from the periods that had both arms."""
+
+    bandit_impressions: int
+    bandit_conversions: int
+    holdout_impressions: int
+    holdout_conversions: int
+    lift: Estimate | None  # its interval holds at every look; None until both arms have converted
+
+
+class RatioTest(msgspec.Struct, frozen=True):
+    p_value: float | None
+    statistic: float | None = None
+    degrees_of_freedom: int | None = None
+    note: str = ""  # why there is no statistic
+
+
+class Timeline(msgspec.Struct, frozen=True):
+    """Each list has an entry for each period; None where there was no traffic."""
+
+    dated: bool
+    periods: list[str]
+    impressions: list[int]
+    rates: dict[str, list[float | None]]  # for "all", and for each arm
+    shares: dict[str, dict[str, list[float | None]]]  # by slot and variant
+
+
+class Delays(msgspec.Struct, frozen=True):
+    window_ms: int
+    curve: list[tuple[int, float]]  # delay in ms, and the share of counted conversions that had come by then
+    median_ms: float
+    cut_off: float | None  # the share of all conversions that seems to come later; None if they are not tailing off
+
+
+class Report(msgspec.Struct, frozen=True, kw_only=True):
+    experiment: str
+    impressions: int
+    conversions: int
+    decision: Literal["ship", "keep_going"] = "keep_going"
+    verdict: str = ""
+    best: Layout  # may be served today, but is a winner only if `winner` says so
+    layouts_differ: bool = False
+    winner: bool = False
+    log10_bayes_factor: float | None = None
+    best_rate: Estimate | None = None
+    chance_best: float | None = None
+    expected_loss: float | None = None  # from shipping `best` now, as a share of its conversions
+    lift_over_median: Estimate | None = None
+    holdout: HoldoutLift | None = None
+    variants: list[VariantEffect] = []
+    pairs: list[PairEffect] = []
+    by_context: list[ContextBest] = []
+    interactions_p_value: float | None = None
+    tests: dict[str, RatioTest] = {}  # "pairs", "triples" and "context", where the experiment has such a thing
+    dispersion: float = 1.0
+    timeline: Timeline | None = None
+    delays: Delays | None = None
+    notes: list[str] = []

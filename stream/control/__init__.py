@@ -1,0 +1,1 @@
+"""The commands that change experiments, and what they read from Kafka."""

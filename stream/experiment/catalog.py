@@ -1,0 +1,89 @@
+"""Every name that an experiment has ever had, and its number.
+
+A layout with its context is a row of codes, one for each column. Code 0 is "absent"; code k is the column's
+k-th name. Edits only append columns and names, so a row coded long ago keeps its meaning once it is padded
+with zeros. Which names are served today is the experiment's business.
+"""
+
+from collections.abc import Mapping
+
+import msgspec
+import numpy as np
+
+from stream.arrays import Codes
+from stream.errors import InputError
+from stream.experiment.file import MAX_DEFINITION_BYTES, Experiment, check_size
+
+
+class Column(msgspec.Struct, frozen=True):
+    name: str
+    is_slot: bool  # otherwise a context key
+    values: tuple[str, ...]
+    required: bool  # a slot that every revision has had: an impression must give it
+
+
+class Catalog(msgspec.Struct, frozen=True):
+    columns: tuple[Column, ...] = ()
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> "Catalog":
+        return cls().extended(experiment)
+
+    def extended(self, experiment: Experiment) -> "Catalog":
+        """This catalog with the names of a new revision. Raises InputError if they do not fit."""
+        declared = {**experiment.slots, **experiment.context}
+        columns = []
+        for old in self.columns:
+            if old.name in declared and old.is_slot != (old.name in experiment.slots):
+                raise InputError(f"{old.name!r} cannot change between slot and context key; use a new name")
+            values = tuple(dict.fromkeys([*old.values, *declared.pop(old.name, [])]))
+            columns.append(Column(old.name, old.is_slot, values, old.required and old.name in experiment.slots))
+        for name, names in declared.items():
+            is_slot = name in experiment.slots
+            columns.append(Column(name, is_slot, tuple(names), is_slot and not self.columns))
+        catalog = Catalog(tuple(columns))
+        if self.columns:
+            catalog._check_room(experiment)
+        return catalog
+
+    def continues(self, earlier: "Catalog") -> bool:
+        """Whether rows coded with `earlier` mean the same here."""
+        return len(earlier.columns) <= len(self.columns) and all(
+            (now.name, now.values[: len(then.values)]) == (then.name, then.values)
+            for now, then in zip(self.columns, earlier.columns, strict=False)
+        )
+
+    def encode(self, layout: Mapping[str, object], context: Mapping[str, object] | None = None) -> Codes:
+        """One row. Names that the catalog lacks are absent."""
+        row = np.zeros(len(self.columns), np.uint16)
+        for index, column in enumerate(self.columns):
+            value = context_text((layout if column.is_slot else context or {}).get(column.name))
+            if value in column.values:
+                row[index] = column.values.index(value) + 1
+        return row
+
+    def padded(self, codes: Codes) -> Codes:
+        """Rows from an earlier revision, or from a table shared with wider experiments, at this width."""
+        missing = len(self.columns) - codes.shape[1]
+        return (
+            np.pad(codes, ((0, 0), (0, missing)))
+            if missing > 0
+            else np.ascontiguousarray(codes[:, : len(self.columns)])
+        )
+
+    def _check_room(self, experiment: Experiment) -> None:
+        slots = [column.values for column in self.columns if column.is_slot]
+        context = [column.values for column in self.columns if not column.is_slot]
+        try:
+            check_size(slots, context, experiment.model.interactions)
+            if len(msgspec.msgpack.encode(self)) > MAX_DEFINITION_BYTES:
+                raise InputError(f"slots: names take over {MAX_DEFINITION_BYTES:,} bytes")
+        except InputError as error:
+            raise InputError(f"{error} (retired names count too; a new experiment has none)") from None
+
+
+def context_text(value: object) -> str | None:
+    """A value as the experiment file spells it: JSON's true is "true", and 3 is "3"."""
+    if isinstance(value, str):
+        return value
+    return str(value).lower() if isinstance(value, int | float) else None

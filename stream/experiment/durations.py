@@ -1,0 +1,34 @@
+"""Durations as people write them."""
+
+import re
+
+from stream.errors import InputError
+
+_UNITS_MS = {"d": 86_400_000, "h": 3_600_000, "m": 60_000, "s": 1_000, "ms": 1}
+_SPELLINGS = {
+    spelling: _UNITS_MS[unit]
+    for unit, others in {
+        "d": "day days",
+        "h": "hr hrs hour hours",
+        "m": "min mins minute minutes",
+        "s": "sec secs second seconds",
+        "ms": "",
+    }.items()
+    for spelling in [unit, *others.split()]
+}
+_DURATION_PART = re.compile(r"(\d{1,12}(?:\.\d{1,12})?)\s*([a-z]+)\s*")
+
+
+def parse_duration(text: str, place: str = "duration") -> int:
+    """Milliseconds in a text such as "90s", "1.5h" or "1h 30m"."""
+    lowered = text.strip().lower()
+    parts = _DURATION_PART.findall(lowered)
+    if not parts or _DURATION_PART.sub("", lowered) or any(unit not in _SPELLINGS for _, unit in parts):
+        raise InputError(f'{place}: {text!r} is not a duration; write a number and ms, s, m, h or d, such as "30m"')
+    return round(sum(float(number) * _SPELLINGS[unit] for number, unit in parts))
+
+
+def format_duration(ms: float) -> str:
+    """The nearest short text, such as "1.5h"."""
+    unit = next((unit for unit, size in _UNITS_MS.items() if ms >= size), "ms")
+    return f"{ms / _UNITS_MS[unit]:.3g}{unit}"

@@ -1,0 +1,220 @@
+"""The experiment file: what the page can look like, and how outcomes are counted."""
+
+import os
+import re
+import shlex
+import tomllib
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Literal, TypeAlias
+
+import msgspec
+
+from stream.errors import InputError, suggest
+from stream.experiment.durations import parse_duration
+
+Layout: TypeAlias = dict[str, str]
+
+MAX_WEIGHTS = 100_000  # eight bytes each must fit in one Kafka record, beside the names
+MAX_SLOTS = 64
+MAX_CONTEXT_KEYS = 32
+MAX_VALUES = 1_000
+MAX_RULES = 1_000
+MAX_NAME = 300
+MAX_DEFINITION_BYTES = 90_000
+MAX_FILE_BYTES = 1_000_000
+MAX_WINDOW_MS = 90 * 86_400_000
+_USUAL_CLOCK_SKEW_MS = 60_000
+
+
+def is_name(text: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]{0,99}", text) is not None
+
+
+def spell(layout: Mapping[str, str]) -> str:
+    """As `ship` takes it in a shell."""
+    return shlex.join(f"{slot}={variant}" for slot, variant in layout.items())
+
+
+class ModelSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    preset: Literal["adaptive", "paper"] = "adaptive"
+    interactions: bool = True
+
+
+class Holdout(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    share: float
+    layout: Layout | None = None
+
+
+class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+    """A checked experiment. Building one from bad parts raises InputError."""
+
+    name: str
+    window: str
+    grace: str = "1m"
+    clock_skew: str | None = None
+    attribution: Literal["impression", "visitor"] = "impression"
+    propensities: bool = False
+    forbid: list[Layout] = []
+    slots: dict[str, list[str]]
+    context: dict[str, list[str]] = {}
+    model: ModelSettings = ModelSettings()
+    holdout: Holdout | None = None
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Experiment":
+        try:
+            if Path(path).stat().st_size > MAX_FILE_BYTES:
+                raise InputError(f"larger than {MAX_FILE_BYTES:,} bytes; is it an experiment file?")
+            return cls.from_dict(tomllib.loads(Path(path).read_text("utf-8-sig")))
+        except OSError as error:
+            raise InputError(f"{path}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+        except (tomllib.TOMLDecodeError, RecursionError) as error:
+            raise InputError(f"{path}: not valid TOML: {error}") from None
+        except InputError as error:
+            raise InputError(f"{path}: {error}") from None
+
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any]) -> "Experiment":
+        """Takes the same keys as the file."""
+        _check_shape(fields)
+        try:
+            return msgspec.convert(fields, cls)
+        except msgspec.ValidationError as error:
+            reason, _, place = str(error).partition(" - at `$.")
+            raise InputError(f"{place.rstrip('`')}: {reason}" if place else reason) from None
+
+    @property
+    def window_ms(self) -> int:
+        return parse_duration(self.window, "window")
+
+    @property
+    def grace_ms(self) -> int:
+        return parse_duration(self.grace, "grace")
+
+    @property
+    def clock_skew_ms(self) -> int:
+        """How long before its impression a conversion may be dated."""
+        if self.clock_skew is None:
+            return min(self.grace_ms, _USUAL_CLOCK_SKEW_MS)
+        return parse_duration(self.clock_skew, "clock_skew")
+
+    @property
+    def future_ms(self) -> int:
+        """How far ahead of Kafka's clock an event may be dated."""
+        return max(self.grace_ms, self.clock_skew_ms)
+
+    def forbids(self, layout: Mapping[str, str]) -> bool:
+        return any(rule.items() <= layout.items() for rule in self.forbid)
+
+    def check_layout(self, layout: Mapping[str, str], place: str) -> None:
+        """Raises InputError unless this is a whole layout that may be served."""
+        self._check_choices(layout, place)
+        for slot in self.slots:
+            if slot not in layout:
+                raise InputError(f"{place}: slot {slot!r} is missing; give a variant for every slot")
+        if self.forbids(layout):
+            raise InputError(f"{place}: a forbid rule bans this layout; choose another or drop the rule")
+
+    def __post_init__(self) -> None:
+        if not is_name(self.name):
+            raise InputError(f"name: {self.name!r} must be 1 to 100 letters, digits, '_', '.' or '-'")
+        if not 0 < self.window_ms <= MAX_WINDOW_MS:
+            raise InputError("window: must be longer than zero and at most 90d")
+        for key, duration_ms in (("grace", self.grace_ms), ("clock_skew", self.clock_skew_ms)):
+            if duration_ms > MAX_WINDOW_MS:
+                raise InputError(f"{key}: must be at most 90d")
+        if not self.slots:
+            raise InputError('slots: there are none; add one, such as title = ["plain", "urgent"]')
+        _check_names("slots", self.slots, MAX_SLOTS)
+        _check_names("context", self.context, MAX_CONTEXT_KEYS)
+        for key in self.context.keys() & self.slots.keys():
+            raise InputError(f"context.{key}: a slot has the same name; rename one of them")
+        check_size(list(self.slots.values()), list(self.context.values()), self.model.interactions)
+        self._check_rules()
+        if len(msgspec.msgpack.encode(self)) > MAX_DEFINITION_BYTES:
+            raise InputError(f"slots: names and rules take over {MAX_DEFINITION_BYTES:,} bytes; shorten them")
+
+    def _check_rules(self) -> None:
+        if len(self.forbid) > MAX_RULES:
+            raise InputError(f"forbid: {len(self.forbid):,} rules; keep to {MAX_RULES:,}")
+        for index, rule in enumerate(self.forbid):
+            if not rule:
+                raise InputError(f"forbid[{index}]: an empty rule bans every layout; name a slot or remove it")
+            self._check_choices(rule, f"forbid[{index}]")
+        if self.holdout is not None:
+            if not 0 <= self.holdout.share < 1:
+                raise InputError("holdout.share: must be at least 0 and below 1; write 5% as 0.05")
+            if self.holdout.layout is not None:
+                self.check_layout(self.holdout.layout, "holdout.layout")
+
+    def _check_choices(self, choices: Mapping[str, str], place: str) -> None:
+        for slot, variant in choices.items():
+            if slot not in self.slots:
+                raise InputError(f"{place}: {slot!r} is not a slot; {suggest(slot, self.slots)}")
+            if variant not in self.slots[slot]:
+                hint = suggest(str(variant), self.slots[slot])
+                raise InputError(f"{place}.{slot}: {variant!r} is not a variant; {hint}")
+
+
+def check_size(slots: Sequence[Sequence[str]], context: Sequence[Sequence[str]], interactions: bool) -> None:
+    """Raises InputError if a model over these names would not fit in a snapshot."""
+    variants, values = sum(map(len, slots)), sum(map(len, context))
+    pairs = (variants**2 - sum(len(names) ** 2 for names in slots)) // 2 if interactions else 0
+    weights = 1 + variants + pairs + values + variants * values
+    if weights > MAX_WEIGHTS:
+        fix = "set model.interactions = false, or use" if weights - pairs <= MAX_WEIGHTS else "use"
+        raise InputError(
+            f"slots: the model needs {weights:,} weights and a snapshot holds {MAX_WEIGHTS:,}; "
+            f"{fix} fewer variants or context values"
+        )
+
+
+def _check_names(table: str, columns: Mapping[str, Sequence[str]], most: int) -> None:
+    if len(columns) > most:
+        raise InputError(f"{table}: {len(columns)} entries; keep to {most}")
+    for column, names in columns.items():
+        place = f"{table}.{column if column.isprintable() else repr(column)}"
+        if not 1 <= len(names) <= MAX_VALUES:
+            raise InputError(f"{place}: has {len(names) or 'no'} names; list 1 to {MAX_VALUES:,}, or remove it")
+        for name in (column, *names):
+            if not name.strip() or len(name) > MAX_NAME or re.search(r"[\x00-\x1f\x7f-\x9f]", name):
+                raise InputError(f"{place}: {name[:40]!r} must be 1 to {MAX_NAME} characters, none a control character")
+        name, copies = Counter(names).most_common(1)[0]
+        if copies > 1:
+            raise InputError(f"{place}: {name!r} is repeated; remove the copy")
+
+
+def _check_shape(fields: Mapping[str, Any]) -> None:
+    """Catches the slips for which msgspec's own message would not give the fix."""
+    top = Experiment.__struct_fields__
+    tables = {"model": ModelSettings.__struct_fields__, "holdout": Holdout.__struct_fields__}
+    for key, value in fields.items():
+        if key not in top:
+            raise InputError(f"{key!r}: unknown key; {suggest(key, top)}")
+        for inner, names in value.items() if isinstance(value, dict) else ():
+            listed = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
+            if (key in tables and inner in tables[key]) or (key in ("slots", "context") and listed):
+                continue
+            if inner in top:
+                raise InputError(f"{key}.{inner}: belongs at the top of the file, above every [table]")
+            if key in tables:
+                raise InputError(f"{key}: {inner!r} is an unknown key; {suggest(inner, tables[key])}")
+            if key in ("slots", "context"):
+                raise InputError(f'{key}: {inner!r} must be a list of quoted names, such as ["a", "b"]')
+    for key in ("name", "window", "slots"):
+        if key not in fields:
+            raise InputError(f"{key}: missing; every experiment needs name, window and [slots]")
+    for key in ("window", "grace", "clock_skew"):
+        if not isinstance(fields.get(key, ""), str) and (key, fields[key]) != ("clock_skew", None):
+            raise InputError(f'{key}: must be a quoted duration with a unit, such as "30m"')
+    model = fields.get("model")
+    for place, value, choices in (
+        ("attribution", fields.get("attribution"), ("impression", "visitor")),
+        ("model.preset", model.get("preset") if isinstance(model, dict) else None, ("adaptive", "paper")),
+    ):
+        if value is not None and value not in choices:
+            raise InputError(f"{place}: {value!r} is unknown; {suggest(str(value), choices)}")

@@ -1,0 +1,74 @@
+"""The learner as a process: it stands by, leads when elected, and starts again from the checkpoint after a fault."""
+
+import gc
+import logging
+import threading
+from contextlib import ExitStack
+
+from confluent_kafka import KafkaException
+from confluent_kafka.admin import AdminClient
+from threadpoolctl import threadpool_limits
+
+from stream.errors import FormatError, InputError, Unavailable
+from stream.kafka import topics
+from stream.kafka.connect import explain, reach
+from stream.kafka.election import Election, check_group_is_free
+from stream.kafka.inputs import Moved
+from stream.kafka.settings import Settings
+from stream.leader.monitor import Monitor
+from stream.leader.term import Term
+from stream.learn.learner import warm_up
+
+log = logging.getLogger(__name__)
+
+_RETRY_SECONDS = 2.0  # long enough for a learner that was paused to hear that it no longer leads
+
+
+def run_learner(settings: Settings, monitor: Monitor, stop: threading.Event) -> None:
+    """Returns once `stop` is set. Raises if Kafka is unusable at the start, or a checkpoint is unreadable."""
+    admin = reach(settings)
+    topics.prepare(admin, settings)
+    check_group_is_free(admin, settings)
+    warm_up()
+    # A batch is many short-lived objects with no cycles; collecting during one only costs time.
+    gc.freeze()
+    gc.set_threshold(100_000)
+    election = Election(settings)
+    monitor.ready = True
+    log.info("standing by in group %s", settings.group)
+    try:
+        while not stop.is_set():
+            if election.leading.wait(0.1):
+                _lead(settings, admin, election, monitor, stop)
+    finally:
+        election.resign()
+
+
+def _lead(settings: Settings, admin: AdminClient, election: Election, monitor: Monitor, stop: threading.Event) -> None:
+    try:
+        with ExitStack() as stack, threadpool_limits(1):
+            # A missing input topic is left to whoever is recreating it.
+            topics.prepare(admin, settings, spare=(settings.impressions, settings.conversions))
+            term = Term(settings, admin, stop.is_set, stack)
+            open_trials = sum(term.engine.counts(name).open for name in term.engine.studies)
+            log.info("leading: %d experiments, %d open impressions", len(term.engine.studies), open_trials)
+            trouble = None
+            while election.leading.is_set() and not stop.is_set():
+                if term.step():
+                    monitor.show(term)
+                    election.show_progress(term.inputs.offsets())
+                if term.prober.trouble != trouble and (trouble := term.prober.trouble):
+                    log.warning("cannot see where the input topics end, so no window closes: %s", trouble)
+            if stop.is_set():
+                term.commit(last=True)
+                election.show_progress(term.inputs.offsets())
+            else:
+                log.warning("no longer the leader; standing by")
+    except FormatError:
+        raise
+    except (KafkaException, Unavailable, InputError, Moved) as error:
+        monitor.faults += 1
+        log.warning("standing by, to go on from the last checkpoint: %s", explain(settings, error.args[0]))
+        stop.wait(_RETRY_SECONDS)
+    finally:
+        monitor.show(None)

@@ -1,0 +1,1 @@
+"""What is stored in Kafka, with a decoder for each version."""

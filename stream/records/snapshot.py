@@ -1,0 +1,134 @@
+"""All that passes from the learner to the workers."""
+
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+
+import msgspec
+
+from stream.errors import FormatError, InputError, suggest
+from stream.experiment.catalog import Catalog
+from stream.experiment.features import Features
+from stream.experiment.file import Experiment, Layout
+from stream.records.counts import Counts
+from stream.records.envelope import seal, unseal
+from stream.records.posterior import Posterior, StoredPosterior
+
+
+class Origin(msgspec.Struct, frozen=True, kw_only=True):
+    """Who published a snapshot, and when."""
+
+    name: str
+    sequence: int
+    group: str = ""
+    started_ms: int = 0  # when the experiment was first applied; orders snapshots should Kafka be wiped
+    published_ms: int = 0
+    era: str = ""  # changes when the experiment is reset; names its tallies
+
+    def follows(self, other: "Origin") -> bool:
+        return (self.started_ms, self.sequence) > (other.started_ms, other.sequence)
+
+
+class Summary(msgspec.Struct, frozen=True, kw_only=True):
+    """What the learner has seen so far."""
+
+    counts: Counts = msgspec.field(default_factory=Counts)
+    watermark_ms: int | None = None
+    context_seen: dict[str, dict[str, int]] = {}  # impressions by context key and value; "" is "none"
+    delays: list[tuple[int, int]] = []  # settled conversions by delay: (bin's upper end in ms, how many)
+
+
+class _Body(msgspec.Struct, frozen=True):
+    experiment: Experiment
+    catalog: Catalog
+    posterior: StoredPosterior
+    revision: int
+    shipped: Layout | None
+    summary: Summary
+
+
+class _Record(msgspec.Struct, frozen=True):
+    origin: Origin
+    body: _Body | None  # None says that the experiment was deleted
+
+
+class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
+    origin: Origin
+    experiment: Experiment
+    catalog: Catalog
+    posterior: Posterior
+    revision: int = 1
+    shipped: Layout | None = None
+    summary: Summary = msgspec.field(default_factory=Summary)
+
+    @property
+    def sequence(self) -> int:
+        return self.origin.sequence
+
+    @property
+    def counts(self) -> Counts:
+        return self.summary.counts
+
+    @cached_property
+    def features(self) -> Features:
+        return _features(self.catalog, self.experiment.model.interactions)
+
+    def probability(self, layout: Mapping[str, str], context: Mapping[str, object] | None = None) -> float:
+        """The posterior's conversion rate. A missing or undeclared context value adds no weight."""
+        slots = {column.name: column for column in self.catalog.columns if column.is_slot}
+        for slot, variant in layout.items():
+            if slot not in slots:
+                raise InputError(f"layout: {slot!r} is not a slot; {suggest(slot, slots)}")
+            if variant not in slots[slot].values:
+                hint = suggest(str(variant), slots[slot].values)
+                raise InputError(f"layout.{slot}: {variant!r} is not a variant; {hint}")
+        for slot, column in slots.items():
+            if column.required and slot not in layout:
+                raise InputError(f"layout: slot {slot!r} is missing")
+        codes = self.catalog.encode(layout, context)
+        return float(self.posterior.rates(self.features.active(codes[None]))[0])
+
+    def to_bytes(self) -> bytes:
+        stored = self.posterior.stored()
+        body = _Body(self.experiment, self.catalog, stored, self.revision, self.shipped, self.summary)
+        return seal("snapshot", _Record(self.origin, body))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Snapshot":
+        """Raises FormatError, a ValueError, for anything but a whole snapshot of a known format."""
+        origin, snapshot = read_record(data)
+        if snapshot is None:
+            raise FormatError(f"not a snapshot: it says that {origin.name!r} was deleted")
+        return snapshot
+
+
+def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:
+    """A record of the snapshot topic: a snapshot, or None for a deleted experiment. Raises FormatError."""
+    record = unseal("snapshot", data, _Record)
+    body = record.body
+    if body is None:
+        return record.origin, None
+    try:
+        if body.catalog.extended(body.experiment) != body.catalog or record.origin.name != body.experiment.name:
+            raise InputError("its names do not fit its experiment")
+        if body.shipped is not None:
+            body.experiment.check_layout(body.shipped, "shipped")
+    except InputError as error:
+        raise FormatError(f"not a readable snapshot: {error}") from None
+    size = _features(body.catalog, body.experiment.model.interactions).size
+    return record.origin, Snapshot(
+        origin=record.origin,
+        experiment=body.experiment,
+        catalog=body.catalog,
+        posterior=Posterior.restore(body.posterior, size),
+        revision=body.revision,
+        shipped=body.shipped,
+        summary=body.summary,
+    )
+
+
+def deletion_record(origin: Origin) -> bytes:
+    return seal("snapshot", _Record(origin, None))
+
+
+# Snapshots arrive every second and their names seldom change.
+_features = lru_cache(maxsize=1024)(Features)

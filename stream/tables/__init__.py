@@ -1,0 +1,1 @@
+"""Trials as CSV and Parquet files."""

@@ -1,0 +1,88 @@
+"""What one cell of a table means. A cell that means nothing, or two things, raises InputError."""
+
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from decimal import Decimal
+
+from stream.errors import InputError
+from stream.experiment.arm import Arm
+
+MAX_COUNT = 10**10
+
+_PLAIN = str.maketrans("‘’“”–—", "''\"\"--")
+_YES = ("1", "1.0", "1.00", "1,0", "1,00", "true", "t", "yes", "y")
+_NO = ("0", "0.0", "0.00", "0,0", "0,00", "false", "f", "no", "n")
+_ARMS = {"bandit": Arm.BANDIT, "holdout": Arm.HOLDOUT} | dict.fromkeys(("", "none", "null", "na"), Arm.NONE)
+_MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
+# What a spreadsheet would take for a formula, number, date or truth value, and our own mark.
+_NOT_TEXT = re.compile(rf"[-=+@#'\s＝＋－＠].*|true|false|(?=.*\d)(?:[\W\de]|[ap]m|{_MONTH}\b|{_MONTH}\d)+", re.I)
+
+
+def fold(text: str) -> str:
+    """Drops the differences that retyping and saving bring: case, spacing, curly quotes, composed accents."""
+    return " ".join(unicodedata.normalize("NFKC", text).translate(_PLAIN).casefold().split())
+
+
+def as_text(name: str) -> str:
+    """The cell that keeps `name` text in a spreadsheet."""
+    return f"'{name}" if _NOT_TEXT.fullmatch(name) else name
+
+
+def shown(cell: str) -> str:
+    return repr(cell if len(cell) <= 60 else f"{cell[:60]}…")
+
+
+class Names:
+    """Finds a name as exported, as it is, or in any spelling that fits no other name."""
+
+    def __init__(self, names: Sequence[str], separators: str = "") -> None:
+        self._dropped = str.maketrans("", "", separators)
+        self._exact = {name: index for index, name in enumerate(names)}
+        self._exact |= {as_text(name): index for index, name in enumerate(names)}
+        self._copies = Counter(map(self._key, names))
+        self._loose = {self._key(name): index for index, name in enumerate(names)}
+
+    def find(self, cell: str) -> int | None:
+        for spelling in (cell, cell.strip()):
+            if spelling in self._exact:
+                return self._exact[spelling]
+        for key in (self._key(cell), self._key(cell.removeprefix("'"))):
+            if self._copies[key] > 1:
+                raise InputError(f"{shown(cell)} fits more than one name; spell it as the experiment does")
+            if key in self._loose:
+                return self._loose[key]
+        return None
+
+    def _key(self, text: str) -> str:
+        return fold(text).translate(self._dropped) or fold(text)
+
+
+def read_converted(cell: str) -> int:
+    text = fold(cell)
+    if text not in _YES + _NO:
+        raise InputError(f"{shown(cell)} is not 1 or 0, true or false, yes or no")
+    return int(text in _YES)
+
+
+def read_arm(cell: str) -> int:
+    if (arm := _ARMS.get(fold(cell))) is None:
+        raise InputError(f"{shown(cell)} is not 'bandit', 'holdout' or empty; rename the column to have it ignored")
+    return arm
+
+
+def read_count(cell: str, decimal_comma: bool) -> int:
+    """`decimal_comma` says that the file may come from a place where 1,000 is one."""
+    text = fold(cell).removeprefix("'")
+    if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", text) and ("." in text or decimal_comma):
+        raise InputError(f"{shown(cell)} could be thousands or a fraction; save the counts without separators")
+    if grouped := re.fullmatch(r"([1-9]\d{0,2}(?:,\d\d)*([ ,.'])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,]0+)?", text):
+        text = re.sub(r"\D", "", grouped[1])
+    if re.fullmatch(r"\+?\d{1,30}([.,]\d{0,30})?(e[+-]?\d{1,2})?", text):
+        number = Decimal(text.replace(",", "."))
+        if number > MAX_COUNT:
+            raise InputError(f"{shown(cell)} is above the limit of {MAX_COUNT:,} a row")
+        if number == int(number):
+            return int(number)
+    raise InputError(f"{shown(cell)} is not a whole number of 0 or more")

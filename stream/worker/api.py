@@ -1,0 +1,68 @@
+"""The /v1 routes."""
+
+import msgspec
+
+from stream.client.link import Link, confirm, confirmed
+from stream.client.records import Event, each, impression_of
+from stream.events import wire
+from stream.events.wire import Conversion, Id, Impression, Visitor
+from stream.worker.http import MAX_BATCH, Refusal, Reply, Request, encode, parse
+from stream.worker.meter import Meter
+from stream.worker.sender import Sender
+
+
+class DecideRequest(msgspec.Struct, forbid_unknown_fields=True):
+    """Asks which layout to show. Unknown fields are refused, since a misspelt `visitor` would go unnoticed."""
+
+    experiment: str
+    visitor: Visitor = None
+    context: dict[str, str | float | int | bool | None] | None = None
+    exclude: dict[str, list[str]] | None = None
+    record: bool | None = None
+    id: Id | None = None
+
+
+class Accepted(msgspec.Struct):
+    """Kafka has this many events."""
+
+    accepted: int
+
+
+_DECIDE = msgspec.json.Decoder(DecideRequest)
+_IMPRESSION = msgspec.json.Decoder(Impression)
+_CONVERSION = msgspec.json.Decoder(Conversion)
+_LIST = msgspec.json.Decoder(list[msgspec.Raw])
+
+
+class Api:
+    def __init__(self, link: Link, meter: Meter) -> None:
+        self._link, self._meter, self._sender = link, meter, Sender(link, meter)
+
+    async def decide(self, request: Request) -> Reply:
+        asked = parse(request.body, _DECIDE)
+        policy = self._link.policy(asked.experiment)
+        decision = policy.decide(asked.visitor, asked.context, asked.exclude, asked.id)
+        if asked.record:
+            record = self._link.record(impression_of(decision, policy.snapshot, asked.visitor, asked.context))
+            decision.recorded = confirmed(await self._sender.send(Impression, [record], brief=True))
+        self._meter.decided(asked.experiment, decision)
+        return Reply(200, encode(decision))
+
+    async def impressions(self, request: Request) -> Reply:
+        return await self._emit(Impression, _IMPRESSION, request.body)
+
+    async def conversions(self, request: Request) -> Reply:
+        return await self._emit(Conversion, _CONVERSION, request.body)
+
+    async def _emit(self, kind: type[Event], decoder: "msgspec.json.Decoder[Event]", body: bytes) -> Reply:
+        link = self._link
+        if body.lstrip().startswith(b"["):
+            events = parse(body, _LIST)
+            if len(events) > MAX_BATCH:
+                raise Refusal(413, f"body: {len(events):,} events; send at most {MAX_BATCH:,} at a time")
+            records = each(events, lambda text: link.record(wire.parse(bytes(text), decoder)))
+        else:
+            records = [link.record(parse(body, decoder))]
+        if records:
+            confirm(await self._sender.send(kind, records, brief=False))
+        return Reply(200, encode(Accepted(len(records))))

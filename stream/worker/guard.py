@@ -1,0 +1,39 @@
+"""Who may call the worker."""
+
+import hmac
+import re
+from functools import lru_cache
+
+from stream.errors import InputError
+from stream.worker.http import Refusal
+
+_LOOPBACK_HOST = re.compile(rb"(([\w-]+\.)*localhost\.?|127(\.\d{1,3}){3}|\[::1\])(:\d*)?", re.IGNORECASE)
+
+
+class Guard:
+    """With a key, callers must show it. With none the worker is on loopback, and must keep web pages out."""
+
+    def __init__(self, api_key: str | None, host: str) -> None:
+        if api_key is not None and not re.fullmatch(r"[!-~]+", api_key):
+            raise InputError("API key: must be one word of printable ASCII; `openssl rand -hex 32` makes one")
+        self._key = api_key.encode() if api_key else None
+        self._host = host.lower().encode()
+
+    def check(self, headers: dict[bytes, bytes], *, public: bool) -> None:
+        """Raises Refusal. A public route needs no key."""
+        if self._key is None:
+            # A browser names the page's origin on every POST. A page that points its own domain at 127.0.0.1 needs
+            # none to GET, but then the host gives it away.
+            if b"origin" in headers or not _is_local(headers.get(b"host", b"localhost"), self._host):
+                raise Refusal(403, "with no API key this worker answers only local programs; set MVT_API_KEY")
+        elif not public:
+            scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
+            offers = (token.strip() if scheme.lower() == b"bearer" else b"", headers.get(b"x-api-key", b""))
+            if not (hmac.compare_digest(offers[0], self._key) | hmac.compare_digest(offers[1], self._key)):
+                message = "the API key is missing or wrong; send it as a bearer token or in X-API-Key"
+                raise Refusal(401, message, ((b"www-authenticate", b"Bearer"),))
+
+
+@lru_cache(maxsize=16)
+def _is_local(host: bytes, own: bytes) -> bool:
+    return len(host) < 300 and (_LOOPBACK_HOST.fullmatch(host) is not None or host.lower().partition(b":")[0] == own)

@@ -1,0 +1,103 @@
+"""The worker's metrics."""
+
+import time
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import accumulate
+
+from prometheus_client import generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+
+from stream import metrics
+from stream.client.follow import Follower, Skip
+from stream.decide.policy import Decision
+from stream.worker.ledger import Ledger, Series, totals
+
+_BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0)
+_BUCKETS = (*map(str, _BOUNDS), "+Inf")
+_COUNTERS = (
+    metrics.DECISIONS,
+    metrics.VARIANT_DECISIONS,
+    metrics.REQUESTS,
+    metrics.EVENTS_SENT,
+    metrics.SNAPSHOTS_SKIPPED,
+)
+_DECISIONS, _VARIANTS = metrics.DECISIONS.name, metrics.VARIANT_DECISIONS.name
+_REQUESTS, _SECONDS = metrics.REQUESTS.name, metrics.REQUEST_SECONDS.name
+
+
+class Meter:
+    """Counts in one ledger, and reports the sum of all."""
+
+    def __init__(self, ledgers: Sequence[Ledger], own: int) -> None:
+        ledgers[own].resume()
+        self._ledgers, self._values, self._place = ledgers, ledgers[own].values, ledgers[own].place
+        self._variants: dict[str, dict[tuple[str, str], int]] = defaultdict(dict)
+        self._reply_places = cache(self._find_reply_places)
+        # From zero, so that Prometheus sees the first one as an increase.
+        self.skipped("unreadable", 0)
+        self.skipped("older", 0)
+        for kind in ("impression", "conversion"):
+            self.sent(kind, 0, acknowledged=True)
+            self.sent(kind, 0, acknowledged=False)
+
+    def decided(self, experiment: str, decision: Decision) -> None:
+        values = self._values
+        values[self._place(_DECISIONS, experiment, decision.arm)] += 1
+        places = self._variants[experiment]
+        for choice in decision.layout.items():
+            values[places.get(choice) or places.setdefault(choice, self._place(_VARIANTS, experiment, *choice))] += 1
+
+    def answered(self, route: str, status: int, seconds: float) -> None:
+        count, total, buckets = self._reply_places(route, status)
+        self._values[count] += 1
+        self._values[total] += seconds
+        self._values[buckets[bisect_left(_BOUNDS, seconds)]] += 1
+
+    def sent(self, kind: str, count: int, *, acknowledged: bool) -> None:
+        result = "acknowledged" if acknowledged else "unconfirmed"
+        self._values[self._place(metrics.EVENTS_SENT.name, kind, result)] += count
+
+    def skipped(self, reason: Skip, count: int) -> None:
+        self._values[self._place(metrics.SNAPSHOTS_SKIPPED.name, reason)] += count
+
+    def exposition(self, follower: Follower) -> bytes:
+        return generate_latest(_Scrape(totals(self._ledgers), follower))
+
+    def _find_reply_places(self, route: str, status: int) -> tuple[int, int, list[int]]:
+        buckets = [self._place(_SECONDS, route, bucket) for bucket in _BUCKETS]
+        return self._place(_REQUESTS, route, str(status)), self._place(_SECONDS, route, "sum"), buckets
+
+
+class _Scrape:
+    def __init__(self, sums: dict[str, dict[Series, float]], follower: Follower) -> None:
+        self._sums, self._follower = sums, follower
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in _COUNTERS:
+            yield _family(metric, self._sums[metric.name])
+        yield self._latency()
+        origins = {(name,): policy.snapshot.origin for name, policy in self._follower.policies.items()}
+        ages: dict[Series, float] = {key: max(0, time.time() - o.published_ms / 1000) for key, o in origins.items()}
+        yield _family(metrics.SNAPSHOT_AGE, ages)
+        yield _family(metrics.SNAPSHOT_SEQUENCE, {key: origin.sequence for key, origin in origins.items()})
+        yield _family(metrics.WORKER_READY, {(): self._follower.ready})
+        yield _family(metrics.WORKER_CONNECTED, {(): self._follower.connected})
+
+    def _latency(self) -> Metric:
+        metric, sums = metrics.REQUEST_SECONDS, self._sums[_SECONDS]
+        family = HistogramMetricFamily(metric.name, metric.help, labels=metric.labels)
+        for route in sorted({route for route, _ in sums}):
+            counts = accumulate(sums[route, bucket] for bucket in _BUCKETS)
+            family.add_metric([route], list(zip(_BUCKETS, counts, strict=True)), sums[route, "sum"])
+        return family
+
+
+def _family(metric: metrics.Metric, values: dict[Series, float]) -> Metric:
+    kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
+    family = kind(metric.name, metric.help, labels=metric.labels)
+    for labels, value in values.items():
+        family.add_metric(labels, value)
+    return family

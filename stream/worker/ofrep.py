@@ -1,0 +1,111 @@
+"""OpenFeature's remote evaluation protocol: the flag is the experiment, and its value the layout."""
+
+from typing import Any, Literal
+
+import msgspec
+from xxhash import xxh3_128_hexdigest
+
+from stream.client.link import Link
+from stream.decide.policy import Arm, Policy
+from stream.errors import InputError, UnknownExperiment
+from stream.events.wire import Visitor
+from stream.experiment.file import Layout
+from stream.worker.http import JSON, NotJson, Reply, Request, encode, parse
+from stream.worker.meter import Meter
+
+FLAGS = "/ofrep/v1/evaluate/flags"
+
+
+class EvaluationRequest(msgspec.Struct):
+    """In the context, `targetingKey` is the visitor and `exclude` lists variants by slot."""
+
+    context: dict[str, Any] | None = None
+
+
+class Metadata(msgspec.Struct):
+    id: str
+    arm: Arm
+    snapshot: int
+
+
+class Evaluation(msgspec.Struct):
+    key: str
+    value: Layout
+    reason: Literal["SPLIT", "STATIC"]
+    variant: str
+    metadata: Metadata
+
+
+class EvaluationFailure(msgspec.Struct, rename="camel", omit_defaults=True):
+    error_code: Literal["PARSE_ERROR", "INVALID_CONTEXT", "FLAG_NOT_FOUND", "GENERAL"]
+    error_details: str
+    key: str | None = None
+
+
+class Evaluations(msgspec.Struct):
+    flags: list[Any]  # each an Evaluation or an EvaluationFailure
+
+
+class _Asked(msgspec.Struct, rename="camel"):
+    targeting_key: Visitor = None
+    exclude: dict[str, list[str]] | str | bool | None = None  # a plain value is a context key of that name
+
+
+_REQUEST = msgspec.json.Decoder(EvaluationRequest)
+
+
+class Ofrep:
+    def __init__(self, link: Link, meter: Meter) -> None:
+        self._link, self._meter = link, meter
+
+    async def flag(self, request: Request) -> Reply:
+        context, visitor, exclude = _read(request.body)
+        policy = self._link.policy(request.path[len(FLAGS) + 1 :])
+        return Reply(200, encode(self._evaluate(policy, visitor, context, exclude)))
+
+    async def flags(self, request: Request) -> Reply:
+        context, visitor, exclude = _read(request.body)
+        flags: list[Evaluation | EvaluationFailure] = []
+        for name, policy in sorted(self._link.policies().items()):
+            # One context serves every experiment, so each heeds only the names that it has.
+            slots = policy.snapshot.experiment.slots
+            own = {slot: list(set(exclude[slot]).intersection(slots[slot])) for slot in slots if slot in exclude}
+            try:
+                flags.append(self._evaluate(policy, visitor, context, own))
+            except InputError as error:
+                flags.append(failure(error, name))
+        # Ids are left out of the tag: a page that polls keeps those it has for as long as its layouts stand.
+        state = [(flag.key, flag.value, flag.metadata.arm) if isinstance(flag, Evaluation) else flag for flag in flags]
+        tag = f'"{xxh3_128_hexdigest(encode(state) + request.body)}"'.encode()
+        if tag in request.headers.get(b"if-none-match", b""):
+            return Reply(304, b"", ((b"etag", tag),))
+        return Reply(200, encode(Evaluations(flags)), (*JSON, (b"etag", tag)))
+
+    def _evaluate(
+        self, policy: Policy, visitor: Visitor, context: dict[str, Any], exclude: dict[str, list[str]]
+    ) -> Evaluation:
+        decision, name = policy.decide(visitor, context, exclude), policy.snapshot.experiment.name
+        self._meter.decided(name, decision)
+        reason: Literal["SPLIT", "STATIC"] = "STATIC" if policy.snapshot.shipped else "SPLIT"
+        variant = ",".join(map("=".join, decision.layout.items()))
+        return Evaluation(
+            name, decision.layout, reason, variant, Metadata(decision.id, decision.arm, decision.snapshot)
+        )
+
+
+def failure(error: Exception, key: str | None) -> EvaluationFailure:
+    if isinstance(error, UnknownExperiment):
+        return EvaluationFailure("FLAG_NOT_FOUND", str(error), key)
+    if isinstance(error, NotJson):
+        return EvaluationFailure("PARSE_ERROR", str(error), key)
+    return EvaluationFailure("INVALID_CONTEXT" if isinstance(error, InputError) else "GENERAL", str(error), key)
+
+
+def _read(body: bytes) -> tuple[dict[str, Any], Visitor, dict[str, list[str]]]:
+    context = parse(body or b"{}", _REQUEST).context or {}
+    try:
+        asked = msgspec.convert(context, _Asked)
+    except msgspec.ValidationError as error:
+        cause, _, place = str(error).partition(" - at `$")
+        raise InputError(f"context{place[:-1]}: {cause}") from None
+    return context, asked.targeting_key, asked.exclude if isinstance(asked.exclude, dict) else {}

@@ -1,0 +1,126 @@
+"""Runs a worker, in one process or several."""
+
+import functools
+import gc
+import ipaddress
+import logging
+import multiprocessing
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Sequence
+from multiprocessing.connection import wait
+from multiprocessing.process import BaseProcess
+
+import uvicorn
+
+from stream.client.link import WAIT_SECONDS, Link
+from stream.decide.policy import warm_up
+from stream.errors import InputError
+from stream.kafka.connect import reach
+from stream.kafka.settings import Settings
+from stream.worker.app import App
+from stream.worker.guard import Guard
+from stream.worker.ledger import Ledger
+from stream.worker.meter import Meter
+
+log = logging.getLogger(__name__)
+
+_BACKLOG = 2048
+_READY_SECONDS = 10.0
+_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection, so that they close it first
+_STOP_SECONDS = int(WAIT_SECONDS) + 1
+
+
+def run_worker(
+    settings: Settings, host: str = "127.0.0.1", port: int = 8080, *, api_key: str | None = None, workers: int = 1
+) -> None:
+    """Serves until SIGTERM or SIGINT, on the main thread. Raises Unavailable if Kafka is out of reach at the start."""
+    guard = Guard(api_key, host)
+    if workers > 1 and not hasattr(os, "fork"):
+        raise InputError("--workers: this system cannot fork; run several workers on different ports")
+    with _bind(host, port, has_key=api_key is not None) as listener:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: sys.exit(0))
+        reach(settings)
+        warm_up()  # once, for all the processes
+        log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
+        serve = functools.partial(_serve, settings, listener, guard, [Ledger() for _ in range(workers)])
+        if workers == 1:
+            serve(0, None)
+        else:
+            _supervise(serve, workers)
+
+
+def _bind(host: str, port: int, *, has_key: bool) -> socket.socket:
+    try:
+        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
+        if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
+            raise InputError(f"--host: {host!r} is open to other machines; set MVT_API_KEY or --api-key-file")
+        both = address[0] == "::" and socket.has_dualstack_ipv6()
+        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+    except (OSError, UnicodeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise InputError(f"cannot listen on {host}:{port}: {cause}; choose another --host or --port") from None
+
+
+def _serve(
+    settings: Settings, listener: socket.socket, guard: Guard, ledgers: Sequence[Ledger], own: int, parent: int | None
+) -> None:
+    async def stop_if_orphaned() -> None:
+        server.should_exit |= parent is not None and os.getppid() != parent
+
+    meter = Meter(ledgers, own)
+    link = Link(settings, meter.skipped)
+    try:
+        config = uvicorn.Config(
+            App(link, meter, guard),
+            interface="asgi3",
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_STOP_SECONDS,
+            callback_notify=stop_if_orphaned,
+            timeout_notify=0,
+        )
+        server = uvicorn.Server(config)
+        # A process that took connections sooner would refuse requests that its siblings could answer.
+        link.follower.wait(_READY_SECONDS)
+        gc.freeze()  # a full collection over numba's objects would stall requests for tens of milliseconds
+        server.run([listener])
+    finally:
+        link.close()
+
+
+def _supervise(serve: Callable[[int, int], None], count: int) -> None:
+    """Keeps `count` processes running. This one has no Kafka client, so it is safe to fork."""
+
+    def start(own: int) -> BaseProcess:
+        process = multiprocessing.get_context("fork").Process(target=serve, args=(own, os.getpid()))
+        process.start()
+        return process
+
+    processes: list[BaseProcess] = []
+    try:
+        processes.extend(map(start, range(count)))
+        while True:
+            wait([process.sentinel for process in processes])
+            time.sleep(1)  # so that a process that cannot start does not spin
+            for own, process in enumerate(processes):
+                if not process.is_alive():
+                    log.warning("process %s ended with status %s; starting another", process.pid, process.exitcode)
+                    processes[own] = start(own)
+    finally:
+        for process in processes:
+            process.terminate()
+        for process in processes:
+            process.join(2 * _STOP_SECONDS)
+            process.kill()

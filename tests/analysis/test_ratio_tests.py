@@ -1,0 +1,60 @@
+import itertools
+
+import numpy as np
+import pytest
+import statsmodels.api as sm
+from scipy.stats import chi2
+
+from stream.analysis.analysis import analyse
+from stream.experiment.catalog import Catalog
+from stream.records.trials import Trials
+from stream.simulate.worlds import page
+from tests.support.tables import every_cell, tally
+
+
+def reference(tallies, terms):
+    """The deviance and rank of a probit GLM with a column for each period and each combination in `terms`."""
+    groups = [tallies.period[:, None], *(tallies.codes[:, term] for term in terms)]
+    numbers = [np.unique(group, axis=0, return_inverse=True)[1].ravel() for group in groups]
+    dummies = np.hstack([np.eye(number.max() + 1)[number] for number in numbers])
+    rank = np.linalg.matrix_rank(dummies)
+    outcome = np.column_stack([tallies.conversions, tallies.impressions - tallies.conversions])
+    family = sm.families.Binomial(sm.families.links.Probit())
+    return sm.GLM(outcome, np.linalg.svd(dummies, full_matrices=False)[0][:, :rank], family).fit().deviance, rank
+
+
+@pytest.mark.parametrize("design", ["full", "a pair never shown", "a variant with a period to itself", "a pair unsold"])
+def test_they_agree_with_statsmodels(design):
+    experiment, rng = page(3, 3, 2, devices=2), np.random.default_rng(2)
+    cells = np.tile(every_cell(experiment), (3, 1))
+    period = np.repeat([-1, -2, -3], len(cells) // 3)
+    corner = (cells[:, 0] == 1) & (cells[:, 1] == 1)
+    score = 0.1 * period + 0.05 * cells[:, 0] + corner * (-9 if design == "a pair unsold" else 0.1)
+    tallies = tally(rng, cells, rng.integers(100, 2_000, len(cells)), score, base=0.1, period=period)
+    if design == "a pair never shown":
+        tallies = tallies[~corner]
+    if design == "a variant with a period to itself":
+        tallies = tallies[(cells[:, 0] == 3) == (period == -3)]
+
+    report = analyse(experiment, Catalog.of(experiment), Trials.merged([tallies]))
+
+    mains, by_context = [[0], [1], [2], [3]], [[slot, 3] for slot in range(3)]
+    pairs = [list(pair) for pair in itertools.combinations(range(3), 2)]
+    whole = mains + pairs + by_context
+    models = {"pairs": (mains + by_context, whole), "context": (mains + pairs, whole)}
+    for name, terms in (models | {"triples": (whole, [*whole, [0, 1, 2]])}).items():
+        (deviance, rank), (less_deviance, more_rank) = (reference(tallies, model) for model in terms)
+        test = report.tests[name]
+        assert test.degrees_of_freedom == more_rank - rank
+        assert test.statistic == pytest.approx(deviance - less_deviance, abs=1e-3)
+        assert test.p_value == pytest.approx(chi2.sf(deviance - less_deviance, more_rank - rank), rel=1e-3)
+    assert report.interactions_p_value == report.tests["pairs"].p_value
+
+
+@pytest.mark.parametrize(("rows", "impressions"), [(slice(None), 20), (slice(3), 10_000)])
+def test_too_little_data_is_said(rows, impressions):
+    experiment = page(2, 2)
+    tallies = tally(np.random.default_rng(0), every_cell(experiment)[rows], impressions)
+    report = analyse(experiment, Catalog.of(experiment), tallies)
+    assert report.interactions_p_value is None
+    assert report.tests["pairs"].note.startswith("too little data")
