@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream.analysis.outcomes import Outcomes, distinct
+from stream.analysis.outcomes import Outcomes
 from stream.arrays import Floats, Ints
+from stream.grouping import group_rows
 
 DAY_MS = 86_400_000
 
@@ -29,7 +30,7 @@ def measure_dispersion(outcomes: Outcomes, rates: Floats, pair_rates: Floats, we
     day = np.unique(np.where(outcomes.starts > 0, outcomes.starts // DAY_MS, outcomes.starts), return_inverse=True)[1]
     for span in (np.arange(len(day)), day):
         if span.max() > 0:
-            group, _ = distinct([span[outcomes.period], outcomes.cell])
+            group, _ = group_rows(span[outcomes.period], outcomes.cell)
             ratio, freedom = _pearson(outcomes, group, rates, weights_used + span.max() + 1)
             factor = max(factor, _tempered(ratio, freedom))
             if ratio > 1 + 4 * np.sqrt(2 / max(freedom, 1)):

@@ -1,11 +1,11 @@
 """Tallies as the fit wants them: each distinct layout and context once, and periods large enough for a base rate."""
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 
-from stream.arrays import Array, Codes, Floats, Ints
+from stream.arrays import Codes, Floats, Ints
+from stream.grouping import group_rows, sums
 from stream.records.trials import Trials
 
 MAX_PERIODS = 1_000
@@ -29,8 +29,8 @@ class Outcomes(NamedTuple):
         varied = (conversions > 0) & (conversions < impressions)
         if not varied.all():
             tallies, period = tallies[varied[period]], (np.cumsum(varied) - 1)[period[varied[period]]]
-        cell, one_of_cell = distinct(tallies.codes.T)
-        row, one_of_row = distinct([period, cell])
+        cell, one_of_cell = group_rows(codes=tallies.codes)
+        row, one_of_row = group_rows(period, cell)
         totals = sums(row, tallies.impressions), sums(row, tallies.conversions)
         return cls(tallies.codes[one_of_cell], starts[varied], cell[one_of_row], period[one_of_row], *totals)
 
@@ -39,24 +39,6 @@ class Outcomes(NamedTuple):
 
     def by_cell(self, values: Floats) -> Floats:
         return sums(self.cell, values, len(self.cells))
-
-
-def sums(group: Array, values: Array, groups: int = 0) -> Floats:
-    return np.asarray(np.bincount(group, values, groups), np.float64)
-
-
-def distinct(columns: Iterable[Array]) -> tuple[Ints, Ints]:
-    """Numbers the distinct rows of these columns of small natural numbers, and points at one row of each kind."""
-    key, span = np.zeros(1, np.int64), 1
-    for column in columns:
-        size = int(column.max(initial=0)) + 1
-        if span * size >= 2**62:
-            key, span = np.unique(key, return_inverse=True)[1], len(key)
-        key, span = key * size + column, span * size
-    kinds, number = np.unique(key, return_inverse=True)
-    one = np.empty(len(kinds), np.int64)
-    one[number] = np.arange(len(number))
-    return number, one
 
 
 def _joined_periods(tallies: Trials) -> tuple[Ints, Ints]:

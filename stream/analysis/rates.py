@@ -8,9 +8,10 @@ from scipy.special import ndtr
 
 from stream.analysis.design import Design
 from stream.analysis.joint import Joint
-from stream.analysis.outcomes import Outcomes, distinct, sums
+from stream.analysis.outcomes import Outcomes
 from stream.analysis.result import Estimate
 from stream.arrays import Array, Codes, Floats, Ints
+from stream.grouping import group_rows, sums
 from stream.records.trials import Trials
 
 _REACH, _POINTS = 8.0, 641  # the grid of scores on which the rate, averaged over periods, is tabulated
@@ -26,7 +27,7 @@ class Audience(NamedTuple):
     @classmethod
     def of(cls, design: Design, outcomes: Outcomes) -> "Audience":
         keys = np.array([not column.is_slot for column in design.catalog.columns])
-        context, one = distinct([np.zeros(len(outcomes.cells), np.int64), *outcomes.cells.T[keys]])
+        context, one = group_rows(codes=outcomes.cells[:, keys])
         return cls(outcomes.cells[one] * keys, sums(context, outcomes.by_cell(outcomes.impressions)))
 
     def where(self, column: int, code: int) -> "Audience":

@@ -14,8 +14,7 @@ import numpy as np
 
 from stream.arrays import Array, Codes, Flags, Floats, Ints, Packed
 from stream.join.trials import UNCONVERTED, Joined
-from stream.model.base import Cells
-from stream.model.cells import summed
+from stream.records.trials import Trials
 
 _BINS_PER_DOUBLING = 4
 _DOUBLINGS = 20
@@ -44,7 +43,7 @@ class Delays:
             self._codes = _stacked([self._codes, settled.codes[rows[-_RECENT:]]])[-_RECENT:]
             self._delay_ms = np.concatenate([self._delay_ms, settled.delay_ms[rows[-_RECENT:]]])[-_RECENT:]
 
-    def early(self, open_trials: Callable[[], Iterable[Joined]], watermark_ms: int) -> Cells:
+    def early(self, open_trials: Callable[[], Iterable[Joined]], watermark_ms: int) -> Trials:
         """The open trials as they stood at the watermark, each unconverted one weighted by what its age tells.
 
         Reads the trials twice. Past 100,000 distinct cells the remaining trials are left to settle.
@@ -61,7 +60,7 @@ class Delays:
             delay_ms.append(chunk.delay_ms[kept])
             age_ms.append(watermark_ms - chunk.time_ms[kept])
         seen = _stacked(codes)
-        cells = Cells(seen[:0], np.zeros(0), np.zeros(0), np.zeros(0, np.int64))
+        cells = Trials.empty(seen.shape[1])
         if not conversions:  # then nothing tells layouts apart
             return cells
 
@@ -74,9 +73,8 @@ class Delays:
             converted = _converted(chunk, watermark_ms)
             # With this weight for a failure, conversions over trials is the rate that will be settled.
             trials = np.where(converted, 1.0, arrived * (1 - rate) / (1 - rate * arrived))
-            cells = summed(
-                cells, Cells(chunk.codes, trials, converted.astype(np.float64), chunk.time_ms >> period_bits)
-            )
+            rows_seen = Trials.counted(chunk.time_ms >> period_bits, chunk.codes, trials, converted)
+            cells = Trials.concatenated([cells, rows_seen]).summed()
             if len(cells.codes) > _MOST_CELLS:
                 break
         return cells

@@ -13,7 +13,6 @@ from stream.join.trials import UNCONVERTED, Joined
 from stream.learn.delays import Delays
 from stream.learn.ledger import Ledger, LedgerState
 from stream.learn.visitors import Visitors
-from stream.model.base import Cells
 from stream.model.presets import new_model
 from stream.records.counts import Counts
 from stream.records.posterior import Posterior
@@ -65,7 +64,7 @@ class Study:
             return
         outcomes = admitted.delay_ms != UNCONVERTED
         self.by_arm += np.bincount(admitted.arm * 2 + outcomes, minlength=self.by_arm.size).reshape(-1, 2)
-        self.model.learn(admitted.codes, outcomes, admitted.time_ms)
+        self.model.learn(Trials.counted(admitted.time_ms, admitted.codes, np.ones(len(outcomes), np.int64), outcomes))
         self.delays.learn(admitted)
         self._see_context(admitted.codes, None)
         if self.ledger is not None:
@@ -73,9 +72,7 @@ class Study:
 
     def fold(self, tallies: Trials) -> None:
         codes = self.definition.catalog.padded(tallies.codes)
-        self.model.fold(
-            Cells(codes, tallies.impressions.astype(float), tallies.conversions.astype(float)), tallies.period
-        )
+        self.model.fold(msgspec.structs.replace(tallies, codes=codes))
         self.counts.imported += int(tallies.impressions.sum())
         self._see_context(codes, tallies.impressions)
         if self.ledger is not None:

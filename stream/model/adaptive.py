@@ -8,15 +8,15 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from stream.arrays import Array, Codes, Flags, Floats, Ints, Packed
+from stream.arrays import Array, Codes, Flags, Floats, Packed
 from stream.experiment.features import Features, Group
-from stream.model.base import Cells
 from stream.model.batch import Batch, Level, Quadratic
-from stream.model.cells import canonical, periods_of, summed
 from stream.model.change import Watch
 from stream.model.evidence import STREAM_TOLERANCE, TABLE_TOLERANCE, Evidence, Fit, absorb
+from stream.model.pieces import pieces
 from stream.model.priors import Priors
 from stream.records.posterior import Posterior
+from stream.records.trials import Trials
 
 _MOST_JOINT_WEIGHTS = 320  # beyond this a draw with correlations is too slow, and their matrix too large
 _PERIOD = 1024  # outcomes that always share a base rate
@@ -44,7 +44,7 @@ class Adaptive:
     learns_early: ClassVar[bool] = True
 
     def __init__(self, features: Features) -> None:
-        size = features.size
+        size, self.unconverged = features.size, 0
         self._features, self._priors = features, Priors(features, np.zeros(size))
         evidence, prior = Evidence.none(size, size <= _MOST_JOINT_WEIGHTS), self._priors.start()
         self._belief = Belief(evidence, prior, np.zeros(size), Level.unknown(size), Level.unknown(size), 0.0)
@@ -53,27 +53,28 @@ class Adaptive:
         self._codes: Codes = np.zeros((0, len(features.catalog.columns)), np.uint16)
         self._converted: Flags = np.zeros(0, np.bool_)
 
-    def learn(self, codes: Codes, converted: Flags, time_ms: Ints) -> None:
-        codes, converted = np.concatenate([self._codes, codes]), np.concatenate([self._converted, converted])
+    def learn(self, trials: Trials) -> None:
+        codes = np.concatenate([self._codes, trials.codes])
+        converted = np.concatenate([self._converted, trials.conversions > 0])
         while len(codes) >= (rows := _PERIOD * min(_LONGEST_STEP, 1 + self._periods // _LONGEST_STEP)):
             self._periods += rows // _PERIOD
             self._step(_in_periods(codes[:rows], converted[:rows]))
             codes, converted = codes[rows:], converted[rows:]
         self._codes, self._converted = codes.copy(), converted.copy()
 
-    def fold(self, cells: Cells, period: Ints) -> None:
-        if cells.trials.any():
+    def fold(self, trials: Trials) -> None:
+        for piece in pieces(self._features, trials):
             apart = self._belief._replace(recent=Level.unknown(self._features.size))
-            table = canonical(cells._replace(period=period))
-            belief, _, _ = self._updated(apart, table, TABLE_TOLERANCE, self_contained=True)
+            belief, _, _ = self._updated(apart, piece, TABLE_TOLERANCE, self_contained=True)
             self._belief = belief._replace(recent=self._belief.recent)
 
-    def posterior(self, early: Cells | None = None) -> Posterior:
+    def posterior(self, early: Trials | None = None) -> Posterior:
         cells = _in_periods(self._codes, self._converted)
         settled = len(cells.codes)
-        if early is not None and len(early.codes):
-            period = periods_of(early)
-            cells = summed(cells, early._replace(period=period - period.min() + _LONGEST_STEP))
+        if early is not None and len(early):
+            period = early.time_ms - early.time_ms.min() + _LONGEST_STEP  # after those of the settled trials
+            later = Trials.counted(period, early.codes, early.impressions, early.conversions)
+            cells = Trials.concatenated([cells, later.summed()])
         if not len(cells.codes):
             return _published(self._belief, Fit.of(self._belief.evidence, self._belief.prior), self._watch)
         belief, fit, _ = self._updated(self._belief, cells, STREAM_TOLERANCE, self_contained=len(cells.codes) > settled)
@@ -122,7 +123,7 @@ class Adaptive:
         self._watch, self._periods = Watch(errors, watched, sums, smoothed, floors, int(probing)), int(periods)
         self._codes, self._converted = state["codes"].unpack(np.uint16), state["converted"].unpack(np.bool_)
 
-    def _step(self, cells: Cells) -> None:
+    def _step(self, cells: Trials) -> None:
         old = self._belief
         belief, fit, quadratic = self._updated(old, cells, STREAM_TOLERANCE, self_contained=False)
         watched = np.isin(self._features.group_of, [Group.VARIANT, Group.VARIANT_CONTEXT])
@@ -136,11 +137,13 @@ class Adaptive:
         self._belief = belief
 
     def _updated(
-        self, old: Belief, cells: Cells, tolerance: float, *, self_contained: bool
+        self, old: Belief, cells: Trials, tolerance: float, *, self_contained: bool
     ) -> tuple[Belief, Fit, Quadratic]:
         batch = Batch(self._features, cells)
         batch.join_periods(old.mean, old.evidence.diagonal, old.recent, self_contained)
-        fit, quadratic = absorb(old.evidence, Quadratic(batch, old.mean), old.prior, self._priors.learn, tolerance)
+        start = Quadratic(batch, old.mean)
+        fit, quadratic, converged = absorb(old.evidence, start, old.prior, self._priors.learn, tolerance)
+        self.unconverged += not converged
         overall = batch.overall(fit.mean, old.overall).capped(_LEVEL_MEMORY)
         prior, seen = self._priors.learn(fit), old.seen + quadratic.information
         return Belief(fit.evidence, prior, fit.mean, quadratic.last_level, overall, seen), fit, quadratic
@@ -160,6 +163,6 @@ def _published(belief: Belief, fit: Fit, watch: Watch) -> Posterior:
     return Posterior(mean.astype(np.float32), np.sqrt(variance).astype(np.float32), factor, widths, _PAIR_WIDTH)
 
 
-def _in_periods(codes: Codes, converted: Flags) -> Cells:
+def _in_periods(codes: Codes, converted: Flags) -> Trials:
     period = np.minimum(np.arange(len(codes)) // _PERIOD, max(len(codes) // _PERIOD - 1, 0))
-    return summed(Cells(codes, np.ones(len(codes)), converted.astype(np.float64), period))
+    return Trials.counted(period, codes, np.ones(len(codes), np.int64), converted).summed()

@@ -1,32 +1,34 @@
 """What the learner asks of a model, whatever its preset."""
 
-from typing import ClassVar, NamedTuple, Protocol
+from typing import ClassVar, Protocol
 
-from stream.arrays import Codes, Flags, Floats, Ints, Packed
+from stream.arrays import Packed
 from stream.experiment.features import Features
 from stream.records.posterior import Posterior
-
-
-class Cells(NamedTuple):
-    """Outcomes summed by layout and context. Counts may be fractions."""
-
-    codes: Codes
-    trials: Floats
-    successes: Floats
-    period: Ints | None = None  # rows of one period share a base rate; None puts them all in one
+from stream.records.trials import Trials
 
 
 class Model(Protocol):
-    learns_early: ClassVar[bool]  # whether `posterior` wants impressions whose window is open
+    """Trials must have one column of codes for each column of the model's catalog. Their arms are not used."""
 
-    def learn(self, codes: Codes, converted: Flags, time_ms: Ints) -> None:
-        """Takes settled outcomes in order. However they are split into calls, the state is the same."""
+    learns_early: ClassVar[bool]  # whether `posterior` wants trials whose window is open
+    unconverged: int  # how many fits have stopped at the step limit; not part of `state`
 
-    def fold(self, cells: Cells, period: Ints) -> None:
-        """Takes a past test. Each period had a base rate of its own; the order of rows does not matter."""
+    def learn(self, trials: Trials) -> None:
+        """Takes single settled trials in order. However they are split into calls, the state is the same."""
 
-    def posterior(self, early: Cells | None = None) -> Posterior:
-        """The posterior to serve, having also seen `early`. Changes nothing."""
+    def fold(self, trials: Trials) -> None:
+        """Takes rows with counts, in any order. Each of `trials.period` had a base rate of its own.
+
+        Memory is bounded, but time is not: to do other work meanwhile, fold each of `pieces` in turn.
+        """
+
+    def posterior(self, early: Trials | None = None) -> Posterior:
+        """The posterior to serve, having also seen `early`. Leaves the state as it is.
+
+        The counts of `early` may be fractions, and its `time_ms` is only a label: rows with the same label share
+        a base rate, and a higher label is later.
+        """
 
     def grow(self, features: Features) -> None:
         """Moves to a later revision's weights, keeping what was learned."""

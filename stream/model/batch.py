@@ -11,9 +11,8 @@ import numpy as np
 from stream.arrays import Array, Floats, Ints
 from stream.experiment.features import Features
 from stream.jit import fast_kernel
-from stream.model.base import Cells
-from stream.model.cells import periods_of, take
 from stream.model.probit import expand
+from stream.records.trials import Trials
 
 _VAGUE = 0.05  # the precision of a new level's prior; it only keeps the level finite
 _MOVED = 2.0  # standard errors; splitting in vain costs little
@@ -48,13 +47,13 @@ class Level(NamedTuple):
 class Batch:
     """Cells in order of period. `bounds` marks the runs; the first run goes on from the level `before`."""
 
-    def __init__(self, features: Features, cells: Cells) -> None:
-        cells = take(cells, np.argsort(periods_of(cells), kind="stable"))
+    def __init__(self, features: Features, cells: Trials) -> None:
+        cells = cells[np.argsort(cells.time_ms, kind="stable")]
         self.size = features.size
-        self.trials, self.successes = cells.trials, cells.successes
+        self.trials, self.successes = cells.impressions.astype(np.float64), cells.conversions.astype(np.float64)
         # The bias is left to the levels, and its place takes the absent weights.
         self.active = np.maximum(features.active(cells.codes)[:, 1:], 0).view(np.uint32)
-        starts = np.flatnonzero(np.r_[True, np.diff(periods_of(cells)) != 0])
+        starts = np.flatnonzero(np.r_[True, np.diff(cells.time_ms) != 0])
         stride = 1 + len(starts) // min(_MOST_PERIODS, _MOST_SUMS // self.size)
         self.bounds: Ints = np.r_[starts[::stride], len(self.trials)]
         self.before = Level.unknown(self.size)

@@ -77,10 +77,11 @@ class Fit(NamedTuple):
 
 def absorb(
     evidence: Evidence, quadratic: Quadratic, prior: Floats, learn_prior: Callable[[Fit], Floats], tolerance: float
-) -> tuple[Fit, Quadratic]:
+) -> tuple[Fit, Quadratic, bool]:
     """Adds the quadratic's batch by Laplace's method: Newton steps from where it was taken to the new mode.
 
-    The prior is learned along the way. Ends once a step moves scores by less than `tolerance`.
+    The prior is learned along the way. Ends once a step moves scores by less than `tolerance`, or at the
+    step limit. The last value returned says whether it converged.
     """
     for _ in range(_MOST_STEPS):
         fit = Fit.of(_with(evidence, quadratic, prior, tolerance), prior)
@@ -88,9 +89,9 @@ def absorb(
         moved = quadratic.spread(step)
         prior = learn_prior(fit)
         if moved < tolerance and np.abs(np.log(prior / fit.prior)).max() < 0.25:
-            break
+            return fit, quadratic, True
         quadratic = Quadratic(quadratic.batch, quadratic.weights + step * _LONGEST_STEP / max(moved, _LONGEST_STEP))
-    return fit, quadratic
+    return fit, quadratic, False
 
 
 def _with(evidence: Evidence, quadratic: Quadratic, prior: Floats, tolerance: float) -> Evidence:

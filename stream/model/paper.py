@@ -4,14 +4,14 @@ from typing import ClassVar
 
 import numpy as np
 
-from stream.arrays import Codes, Flags, Ints, Packed
+from stream.arrays import Packed
 from stream.experiment.features import Features
-from stream.model.base import Cells
 from stream.model.batch import Batch, Level, Quadratic
-from stream.model.cells import canonical
 from stream.model.evidence import TABLE_TOLERANCE, Evidence, absorb
+from stream.model.pieces import most_rows, pieces
 from stream.model.probit import filter_outcomes
 from stream.records.posterior import Posterior
+from stream.records.trials import Trials
 
 _ROWS = 8192
 
@@ -20,29 +20,33 @@ class Paper:
     learns_early: ClassVar[bool] = False
 
     def __init__(self, features: Features) -> None:
+        self.unconverged = 0
         self._features = features
         self._mean = np.zeros(features.size)
         self._variance = np.ones(features.size)
 
-    def learn(self, codes: Codes, converted: Flags, time_ms: Ints) -> None:
-        for start in range(0, len(codes), _ROWS):
-            rows = slice(start, start + _ROWS)
-            active = self._features.active(codes[rows])
-            filter_outcomes(self._mean, self._variance, active, np.array(converted[rows], np.bool_))
+    def learn(self, trials: Trials) -> None:
+        for start in range(0, len(trials), step := min(_ROWS, most_rows(self._features))):
+            rows = slice(start, start + step)
+            active = self._features.active(trials.codes[rows])
+            filter_outcomes(self._mean, self._variance, active, trials.conversions[rows] > 0)
 
-    def fold(self, cells: Cells, period: Ints) -> None:
-        if not cells.trials.any():
-            return
-        batch = Batch(self._features, canonical(cells._replace(period=period)))
+    def fold(self, trials: Trials) -> None:
+        for piece in pieces(self._features, trials):
+            self._fold(Batch(self._features, piece))
+
+    def _fold(self, batch: Batch) -> None:
         precision, prior = 1 / self._variance, np.ones(len(self._mean))
         evidence = Evidence(precision - 1, precision * self._mean)
         batch.join_periods(self._mean, evidence.information, Level.unknown(len(prior)), self_contained=True)
-        fit, _ = absorb(evidence, Quadratic(batch, np.r_[0, self._mean[1:]]), prior, lambda _: prior, TABLE_TOLERANCE)
+        start = Quadratic(batch, np.r_[0, self._mean[1:]])
+        fit, _, converged = absorb(evidence, start, prior, lambda _: prior, TABLE_TOLERANCE)
+        self.unconverged += not converged
         # The bias has to make up for the other weights' moves, so it is fitted afresh.
         level = batch.overall(fit.mean, Level.unknown(len(prior)))
         self._mean, self._variance = np.r_[level.at(fit.mean), fit.mean[1:]], 1 / (precision + level.usage)
 
-    def posterior(self, early: Cells | None = None) -> Posterior:
+    def posterior(self, early: Trials | None = None) -> Posterior:
         return Posterior(self._mean.astype(np.float32), np.sqrt(self._variance).astype(np.float32))
 
     def grow(self, features: Features) -> None:

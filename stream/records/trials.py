@@ -12,6 +12,7 @@ from xxhash import xxh3_128_hexdigest
 from stream.arrays import Array, Codes, Ints, Packed, Singles
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
+from stream.grouping import group_rows
 from stream.hashing import hash_rows
 from stream.records.envelope import seal, unseal
 
@@ -59,17 +60,21 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
         return cls(**columns)
 
     @classmethod
+    def counted(cls, time_ms: Ints, codes: Codes, impressions: Array, conversions: Array) -> "Trials":
+        """Rows that belong to no arm."""
+        return cls(time_ms, np.full(len(codes), int(Arm.NONE)), codes, impressions, conversions)
+
+    @classmethod
     def merged(cls, parts: Sequence["Trials"]) -> "Trials":
         """One row with a count for each period, arm, layout and context, in an order that depends on those alone."""
-        rows = cls.concatenated([cls(p.period, p.arm, p.codes, p.impressions, p.conversions) for p in parts])
-        if not len(rows):
-            return cls.empty(rows.codes.shape[1])
-        cells = hash_rows([rows.time_ms, rows.arm, *rows.codes.T])
-        order = np.argsort(cells)
-        starts = np.flatnonzero(np.diff(cells[order], prepend=~cells[order[:1]]))
-        first = order[starts]
-        sums = (np.add.reduceat(column[order], starts) for column in (rows.impressions, rows.conversions))
-        return cls(rows.time_ms[first], rows.arm[first].astype(np.int64), rows.codes[first], *sums)
+        rows = cls.concatenated([cls(p.period, p.arm, p.codes, p.impressions, p.conversions) for p in parts]).summed()
+        return rows[np.argsort(hash_rows([rows.time_ms, rows.arm, *rows.codes.T]))]
+
+    def summed(self) -> "Trials":
+        """One row with a count for each exact `time_ms`, arm, layout and context, in order of first appearance."""
+        groups = group_rows(self.time_ms, self.arm, codes=self.codes)
+        first, counts = groups.first, (groups.sums(self.impressions), groups.sums(self.conversions))
+        return Trials(self.time_ms[first], self.arm[first].astype(np.int64), self.codes[first], *counts)
 
     @cached_property
     def period(self) -> Ints:
@@ -78,7 +83,7 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
 
     def without_arms(self) -> "Trials":
         """As imported: learned from, and left out of lift."""
-        return Trials.merged([msgspec.structs.replace(self, arm=np.full(len(self), int(Arm.NONE)))])
+        return Trials.merged([Trials.counted(self.time_ms, self.codes, self.impressions, self.conversions)])
 
     def __len__(self) -> int:
         return len(self.time_ms)

@@ -1,5 +1,6 @@
 import itertools
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -26,7 +27,7 @@ def trials(start_ms, end_ms, first, second=None, count=200_000):
 
 
 def rates(cells):
-    return np.bincount(cells.codes[:, 0], cells.successes)[1:] / np.bincount(cells.codes[:, 0], cells.trials)[1:]
+    return np.bincount(cells.codes[:, 0], cells.conversions)[1:] / np.bincount(cells.codes[:, 0], cells.impressions)[1:]
 
 
 @pytest.mark.parametrize("curve", CURVES)
@@ -46,7 +47,7 @@ def test_a_variant_that_converts_quickly_is_not_favoured():
     delays, open_trials = Delays(WINDOW), trials(0, WINDOW, quick, slow)
     delays.learn(trials(-WINDOW, 0, quick, slow))
     cells = delays.early(lambda: [open_trials], WINDOW)
-    counted, (first, second) = np.bincount(cells.codes[:, 0], cells.successes), rates(cells)
+    counted, (first, second) = np.bincount(cells.codes[:, 0], cells.conversions), rates(cells)
     assert counted[1] / counted[2] > 1.35
     assert first / second == pytest.approx(1, abs=0.08)
 
@@ -56,7 +57,7 @@ def test_nothing_beyond_the_watermark_is_used():
     known = given.take(given.time_ms <= 6 * HOUR)
     known = known._replace(delay_ms=np.where(known.time_ms + known.delay_ms > 6 * HOUR, UNCONVERTED, known.delay_ms))
     found, expected = (Delays(WINDOW).early(lambda part=part: [part], 6 * HOUR) for part in (given, known))
-    assert all(map(np.array_equal, found, expected))
+    assert all(map(np.array_equal, *map(msgspec.structs.astuple, (found, expected))))
 
 
 def test_no_trials_give_no_cells():

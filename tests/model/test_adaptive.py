@@ -9,7 +9,7 @@ from stream.decide.search import best_layouts
 from stream.experiment.features import Group
 from stream.model.presets import new_model
 from stream.simulate.worlds import Effects, World, page
-from tests.support.outcomes import errors_in_se, outcomes, trained
+from tests.support.outcomes import errors_in_se, outcomes, single_trials, trained
 
 
 def test_pairs_are_shrunk_away_unless_they_matter():
@@ -41,7 +41,7 @@ def test_a_shift_in_the_base_rate_does_not_change_the_ranking(shape, shift):
 def test_changed_weights_are_relearned_long_before_they_outweigh_the_old(shape):
     old, new = (World.drawn(page(*shape), Effects(0.05, 0.2, 0), seed) for seed in (1, 2))
     model = trained("adaptive", old, *outcomes(old, 500_000))
-    model.learn(*outcomes(new, 100_000, seed=1))
+    model.learn(single_trials(*outcomes(new, 100_000, seed=1)))
     assert np.median(errors_in_se(model, new, 2_000)) < 1.2
 
 
@@ -50,7 +50,7 @@ def test_a_steady_world_is_not_forgotten(base):
     world = World.drawn(page(2, 3, 2), Effects(base), 1)
     model, doubts = new_model("adaptive", world.features), []
     for seed in range(20):
-        model.learn(*outcomes(world, 100_000, seed))
+        model.learn(single_trials(*outcomes(world, 100_000, seed)))
         first, second = world.features.active(world.layouts[:2])
         factor = model.posterior().factor
         doubts.append(np.linalg.norm(factor[first].sum(axis=0) - factor[second].sum(axis=0)))
@@ -74,7 +74,7 @@ def test_few_visitors_change_layout_between_snapshots_even_across_a_step():
     columns, seeds = outcomes(world, 24_000), np.arange(1_000, dtype=np.uint64)
     model, seen = trained("adaptive", world, *(column[:20_000] for column in columns)), []
     for start in range(20_000, 24_000, 50):
-        model.learn(*(column[start : start + 50] for column in columns))
+        model.learn(single_trials(*(column[start : start + 50] for column in columns)))
         weights = Draws(model.posterior(), world.features).weights(seeds)
         seen.append(best_layouts(world.experiment, world.features, weights, restarts=16))
     changed = (np.diff(np.array(seen, int), axis=0) != 0).any(axis=2).mean(axis=1)

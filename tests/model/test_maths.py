@@ -6,11 +6,10 @@ from scipy import integrate, optimize, special, stats
 
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
-from stream.model.base import Cells
 from stream.model.batch import Batch, Level, Quadratic
-from stream.model.cells import summed
 from stream.model.evidence import Evidence, Fit, absorb
 from stream.model.probit import filter_outcomes, ratios
+from stream.records.trials import Trials
 from stream.simulate.worlds import Effects, World, page
 
 
@@ -42,8 +41,8 @@ def test_the_papers_update_agrees_with_numerical_integration(seed):
 def test_the_batch_update_agrees_with_numerical_integration():
     features = Features(Catalog.of(page(2)), True)
     trials, successes, prior = np.array([3000.0, 2000.0]), np.array([90.0, 95.0]), np.full(3, 0.01)
-    batch = Batch(features, Cells(np.array([[1], [2]], np.uint16), trials, successes))
-    fit, _ = absorb(Evidence.none(3, True), Quadratic(batch, np.zeros(3)), prior, lambda _: prior, 1e-4)
+    batch = Batch(features, Trials.counted(np.zeros(2, int), np.array([[1], [2]], np.uint16), trials, successes))
+    fit, _, _ = absorb(Evidence.none(3, True), Quadratic(batch, np.zeros(3)), prior, lambda _: prior, 1e-4)
 
     level, gap = np.linspace(-2.2, -1.4, 401)[:, None], np.linspace(-0.3, 0.7, 401)[None, :]
     rates = special.ndtr(level - gap / 2), special.ndtr(level + gap / 2)
@@ -63,7 +62,7 @@ def table(seed, periods=3):
     successes = rng.binomial(200, special.ndtr(special.ndtri(world.rates(codes)) + 0.3 * period))
     rows = np.zeros((90, world.features.size + 1))
     np.put_along_axis(rows, world.features.active(codes), 1, axis=1)
-    return world.features, Cells(codes, np.full(90, 200.0), successes.astype(float), period), rows[:, 1:-1]
+    return world.features, Trials.counted(period, codes, np.full(90, 200), successes), rows[:, 1:-1]
 
 
 @pytest.mark.parametrize("joint", [True, False])
@@ -72,13 +71,13 @@ def test_the_mode_is_scipys_with_a_level_for_each_period(joint):
     prior = np.full(features.size, 0.09)
 
     def loss(x):
-        scores = rows @ x[3:] + x[cells.period]
-        fit = cells.successes @ special.log_ndtr(scores) + (200 - cells.successes) @ special.log_ndtr(-scores)
+        scores = rows @ x[3:] + x[cells.time_ms]
+        fit = cells.conversions @ special.log_ndtr(scores) + (200 - cells.conversions) @ special.log_ndtr(-scores)
         return x[3:] @ x[3:] / 0.18 - fit
 
     expected = optimize.minimize(loss, np.zeros(features.size + 2)).x[3:]
     start = Quadratic(Batch(features, cells), np.zeros(features.size))
-    fit, _ = absorb(Evidence.none(features.size, joint), start, prior, lambda _: prior, 1e-4)
+    fit, _, _ = absorb(Evidence.none(features.size, joint), start, prior, lambda _: prior, 1e-4)
     assert fit.mean[1:] == pytest.approx(expected, abs=2e-3)
 
 
@@ -103,14 +102,3 @@ def test_the_factor_inverts_the_precision():
     assert fit.root.T @ fit.root == pytest.approx(covariance)
     assert fit.variance == pytest.approx(covariance.diagonal())
     assert fit.mean == pytest.approx(covariance @ shift)
-
-
-def test_summed_cells_match_a_dictionary():
-    _, cells, _ = table(2)
-    expected = {}
-    for row, period, successes in zip(cells.codes.tolist(), cells.period, cells.successes, strict=True):
-        expected[*row, period] = expected.get((*row, period), 0) + 2 * successes
-    found = summed(cells, cells)
-    keys = [(*row, period) for row, period in zip(found.codes.tolist(), found.period, strict=True)]
-    assert list(zip(keys, found.successes, strict=True)) == list(expected.items())
-    assert found.trials.sum() == 2 * cells.trials.sum()

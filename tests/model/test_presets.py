@@ -11,11 +11,11 @@ from stream.decide.search import best_layouts
 from stream.errors import FormatError
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
-from stream.model.base import Cells
 from stream.model.presets import new_model
 from stream.records.posterior import Posterior
+from stream.records.trials import Trials
 from stream.simulate.worlds import Effects, World, page
-from tests.support.outcomes import errors_in_se, outcomes, trained
+from tests.support.outcomes import errors_in_se, outcomes, single_trials, trained
 
 PAGES = {"joint": page(3, 2, 2, devices=2), "independent": page(12, 12, 12)}
 presets = pytest.mark.parametrize("preset", ["paper", "adaptive"])
@@ -31,8 +31,8 @@ def test_the_state_does_not_depend_on_calls_restarts_or_snapshots(preset, form):
     whole, model = trained(preset, world, *columns), new_model(preset, world.features)
     cuts = sorted([0, 0, 1, 1024, *np.random.default_rng(0).integers(140_000, size=25), 140_000])
     for start, end in itertools.pairwise(cuts):
-        model.learn(*(column[start:end] for column in columns))
-        model.posterior(Cells(columns[0][:50], np.ones(50), columns[1][:50] * 1.0))
+        model.learn(single_trials(*(column[start:end] for column in columns)))
+        model.posterior(Trials.counted(np.zeros(50, int), columns[0][:50], np.full(50, 0.5), columns[1][:50] / 2))
         state, model = model.state(), new_model(preset, world.features)
         model.restore(state)
     assert model.state() == whole.state()
@@ -74,10 +74,11 @@ def test_a_table_gives_its_rates_in_any_order(preset, form, trials):
     world, rng = World.drawn(PAGES[form], Effects(0.05, 0.3, 0.1), 4), np.random.default_rng(0)
     codes = np.concatenate([world.layouts + context for context in world.contexts])
     rates = world.rates(codes)
-    cells, models = Cells(codes, np.full(len(codes), float(trials)), rng.binomial(trials, rates) * 1.0), []
+    table = Trials.counted(np.zeros(len(codes), int), codes, np.full(len(codes), trials), rng.binomial(trials, rates))
+    models = []
     for order in (np.arange(len(codes)), rng.permutation(len(codes))):
         models.append(new_model(preset, world.features))
-        models[-1].fold(Cells(*(column[order] for column in cells[:3])), np.zeros(len(codes), np.int64))
+        models[-1].fold(table[order])
     assert models[0].state() == models[1].state()
     found = models[0].posterior().rates(world.features.active(codes))
     assert (np.abs(found - rates) < 4 * np.sqrt(rates / trials) + 0.003 * rates).all()
@@ -89,7 +90,11 @@ def test_periods_of_a_table_undo_simpsons_paradox(preset):
     world = World.drawn(page(2), Effects(), 0)
     trials = np.array([90_000.0, 10_000, 10_000, 90_000])
     model = new_model(preset, world.features)
-    model.fold(Cells(np.tile(world.layouts, (2, 1)), trials, trials * [0.1, 0.12, 0.02, 0.025]), np.array([0, 0, 1, 1]))
+    model.fold(
+        Trials.counted(
+            np.array([-1, -1, -2, -2]), np.tile(world.layouts, (2, 1)), trials, trials * [0.1, 0.12, 0.02, 0.025]
+        )
+    )
     first, second = model.posterior().rates(world.features.active(world.layouts))
     assert 1.1 < second / first < 1.3
 
@@ -101,9 +106,9 @@ def test_layouts_that_ran_one_after_another_get_their_rates(preset, as_table):
     converted = np.random.default_rng(0).random(len(codes)) < world.rates(codes)
     model = new_model(preset, world.features)
     if as_table:
-        model.fold(Cells(codes, np.ones(len(codes)), converted * 1.0), np.arange(len(codes)) // size)
+        model.fold(single_trials(codes, converted, np.arange(len(codes)) // size - 4))
     else:
-        model.learn(codes, converted, np.arange(len(codes)))
+        model.learn(single_trials(codes, converted, np.arange(len(codes))))
     assert errors_in_se(model, world, size).max() < 3.5
 
 
@@ -128,7 +133,9 @@ def test_the_largest_page_fits_in_a_snapshot(preset):
     world_page = page(314, 314)
     features = Features(Catalog.of(world_page), True)
     model, rng = new_model(preset, features), np.random.default_rng(0)
-    model.learn(rng.integers(1, 315, (3_000, 2)).astype(np.uint16), rng.random(3_000) < 0.1, np.arange(3_000))
+    model.learn(
+        single_trials(rng.integers(1, 315, (3_000, 2)).astype(np.uint16), rng.random(3_000) < 0.1, np.arange(3_000))
+    )
     assert features.size > 99_000
     assert len(msgspec.msgpack.encode(model.posterior().stored())) < 8 * features.size + 1_000
 

@@ -3,18 +3,23 @@
 import numpy as np
 
 from stream.model.presets import new_model
+from stream.records.trials import Trials
 
 
 def outcomes(world, count, seed=0, shift=0.0):
-    """The arguments of `Model.learn`."""
+    """The arguments of `single_trials`."""
     rng = np.random.default_rng(seed)
     codes = world.layouts[rng.integers(len(world.layouts), size=count)] + world.contexts[world.arrivals(rng, count)]
     return codes, rng.random(count) < world.rates(codes, shift), np.arange(count)
 
 
+def single_trials(codes, converted, time_ms):
+    return Trials.counted(time_ms, codes, np.ones(len(codes), np.int64), converted)
+
+
 def trained(preset, world, codes, converted, time_ms):
     model = new_model(preset, world.features)
-    model.learn(codes, converted, time_ms)
+    model.learn(single_trials(codes, converted, time_ms))
     return model
 
 
