@@ -7,7 +7,7 @@ from concurrent.futures import wait
 from datetime import datetime
 from typing import Self
 
-from stream.client.link import WAIT_SECONDS, Link, confirm, confirmed
+from stream.client.connection import WAIT_SECONDS, Connection, confirm, confirmed
 from stream.client.records import Event, each, impression_of, parsed
 from stream.decide.contexts import Context
 from stream.decide.policy import Decision, Key, Policy
@@ -47,21 +47,21 @@ class Client:
                 impressions_topic=impressions_topic,
                 conversions_topic=conversions_topic,
             )
-        self._link = Link(settings)
+        self._connection = Connection(settings)
         self._started_by = time.monotonic() + _START_SECONDS
 
     @property
     def ready(self) -> bool:
         """Whether the snapshot topic has been read. It stays true through an outage."""
-        return self._link.follower.ready
+        return self._connection.follower.ready
 
-    def wait_ready(self, experiment: str | None = None, *, timeout: float = 30.0) -> Self:
+    def wait_ready(self, experiment: str | None = None, timeout: float = 30.0) -> Self:
         """Blocks until ready and, if one is named, until that experiment has a snapshot. `timeout` is in seconds."""
-        self._link.check_open()
-        self._link.follower.wait(timeout, experiment)
-        self._link.policies()
+        self._connection.check_open()
+        self._connection.follower.wait(timeout, experiment)
+        self._connection.policies()
         if experiment is not None:
-            self._link.policy(experiment)
+            self._connection.policy(experiment)
         return self
 
     def experiments(self) -> list[str]:
@@ -86,12 +86,14 @@ class Client:
         record: bool = False,
     ) -> Decision:
         """With `record`, also emits the impression and waits briefly; `recorded` says whether Kafka took it."""
-        link = self._started()
-        policy = link.policy(experiment)
+        connection = self._started()
+        policy = connection.policy(experiment)
         decision = policy.decide(visitor, context, exclude, id)
         if record:
-            receipt = link.send(Impression, [link.record(impression_of(decision, policy.snapshot, visitor, context))])
-            wait([receipt], link.emitter.patience())
+            receipt = connection.send(
+                Impression, [connection.record(impression_of(decision, policy.snapshot, visitor, context))]
+            )
+            wait([receipt], connection.emitter.patience())
             decision.recorded = confirmed(receipt)
         return decision
 
@@ -131,7 +133,7 @@ class Client:
         self._send_list(Conversion, events)
 
     def close(self) -> None:
-        self._link.close()
+        self._connection.close()
 
     def __enter__(self) -> Self:
         return self
@@ -139,23 +141,23 @@ class Client:
     def __exit__(self, *error: object) -> None:
         self.close()
 
-    def _started(self) -> Link:
-        link = self._link
-        link.check_open()
-        if not link.follower.ready:
-            link.follower.wait(self._started_by - time.monotonic())
-        return link
+    def _started(self) -> Connection:
+        connection = self._connection
+        connection.check_open()
+        if not connection.follower.ready:
+            connection.follower.wait(self._started_by - time.monotonic())
+        return connection
 
     def _send_list(self, kind: type[Event], events: Iterable[Mapping[str, object]]) -> None:
         if isinstance(events, Mapping):
             raise InputError("events: give a list of events, not one")
-        link = self._started()
-        self._send(kind, each(events, lambda fields: link.record(parsed(kind, fields))))
+        connection = self._started()
+        self._send(kind, each(events, lambda fields: connection.record(parsed(kind, fields))))
 
     def _send(self, kind: type[Event], records: Sequence[bytes]) -> None:
         """A long list goes in parts, so that it neither fills the producer's queue nor expires in it."""
         size = min(_SEND_RECORDS, _SEND_BYTES // max(map(len, records), default=1))
         for start in range(0, len(records), size):
-            receipt = self._link.send(kind, records[start : start + size])
+            receipt = self._connection.send(kind, records[start : start + size])
             wait([receipt], WAIT_SECONDS)
             confirm(receipt)

@@ -1,35 +1,28 @@
 """What the learners have published."""
 
 import logging
-from collections import deque
 
-from stream.errors import FormatError, UnknownExperiment, suggest
+from stream.errors import UnknownExperiment, suggest
 from stream.kafka.connect import reach
-from stream.kafka.log import Log, key_of, latest
+from stream.kafka.log import Log, latest
 from stream.kafka.settings import Settings
-from stream.records.snapshot import Origin, Snapshot, read_record
+from stream.records.latest import LatestSnapshots
+from stream.records.snapshot import Origin, Snapshot
 from stream.records.trials import Trials
 
 logger = logging.getLogger(__name__)
 
-_CANDIDATES = 4  # for each experiment: should its last record be bad, one just before may be good
-
 
 def read_published(settings: Settings) -> dict[str, tuple[Origin, Snapshot | None]]:
     """The latest good record of each experiment. Its snapshot is None if it was deleted."""
-    candidates: dict[str, deque[bytes | None]] = {}
+    snapshots = LatestSnapshots(lambda snapshot: snapshot)
     with Log(settings, settings.snapshots) as log:
         for message in log.to_end():
-            candidates.setdefault(key_of(message), deque(maxlen=_CANDIDATES)).append(message.value())
-    published: dict[str, tuple[Origin, Snapshot | None]] = {}
-    for key, record in ((key, record) for key, records in candidates.items() for record in records):
-        try:
-            origin, snapshot = read_record(record)
-        except FormatError as error:
-            logger.warning("skipped a snapshot of %r: %s", key[:100], error)
-            continue
-        if origin.name not in published or origin.follows(published[origin.name][0]):
-            published[origin.name] = origin, snapshot
+            snapshots.add(message.value())
+    published, skipped = snapshots.take()
+    for (reason, detail), count in skipped.items():
+        if reason == "unreadable":
+            logger.warning("skipped %d of the snapshots: %s", count, detail)
     return published
 
 

@@ -46,6 +46,10 @@ class _Body(msgspec.Struct, frozen=True):
     summary: Summary
 
 
+class _Head(msgspec.Struct, frozen=True):
+    origin: Origin
+
+
 class _Record(msgspec.Struct, frozen=True):
     origin: Origin
     body: _Body | None  # None says that the experiment was deleted
@@ -99,6 +103,11 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
         if snapshot is None:
             raise FormatError(f"not a snapshot: it says that {origin.name!r} was deleted")
         return snapshot
+
+
+def read_origin(data: bytes | None) -> Origin:
+    """Whose record it is, at a small part of the cost of `read_record`. Raises FormatError."""
+    return unseal("snapshot", data, _Head).origin
 
 
 def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:

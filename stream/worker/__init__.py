@@ -1,1 +1,1 @@
-"""The worker: HTTP and OFREP over the client's link to Kafka."""
+"""The worker: decisions and events over HTTP and OFREP."""

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from stream.client.link import Link, confirm, confirmed
+from stream.client.connection import Connection, confirm, confirmed
 from stream.client.records import Event, each, impression_of
 from stream.events import wire
 from stream.events.wire import Conversion, Id, Impression, Visitor
@@ -35,15 +35,15 @@ _LIST = msgspec.json.Decoder(list[msgspec.Raw])
 
 
 class Api:
-    def __init__(self, link: Link, meter: Meter) -> None:
-        self._link, self._meter, self._sender = link, meter, Sender(link, meter)
+    def __init__(self, connection: Connection, meter: Meter) -> None:
+        self._connection, self._meter, self._sender = connection, meter, Sender(connection, meter)
 
     async def decide(self, request: Request) -> Reply:
         asked = parse(request.body, _DECIDE)
-        policy = self._link.policy(asked.experiment)
+        policy = self._connection.policy(asked.experiment)
         decision = policy.decide(asked.visitor, asked.context, asked.exclude, asked.id)
         if asked.record:
-            record = self._link.record(impression_of(decision, policy.snapshot, asked.visitor, asked.context))
+            record = self._connection.record(impression_of(decision, policy.snapshot, asked.visitor, asked.context))
             decision.recorded = confirmed(await self._sender.send(Impression, [record], brief=True))
         self._meter.decided(asked.experiment, decision)
         return Reply(200, encode(decision))
@@ -55,14 +55,14 @@ class Api:
         return await self._emit(Conversion, _CONVERSION, request.body)
 
     async def _emit(self, kind: type[Event], decoder: "msgspec.json.Decoder[Event]", body: bytes) -> Reply:
-        link = self._link
+        connection = self._connection
         if body.lstrip().startswith(b"["):
             events = parse(body, _LIST)
             if len(events) > MAX_BATCH:
                 raise Refusal(413, f"body: {len(events):,} events; send at most {MAX_BATCH:,} at a time")
-            records = each(events, lambda text: link.record(wire.parse(bytes(text), decoder)))
+            records = each(events, lambda text: connection.record(wire.parse(bytes(text), decoder)))
         else:
-            records = [link.record(parse(body, decoder))]
+            records = [connection.record(parse(body, decoder))]
         if records:
             confirm(await self._sender.send(kind, records, brief=False))
         return Reply(200, encode(Accepted(len(records))))

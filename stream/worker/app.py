@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
-from stream.client.link import Link
+from stream.client.connection import Connection
 from stream.errors import InputError, Unavailable, UnknownExperiment
 from stream.worker import ofrep, openapi
 from stream.worker.api import Api
@@ -26,10 +26,10 @@ class _Route(NamedTuple):
 
 
 class App:
-    def __init__(self, link: Link, meter: Meter, guard: Guard) -> None:
-        self._link, self._meter, self._guard = link, meter, guard
+    def __init__(self, connection: Connection, meter: Meter, guard: Guard) -> None:
+        self._connection, self._meter, self._guard = connection, meter, guard
         self._document = encode(openapi.document())
-        api, flags = Api(link, meter), ofrep.Ofrep(link, meter)
+        api, flags = Api(connection, meter), ofrep.Ofrep(connection, meter)
         self._routes = {
             "/v1/decide": _Route(_POST, api.decide),
             "/v1/impressions": _Route(_POST, api.impressions),
@@ -75,13 +75,13 @@ class App:
         return Reply(200, encode(Status("alive")))
 
     async def _readiness(self, _: Request) -> Reply:
-        if not self._link.follower.ready:
+        if not self._connection.follower.ready:
             raise Unavailable("not ready: the snapshot topic has not been read yet")  # no details on an open route
         return Reply(200, encode(Status("ready")))
 
     async def _metrics(self, _: Request) -> Reply:
         # Many experiments make a long page; decisions go on while it is written.
-        text = await asyncio.to_thread(self._meter.exposition, self._link.follower)
+        text = await asyncio.to_thread(self._meter.exposition, self._connection.follower)
         return Reply(200, text, ((b"content-type", CONTENT_TYPE_PLAIN_0_0_4.encode()),))
 
     async def _openapi(self, _: Request) -> Reply:

@@ -11,9 +11,10 @@ from prometheus_client import generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from stream import metrics
-from stream.client.follow import Follower, Skip
+from stream.client.follow import Follower
 from stream.decide.policy import Decision
-from stream.worker.ledger import Ledger, Series, totals
+from stream.records.latest import SkipReason
+from stream.worker.counters import Series, SharedCounters, totals
 
 _BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0)
 _BUCKETS = (*map(str, _BOUNDS), "+Inf")
@@ -31,9 +32,9 @@ _REQUESTS, _SECONDS = metrics.REQUESTS.name, metrics.REQUEST_SECONDS.name
 class Meter:
     """Counts in one ledger, and reports the sum of all."""
 
-    def __init__(self, ledgers: Sequence[Ledger], own: int) -> None:
-        ledgers[own].resume()
-        self._ledgers, self._values, self._place = ledgers, ledgers[own].values, ledgers[own].place
+    def __init__(self, counters: Sequence[SharedCounters], own: int) -> None:
+        counters[own].resume()
+        self._ledgers, self._values, self._place = counters, counters[own].values, counters[own].place
         self._variants: dict[str, dict[tuple[str, str], int]] = defaultdict(dict)
         self._reply_places = cache(self._find_reply_places)
         # From zero, so that Prometheus sees the first one as an increase.
@@ -60,7 +61,7 @@ class Meter:
         result = "acknowledged" if acknowledged else "unconfirmed"
         self._values[self._place(metrics.EVENTS_SENT.name, kind, result)] += count
 
-    def skipped(self, reason: Skip, count: int) -> None:
+    def skipped(self, reason: SkipReason, count: int) -> None:
         self._values[self._place(metrics.SNAPSHOTS_SKIPPED.name, reason)] += count
 
     def exposition(self, follower: Follower) -> bytes:

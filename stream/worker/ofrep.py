@@ -5,7 +5,7 @@ from typing import Any, Literal
 import msgspec
 from xxhash import xxh3_128_hexdigest
 
-from stream.client.link import Link
+from stream.client.connection import Connection
 from stream.decide.policy import Arm, Policy
 from stream.errors import InputError, UnknownExperiment
 from stream.events.wire import Visitor
@@ -55,18 +55,18 @@ _REQUEST = msgspec.json.Decoder(EvaluationRequest)
 
 
 class Ofrep:
-    def __init__(self, link: Link, meter: Meter) -> None:
-        self._link, self._meter = link, meter
+    def __init__(self, connection: Connection, meter: Meter) -> None:
+        self._connection, self._meter = connection, meter
 
     async def flag(self, request: Request) -> Reply:
         context, visitor, exclude = _read(request.body)
-        policy = self._link.policy(request.path[len(FLAGS) + 1 :])
+        policy = self._connection.policy(request.path[len(FLAGS) + 1 :])
         return Reply(200, encode(self._evaluate(policy, visitor, context, exclude)))
 
     async def flags(self, request: Request) -> Reply:
         context, visitor, exclude = _read(request.body)
         flags: list[Evaluation | EvaluationFailure] = []
-        for name, policy in sorted(self._link.policies().items()):
+        for name, policy in sorted(self._connection.policies().items()):
             # One context serves every experiment, so each heeds only the names that it has.
             slots = policy.snapshot.experiment.slots
             own = {slot: list(set(exclude[slot]).intersection(slots[slot])) for slot in slots if slot in exclude}

@@ -16,14 +16,14 @@ from multiprocessing.process import BaseProcess
 
 import uvicorn
 
-from stream.client.link import WAIT_SECONDS, Link
+from stream.client.connection import WAIT_SECONDS, Connection
 from stream.decide.policy import warm_up
 from stream.errors import InputError
 from stream.kafka.connect import reach
 from stream.kafka.settings import Settings
 from stream.worker.app import App
+from stream.worker.counters import SharedCounters
 from stream.worker.guard import Guard
-from stream.worker.ledger import Ledger
 from stream.worker.meter import Meter
 
 log = logging.getLogger(__name__)
@@ -47,7 +47,7 @@ def run_worker(
         reach(settings)
         warm_up()  # once, for all the processes
         log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
-        serve = functools.partial(_serve, settings, listener, guard, [Ledger() for _ in range(workers)])
+        serve = functools.partial(_serve, settings, listener, guard, [SharedCounters() for _ in range(workers)])
         if workers == 1:
             serve(0, None)
         else:
@@ -68,16 +68,21 @@ def _bind(host: str, port: int, *, has_key: bool) -> socket.socket:
 
 
 def _serve(
-    settings: Settings, listener: socket.socket, guard: Guard, ledgers: Sequence[Ledger], own: int, parent: int | None
+    settings: Settings,
+    listener: socket.socket,
+    guard: Guard,
+    counters: Sequence[SharedCounters],
+    own: int,
+    parent: int | None,
 ) -> None:
     async def stop_if_orphaned() -> None:
         server.should_exit |= parent is not None and os.getppid() != parent
 
-    meter = Meter(ledgers, own)
-    link = Link(settings, meter.skipped)
+    meter = Meter(counters, own)
+    connection = Connection(settings, meter.skipped)
     try:
         config = uvicorn.Config(
-            App(link, meter, guard),
+            App(connection, meter, guard),
             interface="asgi3",
             lifespan="off",
             ws="none",
@@ -93,11 +98,11 @@ def _serve(
         )
         server = uvicorn.Server(config)
         # A process that took connections sooner would refuse requests that its siblings could answer.
-        link.follower.wait(_READY_SECONDS)
+        connection.follower.wait(_READY_SECONDS)
         gc.freeze()  # a full collection over numba's objects would stall requests for tens of milliseconds
         server.run([listener])
     finally:
-        link.close()
+        connection.close()
 
 
 def _supervise(serve: Callable[[int, int], None], count: int) -> None:

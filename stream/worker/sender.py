@@ -2,7 +2,7 @@
 
 import asyncio
 
-from stream.client.link import WAIT_SECONDS, Link, confirmed
+from stream.client.connection import WAIT_SECONDS, Connection, confirmed
 from stream.events.wire import Conversion, Impression
 from stream.kafka.emit import Receipt
 from stream.worker.meter import Meter
@@ -13,8 +13,8 @@ _Lane = tuple[type[Impression | Conversion], bool]
 class Sender:
     """Records that come in one turn of the event loop go as one batch, with one timer and one wake-up."""
 
-    def __init__(self, link: Link, meter: Meter) -> None:
-        self._link, self._meter = link, meter
+    def __init__(self, connection: Connection, meter: Meter) -> None:
+        self._connection, self._meter = connection, meter
         self._gathering: dict[_Lane, tuple[list[bytes], asyncio.Future[Receipt]]] = {}
 
     def send(
@@ -32,7 +32,7 @@ class Sender:
 
     def _flush(self, lane: _Lane) -> None:
         (kind, brief), (batch, ended) = lane, self._gathering.pop(lane)
-        loop, receipt, count = ended.get_loop(), self._link.send(kind, batch), len(batch)
+        loop, receipt, count = ended.get_loop(), self._connection.send(kind, batch), len(batch)
 
         def end() -> None:
             timer.cancel()
@@ -40,5 +40,5 @@ class Sender:
                 self._meter.sent(kind.__name__.lower(), count, acknowledged=confirmed(receipt))
                 ended.set_result(receipt)
 
-        timer = loop.call_later(self._link.emitter.patience() if brief else WAIT_SECONDS, end)
+        timer = loop.call_later(self._connection.emitter.patience() if brief else WAIT_SECONDS, end)
         receipt.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(end))

@@ -8,8 +8,8 @@ import pytest
 from confluent_kafka import Producer
 from confluent_kafka.admin import NewPartitions
 
-from stream.client import follow
 from stream.client.follow import Follower
+from stream.records import latest
 from stream.records.envelope import seal
 from stream.records.snapshot import Origin, deletion_record
 from tests.support.processes import until
@@ -53,8 +53,8 @@ def watch(site):
 
 def test_of_a_long_backlog_only_the_latest_are_parsed(site, watch, monkeypatch):
     Topics(site.settings).create().publish(*(numbered(n, name) for n in range(1, 1001) for name in ("a", "b", "c")))
-    parsed, read_record = [], follow.read_record
-    monkeypatch.setattr(follow, "read_record", lambda record: parsed.append(1) or read_record(record))
+    parsed, read_record = [], latest.read_record
+    monkeypatch.setattr(latest, "read_record", lambda record: parsed.append(1) or read_record(record))
     assert watch().serving() == {"a": 1000, "b": 1000, "c": 1000}
     assert len(parsed) == 3
 

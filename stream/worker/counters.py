@@ -22,7 +22,7 @@ _USED, _OVERFLOW, _FIRST = 0, 1, 2
 _DECODER = msgspec.json.Decoder(Series)
 
 
-class Ledger:
+class SharedCounters:
     def __init__(self) -> None:
         self.values = memoryview(mmap.mmap(-1, 8 * _MOST_SERIES)).cast("d")
         self._names = mmap.mmap(-1, _NAME_BYTES)  # a line of JSON for each series
@@ -55,10 +55,10 @@ class Ledger:
             return place
 
 
-def totals(ledgers: Iterable[Ledger]) -> dict[str, dict[Series, float]]:
+def totals(counters: Iterable[SharedCounters]) -> dict[str, dict[Series, float]]:
     """For each metric's name, its sums by label values."""
     sums: dict[str, dict[Series, float]] = defaultdict(lambda: defaultdict(float))
-    for ledger in ledgers:
+    for ledger in counters:
         for series, value in ledger.items():
             sums[series[0]][series[1:]] += value
     return sums

@@ -3,11 +3,11 @@
 import atexit
 import ctypes
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import TypeVar
 
-from stream.client.follow import Follower, Skip
+from stream.client.follow import Follower, OnSkip
 from stream.client.records import record_of
 from stream.decide.policy import Policy, warm_up
 from stream.errors import InputError, Unavailable, UnknownExperiment, suggest
@@ -19,13 +19,13 @@ WAIT_SECONDS = DELIVERY_SECONDS + 1.5  # the producer looks for expired records 
 
 Part = TypeVar("Part", Emitter, Follower)
 
-_OPEN: "set[Link]" = set()
+_OPEN: "set[Connection]" = set()
 
 
-class Link:
+class Connection:
     """What `Client` and the worker share. After a fork it connects again, and goes on from the policies it had."""
 
-    def __init__(self, settings: Settings, on_skip: Callable[[Skip, int], None] = lambda reason, count: None) -> None:
+    def __init__(self, settings: Settings, on_skip: OnSkip = lambda reason, count: None) -> None:
         self.settings = settings
         self._on_skip = on_skip
         self._pid = os.getpid()
@@ -121,14 +121,14 @@ def _keep_one(parts: dict[int, Part], new: Part) -> None:
 
 def _follow_in_child() -> None:
     """At once, so that a process that sits idle does not begin with stale policies."""
-    for link in _OPEN:
-        link._forked()
+    for connection in _OPEN:
+        connection._forked()
 
 
 @atexit.register
 def _close_all() -> None:
-    for link in list(_OPEN):
-        link.close()
+    for connection in list(_OPEN):
+        connection.close()
 
 
 if hasattr(os, "register_at_fork"):

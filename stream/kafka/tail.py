@@ -1,0 +1,146 @@
+"""Reads a topic from its start and goes on reading, through outages and even if the topic is made again."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicCollection, TopicPartition
+from confluent_kafka.admin import AdminClient
+
+from stream.kafka.connect import client, explain
+from stream.kafka.log import reading
+from stream.kafka.settings import Settings
+
+log = logging.getLogger(__name__)
+
+_CHECK_SECONDS = 1.0  # between checks of the topic's id and partitions
+_ANSWER_SECONDS = 5.0
+_POLL_SECONDS = 0.2
+_REPEAT_LOG_SECONDS = 60.0
+
+
+class Batch(NamedTuple):
+    values: list[bytes | None]
+    caught_up: bool  # every partition has been read to the end of what is committed, at least once
+
+
+class _Topic(NamedTuple):
+    id: str
+    partitions: int
+
+
+_ABSENT = _Topic("", 0)
+
+
+class Tail:
+    """A topic that does not exist reads as empty. Other threads may read `connected` and `trouble`."""
+
+    def __init__(self, settings: Settings, topic: str, stop: threading.Event) -> None:
+        self.connected = False
+        self.trouble: str | None = "no answer yet"
+        self._settings, self._name, self._stop = settings, topic, stop
+        self._admin: AdminClient | None = None
+        self._consumer: Consumer | None = None
+        self._topic: _Topic | None = None
+        self._unfinished: set[int] = set()
+        self._description: Future[Any] | None = None
+        self._check_at = 0.0
+        self._cause: KafkaError | None = None
+        self._warned_at: float | None = None
+
+    def batches(self) -> Iterator[Batch]:
+        """Gives a batch, often empty, several times a second until `stop` is set. Faults are logged and retried.
+
+        After a fault, or if the topic is made again or gains partitions, it starts from the beginning again.
+        """
+        while not self._stop.is_set():
+            try:
+                self._check_topic()
+                values = self._read()
+            except Exception as error:  # were the reading to end, the reader's state would grow stale for good
+                self._report(error.args[0] if isinstance(error, KafkaException) else error)
+                self._topic = None
+                self._stop.wait(_CHECK_SECONDS)
+            else:
+                yield Batch(values, self._topic is not None and not self._unfinished)
+        self._close_consumer()
+        self._admin = self._description = None
+
+    def _check_topic(self) -> None:
+        """Asks what the topic is now, without waiting for the answer."""
+        if self._admin is None:
+            self._admin = client(AdminClient, self._settings, {"error_cb": self._note_cause})
+        self._admin.poll(0)
+        if self._settings.embedded:
+            if self._topic is None:
+                found = self._admin.list_topics(self._name, timeout=_ANSWER_SECONDS).topics[self._name]
+                if found.error:
+                    raise KafkaException(found.error)
+                self._found(_Topic("", len(found.partitions)))
+        elif self._description is None:
+            if time.monotonic() >= self._check_at:
+                topics = TopicCollection([self._name])
+                self._description = self._admin.describe_topics(topics, request_timeout=_ANSWER_SECONDS)[self._name]
+        elif self._description.done():
+            answer, self._description, self._check_at = self._description, None, time.monotonic() + _CHECK_SECONDS
+            try:
+                self._found(_Topic(str(answer.result().topic_id), len(answer.result().partitions)))
+            except KafkaException as error:
+                if error.args[0].code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
+                    self._found(_ABSENT)
+                else:
+                    self._report(self._cause or error.args[0])
+
+    def _found(self, topic: _Topic) -> None:
+        if self._warned_at is not None:
+            log.info("Kafka answers again")
+        self.connected, self.trouble, self._cause, self._warned_at = True, None, None, None
+        if topic == self._topic:
+            return
+        # A new consumer each time: an old one would remember the leader epochs of a deleted topic.
+        self._close_consumer()
+        self._unfinished = set(range(topic.partitions))
+        if topic == _ABSENT:
+            log.warning("topic %s does not exist; `mvt-stream apply` creates it", self._name)
+        else:
+            own = {
+                "group.id": f"{self._settings.group}.workers",  # required, though never joined
+                "auto.offset.reset": "earliest",
+                "queued.max.messages.kbytes": 16_384,
+            }
+            self._consumer = client(Consumer, self._settings, reading(self._settings) | own)
+            self._consumer.assign([TopicPartition(self._name, number, OFFSET_BEGINNING) for number in self._unfinished])
+        self._topic = topic
+
+    def _read(self) -> list[bytes | None]:
+        if self._consumer is None:
+            self._stop.wait(0.01 if self._description else _POLL_SECONDS)
+            return []
+        first = self._consumer.poll(_POLL_SECONDS)
+        values = []
+        for message in [] if first is None else [first, *self._consumer.consume(100, 0)]:
+            if (error := message.error()) is None:
+                values.append(message.value())
+            elif error.code() == KafkaError._PARTITION_EOF:
+                self._unfinished.discard(message.partition() or 0)
+            elif error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED or error.fatal():
+                raise KafkaException(error)
+        return values
+
+    def _close_consumer(self) -> None:
+        if self._consumer is not None:
+            self._consumer.close()
+            self._consumer = None
+
+    def _note_cause(self, error: KafkaError) -> None:
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:  # that one does not say why
+            self._cause = error
+
+    def _report(self, error: object) -> None:
+        self.connected, self.trouble = False, explain(self._settings, error)
+        if self._warned_at is None or time.monotonic() > self._warned_at + _REPEAT_LOG_SECONDS:
+            self._warned_at = time.monotonic()
+            log.warning("cannot read %s, and will keep trying: %s", self._name, self.trouble)
