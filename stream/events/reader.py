@@ -1,7 +1,8 @@
 """Reads batches of records into arrays. A record that cannot be used is set aside, never raised."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import compress
 from operator import attrgetter
 from typing import Any, Union
@@ -12,7 +13,8 @@ from msgspec.structs import astuple
 
 from stream.arrays import Array, Codes, Flags, Ints
 from stream.events import wire
-from stream.events.batch import ANY_EXPERIMENT, VISITOR_SALT, Conversions, Impressions, hash_ids
+from stream.events.arrays import ANY_EXPERIMENT, VISITOR_SALT, Conversions, Impressions
+from stream.events.ids import NO_ID, hash_as_spelled, hash_ids
 from stream.events.schema import Schema, foreign_row
 from stream.events.wire import BadEvent, Conversion, Impression
 from stream.experiment.arm import Arm
@@ -50,6 +52,8 @@ class Reading:
     time_ms: Ints  # NO_TIME for a record whose time cannot be trusted
     rejected: dict[int, BadEvent]
     foreign: int = 0
+    # About how often each (experiment number, key, value) was dropped. The value is None if the key is not declared.
+    dropped_context: Counter[tuple[int, str, str | None]] = field(default_factory=Counter)
 
     @classmethod
     def of(cls, records: Sequence[object]) -> "Reading":
@@ -67,7 +71,8 @@ class Reading:
 class Reader:
     """For one set of experiments, by number. An impression appended before `since_ms` is another experiment's."""
 
-    def __init__(self, schemas: Mapping[int, Schema], since_ms: Mapping[int, int]) -> None:
+    def __init__(self, schemas: Mapping[int, Schema], since_ms: Mapping[int, int], exact_ids_until_ms: int = 0) -> None:
+        self._exact_ids_until_ms = exact_ids_until_ms
         self._schemas = dict(schemas)
         self._numbers = {schema.experiment.name: number for number, schema in schemas.items()}
         self._context_codes = {schema.row: schema.context_codes for schema in schemas.values()}
@@ -96,7 +101,7 @@ class Reader:
         time_ms, keep = self._times(rows, places, numbers, append_ms, reading)
 
         visitors = hash_ids([row.visitor for row in rows])
-        anonymous = visitors == _NO_VISITOR
+        anonymous = visitors == NO_ID
         by_visitor = self._by_visitor[numbers]
         for index in np.flatnonzero(by_visitor & anonymous & keep):
             keep[index] = False
@@ -130,9 +135,17 @@ class Reader:
         visitors = hash_ids([events[index].visitor for index in second.tolist()]) ^ VISITOR_SALT
         # A record with both keys is counted under the one that its experiment uses.
         prefers_visitor = self._by_visitor[numbers]
-        echo = np.concatenate([(by_visitor & prefers_visitor)[first], (by_id & ~prefers_visitor)[second]])
+        second_key = np.concatenate([(by_visitor & prefers_visitor)[first], (by_id & ~prefers_visitor)[second]])
         both = np.concatenate([first, second])
-        return Conversions(np.concatenate([ids, visitors]), time_ms[both], numbers[both], echo), reading
+        keys = np.concatenate([ids, visitors])
+        if (time_ms[both] <= self._exact_ids_until_ms).any():
+            old_ids = hash_as_spelled([events[index].impression for index in first.tolist()])
+            old_visitors = hash_as_spelled([events[index].visitor for index in second.tolist()]) ^ VISITOR_SALT
+            old = np.concatenate([old_ids, old_visitors])
+            again = (old != keys) & (time_ms[both] <= self._exact_ids_until_ms)
+            keys, both = np.concatenate([keys, old[again]]), np.concatenate([both, both[again]])
+            second_key = np.concatenate([second_key, again[again]])
+        return Conversions(keys, time_ms[both], numbers[both], second_key), reading
 
     def lack_context(self, codes: Codes, numbers: Ints) -> Flags:
         """Which rows have no usable value for a context key that their experiment declares."""
@@ -224,7 +237,6 @@ class Reader:
 
 
 _FAULTS = (ValueError, TypeError, KeyError, RecursionError, msgspec.DecodeError)
-(_NO_VISITOR,) = hash_ids([""])
 
 
 def _decode_all(

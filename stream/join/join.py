@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from stream.arrays import Array, Codes, Flags, Hashes, Ints
-from stream.events.batch import Conversions, Impressions
+from stream.events.arrays import Conversions, Impressions
 from stream.join.journal import Entry, Journal
 from stream.join.matching import DELAY_STEPS, NO_DELAY, match
 from stream.join.rows import (
@@ -108,7 +108,7 @@ class Join:
 
     def add_conversions(self, batch: Conversions) -> None:
         rows = _rows(batch.key, batch.time_ms << 16 | batch.experiment, WAITING)
-        rows["flags"] = np.where(batch.echo, ECHO, 0)
+        rows["flags"] = np.where(batch.second_key, ECHO, 0)
         counted, current = rows["flags"] == 0, self._current(rows)
         self.state.conversions += int(counted.sum())
         self.state.late_conversions += int((counted & ~current).sum())

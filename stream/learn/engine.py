@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from stream.arrays import Flags, Ints
-from stream.events.batch import Conversions, Impressions
+from stream.events.arrays import Conversions, Impressions
 from stream.events.reader import Reader, Reading
 from stream.events.schema import Schema
 from stream.experiment.revisions import Apply, Command, Definition, Import, carry_out

@@ -6,7 +6,7 @@ from itertools import islice
 import msgspec
 
 from stream.errors import InputError
-from stream.events.batch import Conversions, Impressions
+from stream.events.arrays import Conversions, Impressions
 from stream.events.wire import MAX_TIME_MS, MIN_TIME_MS, Conversion, Impression
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment, ModelSettings

@@ -8,7 +8,7 @@ import numpy as np
 
 from stream.arrays import Codes, Flags, Floats, Ints
 from stream.decide.policy import Policy
-from stream.events.batch import Conversions, Impressions
+from stream.events.arrays import Conversions, Impressions
 from stream.experiment.file import Layout, ModelSettings
 from stream.learn.learner import Learner
 from stream.simulate.worlds import World

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from stream import Learner, Policy
-from stream.events.batch import Conversions, Impressions
+from stream.events.arrays import Conversions, Impressions
 from stream.simulate.worlds import Effects, World
 
 RULES = [{"slot0": "variant0", "slot1": "variant1"}, {"slot1": "variant0", "slot2": "variant1"}]

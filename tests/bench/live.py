@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
 from stream import Client, Learner
-from stream.events.batch import Conversions, Impressions
+from stream.events.arrays import Conversions, Impressions
 from stream.learn.learner import warm_up
 from tests.bench.backlog import broker_address, installed
 from tests.bench.pages import PAGES

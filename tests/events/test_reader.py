@@ -105,7 +105,7 @@ def test_an_unusable_impression_is_counted_with_its_cause_and_spoils_no_other(re
 
 def test_visitor_attribution_needs_a_visitor():
     learner = Learner(experiment(attribution="visitor"))
-    shown = [impression("a"), impression("b", visitor=""), impression("c", visitor="None")]
+    shown = [impression("a"), impression("b", visitor=""), impression("c", visitor="v1")]
     reasons = learner.add(shown, [conversion("c", experiment="page"), conversion()])
     assert [reason.split(":")[0] for reason in reasons] == ["visitor", "visitor", "visitor", "impression"]
     assert learner.counts.open == 1

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from stream import Learner
-from stream.events.batch import Conversions, Impressions, hash_ids
+from stream.events.arrays import Conversions, Impressions
+from stream.events.ids import hash_ids
 from stream.experiment.revisions import Apply, Command, Delete, Reset
 from stream.join import join
 from stream.learn.engine import Engine

@@ -8,7 +8,7 @@ from scipy.special import ndtr, ndtri
 
 from stream import Learner, Policy
 from stream.analysis.analysis import analyse
-from stream.events.batch import Conversions, Impressions
+from stream.events.arrays import Conversions, Impressions
 from stream.experiment.arm import Arm
 from stream.experiment.file import Holdout
 from stream.learn.visitors import DAILY_WEIGHT

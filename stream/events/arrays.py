@@ -1,10 +1,8 @@
 """Events as arrays."""
 
-from collections.abc import Collection
 from typing import NamedTuple
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from stream.arrays import Array, Codes, Flags, Hashes, Ints, Singles
 
@@ -27,9 +25,4 @@ class Conversions(NamedTuple):
     key: Hashes
     time_ms: Ints
     experiment: Array | int = ANY_EXPERIMENT
-    echo: Flags | bool = False  # a record's second key: it can convert, but is not counted again
-
-
-def hash_ids(ids: Collection[object]) -> Hashes:
-    """An integer and its decimal text are the same id, and so are None and ""."""
-    return np.fromiter([xxh3_64_intdigest(b"" if id is None else f"{id}".encode()) for id in ids], np.uint64, len(ids))
+    second_key: Flags | bool = False  # a further row for one record: it can convert, but is not counted again
