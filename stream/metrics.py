@@ -62,4 +62,7 @@ WATERMARK_DELAY = _metric("watermark_delay_seconds", "gauge", "", "How far the w
 PUBLISHED_AGE = _metric("published_age_seconds", "gauge", "experiment", "Time since the last snapshot was published.")
 COMMIT_SECONDS = _metric("last_commit_duration_seconds", "gauge", "", "How long the last commit took.")
 GAPS = _metric("gaps_total", "counter", "source", "Times that records were lost before they could be joined.")
+TRIM_FAILURES = _metric(
+    "journal_trim_failures_total", "counter", "", "Times that old journal records were not deleted."
+)
 RECORDS_LOST = _metric("lost_records_total", "counter", "topic", "Offsets that expired before they were read.")

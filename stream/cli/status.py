@@ -23,15 +23,12 @@ def status(
 ) -> None:
     """Show what an experiment's latest snapshot says."""
     from stream.control.read import read_experiment, read_experiments
-    from stream.kafka.connect import reach
+    from stream.kafka.cluster import reach
     from stream.kafka.election import has_learner
 
     snapshots = [read_experiment(settings, name)] if name else read_experiments(settings).values()
-    admin = reach(settings)
-    running = {
-        group: has_learner(admin, settings.in_group(group))
-        for group in {s.origin.group or settings.group for s in snapshots}
-    }
+    cluster = reach(settings)
+    running = {group: has_learner(cluster, group) for group in {s.origin.group or settings.group for s in snapshots}}
     facts = [_facts(each) | {"learner_running": running[each.origin.group or settings.group]} for each in snapshots]
     if json:
         print_json(facts[0] if name else {"experiments": facts})

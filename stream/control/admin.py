@@ -15,7 +15,8 @@ from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
 from stream.experiment.revisions import Action, Apply, Command, Definition, Delete, Import, Reset, Ship, carry_out
 from stream.kafka import topics
-from stream.kafka.connect import client, reach
+from stream.kafka.cluster import reach
+from stream.kafka.connect import answering, client
 from stream.kafka.election import has_learner
 from stream.kafka.log import Log, key_of
 from stream.kafka.settings import INPUT_PARTITIONS, Settings
@@ -38,7 +39,7 @@ class Admin:
 
     def __init__(self, settings: Settings | None = None) -> None:
         self._settings = settings or Settings.resolve()
-        self._admin = reach(self._settings)
+        self._cluster = reach(self._settings)
 
     def definitions(self) -> dict[str, Definition]:
         """Every experiment as it will be once the learners have run all commands."""
@@ -82,11 +83,11 @@ class Admin:
         if len(in_group) > MAX_EXPERIMENTS:
             raise InputError(f"--group: one holds {MAX_EXPERIMENTS:,} experiments; delete some, or use another group")
         if dry_run:
-            topics.check(self._admin, self._settings)
+            topics.check(self._cluster)
             return [
                 Result(command.name, changes, "dry run" if changes else "unchanged") for command, changes in planned
             ]
-        topics.prepare(self._admin, self._settings, partitions)
+        topics.prepare(self._cluster, partitions)
         return self._send(planned)
 
     def ship(self, name: str, layout: Mapping[str, str] | None) -> Result:
@@ -141,7 +142,7 @@ class Admin:
         settings = self._settings.in_group(commands[0].group)
         records = [(command.id, seal("command", command)) for command in commands]
         answers: dict[str, Answer] = {}
-        if settings.embedded or not has_learner(self._admin, settings):
+        if not has_learner(self._cluster, settings.group):
             self._append(records)
             return answers
         with Log(settings, settings.checkpoints, OFFSET_END) as log:
@@ -152,7 +153,7 @@ class Admin:
                 for message in log.more(0.05):
                     if key_of(message) == "answers":
                         answers |= unseal("checkpoint", message.value(), dict[str, Answer])
-                if not answers and not has_learner(self._admin, settings):
+                if not answers and not has_learner(self._cluster, settings.group):
                     break  # it had died, and was still listed
         return answers
 
@@ -166,7 +167,9 @@ class Admin:
 
         own = {"enable.idempotence": True, "message.timeout.ms": 15_000, "compression.type": "zstd"}
         producer = client(Producer, self._settings, own)
-        with topics.answering(self._settings, f"write to {self._settings.commands}"):
+        with answering(
+            self._settings, f"write to {self._settings.commands}", f"Write on topic {self._settings.commands}"
+        ):
             for key, value in records:
                 producer.produce(self._settings.commands, value, key, partition=0, on_delivery=delivered)
             producer.flush()

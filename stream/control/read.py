@@ -3,7 +3,7 @@
 import logging
 
 from stream.errors import UnknownExperiment, suggest
-from stream.kafka.connect import reach
+from stream.kafka.cluster import reach
 from stream.kafka.log import Log, latest
 from stream.kafka.settings import Settings
 from stream.records.latest import LatestSnapshots

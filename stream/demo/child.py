@@ -4,7 +4,7 @@ import os
 import sys
 import threading
 
-from stream.kafka.settings import Settings
+from stream.kafka.embedded import embedded_settings
 
 
 def _exit_with_parent() -> None:
@@ -16,7 +16,7 @@ def _exit_with_parent() -> None:
 if __name__ == "__main__":
     role, broker, port = sys.argv[1:]
     threading.Thread(target=_exit_with_parent, daemon=True).start()
-    settings = Settings(broker, embedded=True)
+    settings = embedded_settings(broker)
     if role == "learner":
         from stream.leader.monitor import Monitor
         from stream.leader.service import run_learner

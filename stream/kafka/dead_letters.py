@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import msgspec
 from confluent_kafka import Message
 
-from stream.kafka.connect import reach
+from stream.kafka.cluster import reach
 from stream.kafka.log import Log
 from stream.kafka.settings import Settings
 from stream.kafka.writer import Writer

@@ -9,22 +9,15 @@ import time
 from contextlib import suppress
 
 from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, TopicPartition
-from confluent_kafka.admin import AdminClient
 
 from stream.errors import InputError
+from stream.kafka.cluster import Cluster
 from stream.kafka.connect import client, explain
 from stream.kafka.settings import Settings
-from stream.kafka.topics import answering
 
 log = logging.getLogger(__name__)
 
 _SESSION_MS = 6_000  # the least that brokers allow by default
-_DESCRIBE_SECONDS = 20.0
-_COORDINATOR_MOVING = (
-    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
-    KafkaError.COORDINATOR_NOT_AVAILABLE,
-    KafkaError.NOT_COORDINATOR,
-)
 _CLIENT_ID = "mvt-learner:"  # then the topic prefix
 
 
@@ -101,33 +94,23 @@ class Election:
             self._offsets = []
 
 
-def has_learner(admin: AdminClient, settings: Settings) -> bool:
+def has_learner(cluster: Cluster, group: str) -> bool:
     """One that died in the last few seconds may still count."""
-    return settings.topic_prefix in _members(admin, settings)
+    return cluster.settings.topic_prefix in _learner_prefixes(cluster, group)
 
 
-def _members(admin: AdminClient, settings: Settings) -> list[str]:
-    """The topic prefix of each learner in the group."""
-    group, deadline = settings.group, time.monotonic() + _DESCRIBE_SECONDS
-    with answering(settings, f"describe group {group}"):
-        while True:
-            try:
-                found = admin.describe_consumer_groups([group], request_timeout=_DESCRIBE_SECONDS)[group].result()
-                break
-            except KafkaException as error:
-                if error.args[0].code() not in _COORDINATOR_MOVING or time.monotonic() > deadline:
-                    raise
-                time.sleep(0.2)
-    clients = [member.client_id for member in found.members]
-    return [name.removeprefix(_CLIENT_ID) for name in clients if name.startswith(_CLIENT_ID)]
-
-
-def check_group_is_free(admin: AdminClient, settings: Settings) -> None:
+def check_group_is_free(cluster: Cluster) -> None:
     """Learners on different topics with one transactional id would fence each other for ever."""
+    settings = cluster.settings
     deadline = time.monotonic() + 2 * _SESSION_MS / 1000  # a dead one stays listed for a while
-    while not settings.embedded and (others := set(_members(admin, settings)) - {settings.topic_prefix}):
+    while others := _learner_prefixes(cluster, settings.group) - {settings.topic_prefix}:
         if time.monotonic() > deadline:
             raise InputError(
                 f"--group: {settings.group!r} is in use with topic prefix {min(others)!r}; choose another group"
             )
         time.sleep(0.5)
+
+
+def _learner_prefixes(cluster: Cluster, group: str) -> set[str]:
+    """The topic prefixes of the learners in the group."""
+    return {name.removeprefix(_CLIENT_ID) for name in cluster.client_ids(group) if name.startswith(_CLIENT_ID)}

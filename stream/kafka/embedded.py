@@ -1,11 +1,52 @@
 """librdkafka's mock cluster, for the demo alone: it forgets old records, and fences nobody."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 
 from confluent_kafka import Producer
 
+from stream.kafka.cluster import ANSWER_SECONDS, Cluster, TopicInfo
+from stream.kafka.connect import answering, client
 from stream.kafka.settings import Settings
+from stream.kafka.topics import LEAST_RECORD_BYTES
+
+
+class EmbeddedCluster(Cluster):
+    """The mock has no administration. It creates a topic when a producer first asks about it."""
+
+    flush_ms = 0
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._producer = client(Producer, settings, {"allow.auto.create.topics": True})
+
+    def wait_for_broker(self) -> None:
+        self.describe([self.settings.snapshots])
+
+    def describe_later(self, name: str) -> Future[TopicInfo]:
+        with answering(self.settings, f"describe {name}"):
+            found = self._producer.list_topics(name, ANSWER_SECONDS).topics[name]
+        answer: Future[TopicInfo] = Future()
+        answer.set_result(TopicInfo("", len(found.partitions)))
+        return answer
+
+    def configs(self, names: Collection[str]) -> dict[str, dict[str, str]]:
+        return {}
+
+    def largest_record(self, topic: str) -> int:
+        return LEAST_RECORD_BYTES
+
+    def client_ids(self, group: str) -> list[str]:
+        return []
+
+    def trim(self, topic: str, offset: int) -> None:
+        """The mock drops old records by itself."""
+
+
+def embedded_settings(address: str) -> Settings:
+    # The mock answers an empty fetch only when its whole wait is over, even if records come meanwhile.
+    return Settings(address, properties={"fetch.wait.max.ms": "10"}, cluster_class=EmbeddedCluster)
 
 
 @contextmanager
@@ -13,4 +54,4 @@ def embedded_broker() -> Iterator[Settings]:
     """It listens on loopback, and lives in this process."""
     host = Producer({"test.mock.num.brokers": 1, "log_level": 0})
     (broker,) = host.list_topics(timeout=10).brokers.values()
-    yield Settings(f"{broker.host}:{broker.port}", embedded=True)
+    yield embedded_settings(f"{broker.host}:{broker.port}")

@@ -88,7 +88,7 @@ class Emitter:
             "message.timeout.ms": int(DELIVERY_SECONDS * 1000),
             "queue.buffering.max.kbytes": 131_072,
             # A topic that the broker made by itself would lack the settings that the learner needs.
-            "allow.auto.create.topics": self.settings.embedded,
+            "allow.auto.create.topics": False,
             "error_cb": self._note,
         }
         return client(Producer, self.settings, own)

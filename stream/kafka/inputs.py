@@ -14,7 +14,7 @@ from stream.arrays import Ints
 from stream.kafka.connect import client, explain
 from stream.kafka.log import reading
 from stream.kafka.probe import Probe, Prober, now_ms
-from stream.kafka.progress import FLUSH_MS, Partition, Place, Progress, ProgressState, Topic
+from stream.kafka.progress import Partition, Place, Progress, ProgressState, Topic
 from stream.kafka.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ class Inputs:
     def __init__(self, settings: Settings, prober: Prober, state: ProgressState) -> None:
         self._settings, self._prober = settings, prober
         state.topics = {name: state.topics.get(name, Topic()) for name in (settings.impressions, settings.conversions)}
-        self.progress = Progress(state, 0 if settings.embedded else FLUSH_MS)
+        self.progress = Progress(state, prober.cluster.flush_ms)
         self._ahead: dict[Place, deque[tuple[int, int]]] = {}  # (progress, records) of runs beyond the slowest
         self._paused: set[Place] = set()
         self._last_error = ""
@@ -50,7 +50,7 @@ class Inputs:
         self.consumer = client(Consumer, settings, reading(settings) | own)
 
     def poll(self) -> Iterator[Batch]:
-        """The next records. Call `done` for each batch before taking the next. Raises Moved or KafkaException."""
+        """The next records. Call `done` for each batch before taking the next. Raises Moved or Unavailable."""
         if not self._ahead:
             self._take(self._prober.ask())
             self._prober.start()
@@ -121,7 +121,7 @@ class Inputs:
                 topic.partitions = [Partition(progress_ms=since_ms, lost=True) for _ in range(count)]
                 topic.gaps += 1
             topic.id = probe.ids[name]
-        starts, ends = self._prober.starts(places), probe.ends
+        starts, ends = self._prober.cluster.start_offsets(places), probe.ends
         for place in places:
             topic = self.progress.state.topics[place[0]]
             if known := place[1] < len(topic.partitions):

@@ -7,9 +7,8 @@ from typing import Self
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Message, TopicPartition
 
 from stream.errors import Unavailable
-from stream.kafka.connect import client, explain
+from stream.kafka.connect import answering, client, explain
 from stream.kafka.settings import Settings
-from stream.kafka.topics import answering
 
 _SILENCE_SECONDS = 15.0
 
@@ -21,7 +20,6 @@ def reading(settings: Settings) -> dict[str, object]:
         "enable.auto.commit": False,
         "enable.partition.eof": True,
         "isolation.level": "read_committed",
-        "fetch.wait.max.ms": 10 if settings.embedded else 100,
         "fetch.queue.backoff.ms": 10,
     }
 

@@ -6,9 +6,12 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stream.errors import InputError
+
+if TYPE_CHECKING:
+    from stream.kafka.cluster import Cluster
 
 INPUT_PARTITIONS = 6
 
@@ -42,7 +45,7 @@ class Settings:
     impressions_topic: str | None = None
     conversions_topic: str | None = None
     properties: Mapping[str, str] = field(default_factory=dict, repr=False)  # may hold secrets
-    embedded: bool = False  # the demo's broker, which has no topic administration
+    cluster_class: "type[Cluster] | None" = field(default=None, repr=False)  # the demo's mock broker has its own
 
     @classmethod
     def resolve(
@@ -103,7 +106,12 @@ class Settings:
         return f"{self.topic_prefix}.commands"
 
     @property
+    def trials(self) -> str:
+        return f"{self.topic_prefix}.trials"
+
+    @property
     def tallies(self) -> str:
+        """Release 0.1.0 kept its counts here. It is read when upgrading, if it exists."""
         return f"{self.topic_prefix}.tallies"
 
     @property
@@ -123,6 +131,7 @@ class Settings:
             "client.id": "mvt-stream",
             "reconnect.backoff.max.ms": 1000,
             "socket.nagle.disable": True,
+            "fetch.wait.max.ms": 100,
             "log_level": 2,  # faults come through error_cb and results, once each
             "logger": logging.getLogger("stream.librdkafka"),
             **self.properties,

@@ -5,11 +5,12 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent.futures import Future
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicCollection, TopicPartition
-from confluent_kafka.admin import AdminClient
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
 
+from stream.errors import Unavailable
+from stream.kafka.cluster import Cluster, TopicInfo
 from stream.kafka.connect import client, explain
 from stream.kafka.log import reading
 from stream.kafka.settings import Settings
@@ -17,7 +18,6 @@ from stream.kafka.settings import Settings
 log = logging.getLogger(__name__)
 
 _CHECK_SECONDS = 1.0  # between checks of the topic's id and partitions
-_ANSWER_SECONDS = 5.0
 _POLL_SECONDS = 0.2
 _REPEAT_LOG_SECONDS = 60.0
 
@@ -27,14 +27,6 @@ class Batch(NamedTuple):
     caught_up: bool  # every partition has been read to the end of what is committed, at least once
 
 
-class _Topic(NamedTuple):
-    id: str
-    partitions: int
-
-
-_ABSENT = _Topic("", 0)
-
-
 class Tail:
     """A topic that does not exist reads as empty. Other threads may read `connected` and `trouble`."""
 
@@ -42,13 +34,12 @@ class Tail:
         self.connected = False
         self.trouble: str | None = "no answer yet"
         self._settings, self._name, self._stop = settings, topic, stop
-        self._admin: AdminClient | None = None
+        self._cluster: Cluster | None = None
         self._consumer: Consumer | None = None
-        self._topic: _Topic | None = None
+        self._topic: TopicInfo | None = None
         self._unfinished: set[int] = set()
-        self._description: Future[Any] | None = None
+        self._description: Future[TopicInfo] | None = None
         self._check_at = 0.0
-        self._cause: KafkaError | None = None
         self._warned_at: float | None = None
 
     def batches(self) -> Iterator[Batch]:
@@ -67,43 +58,32 @@ class Tail:
             else:
                 yield Batch(values, self._topic is not None and not self._unfinished)
         self._close_consumer()
-        self._admin = self._description = None
+        self._cluster = self._description = None
 
     def _check_topic(self) -> None:
         """Asks what the topic is now, without waiting for the answer."""
-        if self._admin is None:
-            self._admin = client(AdminClient, self._settings, {"error_cb": self._note_cause})
-        self._admin.poll(0)
-        if self._settings.embedded:
-            if self._topic is None:
-                found = self._admin.list_topics(self._name, timeout=_ANSWER_SECONDS).topics[self._name]
-                if found.error:
-                    raise KafkaException(found.error)
-                self._found(_Topic("", len(found.partitions)))
-        elif self._description is None:
+        if self._cluster is None:
+            self._cluster = Cluster.of(self._settings)
+        if self._description is None:
             if time.monotonic() >= self._check_at:
-                topics = TopicCollection([self._name])
-                self._description = self._admin.describe_topics(topics, request_timeout=_ANSWER_SECONDS)[self._name]
+                self._description = self._cluster.describe_later(self._name)
         elif self._description.done():
             answer, self._description, self._check_at = self._description, None, time.monotonic() + _CHECK_SECONDS
             try:
-                self._found(_Topic(str(answer.result().topic_id), len(answer.result().partitions)))
-            except KafkaException as error:
-                if error.args[0].code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
-                    self._found(_ABSENT)
-                else:
-                    self._report(self._cause or error.args[0])
+                self._found(answer.result())
+            except Unavailable as error:
+                self._report(error)
 
-    def _found(self, topic: _Topic) -> None:
+    def _found(self, topic: TopicInfo) -> None:
         if self._warned_at is not None:
             log.info("Kafka answers again")
-        self.connected, self.trouble, self._cause, self._warned_at = True, None, None, None
+        self.connected, self.trouble, self._warned_at = True, None, None
         if topic == self._topic:
             return
         # A new consumer each time: an old one would remember the leader epochs of a deleted topic.
         self._close_consumer()
         self._unfinished = set(range(topic.partitions))
-        if topic == _ABSENT:
+        if not topic.partitions:
             log.warning("topic %s does not exist; `mvt-stream apply` creates it", self._name)
         else:
             own = {
@@ -135,12 +115,8 @@ class Tail:
             self._consumer.close()
             self._consumer = None
 
-    def _note_cause(self, error: KafkaError) -> None:
-        if error.code() != KafkaError._ALL_BROKERS_DOWN:  # that one does not say why
-            self._cause = error
-
     def _report(self, error: object) -> None:
-        self.connected, self.trouble = False, explain(self._settings, error)
+        self.connected, self.trouble = False, explain(self._settings, error, f"Read on topic {self._name}")
         if self._warned_at is None or time.monotonic() > self._warned_at + _REPEAT_LOG_SECONDS:
             self._warned_at = time.monotonic()
             log.warning("cannot read %s, and will keep trying: %s", self._name, self.trouble)

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from functools import partial
 
 import msgspec
-from confluent_kafka import KafkaError, Message, TopicPartition
-from confluent_kafka.admin import AdminClient
+from confluent_kafka import KafkaError, Message
 
 from stream.control.read import read_published
 from stream.join.journal import read_entries
+from stream.kafka.cluster import Cluster
 from stream.kafka.log import Log, key_of, latest
 from stream.kafka.probe import now_ms
 from stream.kafka.progress import ProgressState
@@ -66,9 +66,9 @@ class _Missing(Exception):
 
 
 class Checkpoints:
-    def __init__(self, settings: Settings, admin: AdminClient) -> None:
+    def __init__(self, settings: Settings, cluster: Cluster) -> None:
         """Reads the last checkpoint, so fence the last learner first. Raises FormatError if it is unreadable."""
-        self._settings, self._admin = settings, admin
+        self._settings, self._cluster = settings, cluster
         self._marks: list[_Mark] = []
         self._trimmed = (0, 0)  # when, and up to which offset
         stored = latest(settings, settings.checkpoints)
@@ -113,9 +113,9 @@ class Checkpoints:
     def committed(self) -> None:
         """Lets go of the journal that no restart will need. A failure here only costs disk, and is tried again."""
         at_ms, offset = self._trimmed
-        if self.head.journal_offset > offset and now_ms() > at_ms + _TRIM_MS and not self._settings.embedded:
+        if self.head.journal_offset > offset and now_ms() > at_ms + _TRIM_MS:
             self._trimmed = now_ms(), self.head.journal_offset
-            self._admin.delete_records([TopicPartition(self._settings.journal, 0, self.head.journal_offset)])
+            self._cluster.trim(self._settings.journal, self.head.journal_offset)
 
     def _mark(self, mark: _Mark) -> None:
         if self._marks:

@@ -95,6 +95,7 @@ class Monitor(Collector):
         yield metrics.WAITING, (), counts.waiting
         yield metrics.FOREIGN, (), counts.foreign
         yield metrics.LEARNER_CONNECTED, (), term.prober.trouble is None
+        yield metrics.TRIM_FAILURES, (), term.prober.cluster.trim_failures
         yield metrics.COMMIT_SECONDS, (), term.commit_seconds
         if engine.join.state.watermark_ms:
             yield metrics.WATERMARK_DELAY, (), engine.join.state.watermark_ms

@@ -6,12 +6,12 @@ import threading
 from contextlib import ExitStack
 
 from confluent_kafka import KafkaException
-from confluent_kafka.admin import AdminClient
 from threadpoolctl import threadpool_limits
 
 from stream.errors import FormatError, InputError, Unavailable
 from stream.kafka import topics
-from stream.kafka.connect import explain, reach
+from stream.kafka.cluster import Cluster, reach
+from stream.kafka.connect import explain
 from stream.kafka.election import Election, check_group_is_free
 from stream.kafka.inputs import Moved
 from stream.kafka.settings import Settings
@@ -26,9 +26,9 @@ _RETRY_SECONDS = 2.0  # long enough for a learner that was paused to hear that i
 
 def run_learner(settings: Settings, monitor: Monitor, stop: threading.Event) -> None:
     """Returns once `stop` is set. Raises if Kafka is unusable at the start, or a checkpoint is unreadable."""
-    admin = reach(settings)
-    topics.prepare(admin, settings)
-    check_group_is_free(admin, settings)
+    cluster = reach(settings)
+    topics.prepare(cluster)
+    check_group_is_free(cluster)
     warm_up()
     # A batch is many short-lived objects with no cycles; collecting during one only costs time.
     gc.freeze()
@@ -39,17 +39,17 @@ def run_learner(settings: Settings, monitor: Monitor, stop: threading.Event) -> 
     try:
         while not stop.is_set():
             if election.leading.wait(0.1):
-                _lead(settings, admin, election, monitor, stop)
+                _lead(settings, cluster, election, monitor, stop)
     finally:
         election.resign()
 
 
-def _lead(settings: Settings, admin: AdminClient, election: Election, monitor: Monitor, stop: threading.Event) -> None:
+def _lead(settings: Settings, cluster: Cluster, election: Election, monitor: Monitor, stop: threading.Event) -> None:
     try:
         with ExitStack() as stack, threadpool_limits(1):
             # A missing input topic is left to whoever is recreating it.
-            topics.prepare(admin, settings, spare=(settings.impressions, settings.conversions))
-            term = Term(settings, admin, stop.is_set, stack)
+            topics.prepare(cluster, spare=(settings.impressions, settings.conversions))
+            term = Term(settings, cluster, stop.is_set, stack)
             open_trials = sum(term.engine.counts(name).open for name in term.engine.studies)
             log.info("leading: %d experiments, %d open impressions", len(term.engine.studies), open_trials)
             trouble = None

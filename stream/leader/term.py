@@ -8,14 +8,12 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack
 
-from confluent_kafka.admin import AdminClient
-
 from stream.control.read import tally_key
+from stream.kafka.cluster import Cluster
 from stream.kafka.dead_letters import DeadLetters
 from stream.kafka.inputs import Inputs
 from stream.kafka.probe import Prober, now_ms
 from stream.kafka.settings import Settings
-from stream.kafka.topics import largest_record
 from stream.kafka.writer import Writer
 from stream.leader.checkpoint import Checkpoints
 from stream.leader.commands import Commands
@@ -34,21 +32,21 @@ _BACKLOG_RECORDS = 100_000
 
 
 class Term:
-    def __init__(self, settings: Settings, admin: AdminClient, stopping: Callable[[], bool], stack: ExitStack) -> None:
+    def __init__(self, settings: Settings, cluster: Cluster, stopping: Callable[[], bool], stack: ExitStack) -> None:
         """Puts its clients on `stack`, which closes them."""
         self._settings = settings
         self._writer = Writer(settings, stopping)
         stack.callback(self._writer.close)
-        self.prober = Prober(settings)
+        self.prober = Prober(cluster)
         stack.callback(self.prober.stop)
         written = [settings.checkpoints, settings.journal, settings.snapshots, settings.tallies, settings.dead_letters]
-        self._writer.abort_orphans(self.prober.unfinished(written))
-        self._checkpoints = Checkpoints(settings, admin)
+        self._writer.abort_orphans(cluster.with_open_transaction(written))
+        self._checkpoints = Checkpoints(settings, cluster)
         self.head, self.engine = self._checkpoints.head, self._checkpoints.engine
-        commands_id, _ = self.prober.describe([settings.commands])[settings.commands]
+        commands_id = cluster.describe([settings.commands])[settings.commands].id
         self._commands = Commands(settings, self.head.commands, commands_id)
         stack.enter_context(self._commands.log)
-        self._dead_letters = DeadLetters(settings, largest_record(admin, settings, settings.dead_letters))
+        self._dead_letters = DeadLetters(settings, cluster.largest_record(settings.dead_letters))
         self.inputs = Inputs(settings, self.prober, self.head.progress)
         stack.callback(self.inputs.consumer.close)
 

@@ -19,7 +19,7 @@ import uvicorn
 from stream.client.connection import WAIT_SECONDS, Connection
 from stream.decide.policy import warm_up
 from stream.errors import InputError
-from stream.kafka.connect import reach
+from stream.kafka.cluster import reach
 from stream.kafka.settings import Settings
 from stream.worker.app import App
 from stream.worker.counters import SharedCounters
