@@ -77,6 +77,8 @@ async def read_body(receive: Receive, headers: dict[bytes, bytes]) -> bytes:
 
 def parse(body: bytes, decoder: "msgspec.json.Decoder[T]") -> T:
     """Raises InputError, naming the field. The content type is not looked at, so that plain `curl -d` works."""
+    if not body:
+        raise NotJson("body: empty; send a JSON object")
     if body.count(b"{") + body.count(b"[") > MAX_DEPTH and _depth(body) > MAX_DEPTH:
         raise NotJson(f"body: nested more than {MAX_DEPTH} levels deep")
     try:

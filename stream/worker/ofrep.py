@@ -102,7 +102,7 @@ def failure(error: Exception, key: str | None) -> EvaluationFailure:
 
 
 def _read(body: bytes) -> tuple[dict[str, Any], Visitor, dict[str, list[str]]]:
-    context = parse(body or b"{}", _REQUEST).context or {}
+    context = parse(body, _REQUEST).context or {}
     try:
         asked = msgspec.convert(context, _Asked)
     except msgspec.ValidationError as error:

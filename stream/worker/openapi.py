@@ -35,7 +35,7 @@ def document() -> dict[str, Any]:
         return {
             "operationId": name,
             "summary": summary,
-            "requestBody": {"required": fails is Problem, "content": json(takes)},
+            "requestBody": {"required": True, "content": json(takes)},
             "responses": {"200": {"description": "Done.", "content": json(gives)}, **responses},
         }
 

@@ -14,8 +14,6 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
-import uvicorn
-
 from stream.client.connection import WAIT_SECONDS, Connection
 from stream.decide.policy import warm_up
 from stream.errors import InputError
@@ -25,12 +23,11 @@ from stream.worker.app import App
 from stream.worker.counters import SharedCounters
 from stream.worker.guard import Guard
 from stream.worker.meter import Meter
+from stream.worker.server import BACKLOG, make_server
 
 log = logging.getLogger(__name__)
 
-_BACKLOG = 2048
 _READY_SECONDS = 10.0
-_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection, so that they close it first
 _STOP_SECONDS = int(WAIT_SECONDS) + 1
 
 
@@ -61,7 +58,7 @@ def _bind(host: str, port: int, *, has_key: bool) -> socket.socket:
         if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
             raise InputError(f"--host: {host!r} is open to other machines; set MVT_API_KEY or --api-key-file")
         both = address[0] == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(address, family=family, backlog=_BACKLOG, dualstack_ipv6=both)
+        return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise InputError(f"cannot listen on {host}:{port}: {cause}; choose another --host or --port") from None
@@ -81,23 +78,9 @@ def _serve(
     meter = Meter(counters, own)
     connection = Connection(settings, meter.skipped)
     try:
-        config = uvicorn.Config(
-            App(connection, meter, guard),
-            interface="asgi3",
-            lifespan="off",
-            ws="none",
-            log_config=None,
-            access_log=False,
-            proxy_headers=False,
-            server_header=False,
-            backlog=_BACKLOG,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-            timeout_graceful_shutdown=_STOP_SECONDS,
-            callback_notify=stop_if_orphaned,
-            timeout_notify=0,
-        )
-        server = uvicorn.Server(config)
-        # A process that took connections sooner would refuse requests that its siblings could answer.
+        server = make_server(App(connection, meter, guard), _STOP_SECONDS)
+        server.config.callback_notify = stop_if_orphaned
+        # A process that took connections before it was ready would refuse requests that its siblings could answer.
         connection.follower.wait(_READY_SECONDS)
         gc.freeze()  # a full collection over numba's objects would stall requests for tens of milliseconds
         server.run([listener])

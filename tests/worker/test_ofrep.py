@@ -44,8 +44,9 @@ def test_failures_give_the_default_and_their_code(flags):
 
 
 def test_bad_bodies_get_the_protocols_errors(web):
-    assert web.post(f"{FLAGS}/checkout").status_code == 200
+    assert web.post(f"{FLAGS}/checkout", json={}).status_code == 200
     for body, code, cause in [
+        (b"", "PARSE_ERROR", "empty"),
         (b"{", "PARSE_ERROR", "not JSON"),
         (b'{"context": 1}', "INVALID_CONTEXT", "context"),
         (b'{"context": {"targetingKey": []}}', "INVALID_CONTEXT", "context.targetingKey"),

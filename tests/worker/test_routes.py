@@ -47,7 +47,10 @@ def test_events_come_singly_in_lists_and_at_once(shared_site, web):
 @pytest.mark.parametrize(
     ("route", "body", "status", "message"),
     [
-        ("decide", b"", 400, "body: not JSON"),
+        ("decide", b"", 400, "body: empty"),
+        ("impressions", b"", 400, "body: empty"),
+        ("conversions", b"", 400, "body: empty"),
+        ("decide", b" ", 400, "body: not JSON"),
         ("decide", b'{"experiment": "\xff"}', 400, "UTF-8"),
         ("decide", {}, 400, "`experiment`"),
         ("decide", ASK | {"visitor_id": "v1"}, 400, "`visitor_id`"),

@@ -61,9 +61,9 @@ def test_a_hundred_experiments_one_deleted_and_one_shipped(site):
         topics.publish(deletion_record(Origin(name="e1", sequence=2)), b"junk", key="e1")
         topics.publish(snapshot_of(checkout(name="e2"), sequence=2, shipped=LAYOUT))
         until(lambda: web.post("/v1/decide", json={"experiment": "e1"}).status_code == 404)
-        until(lambda: web.post("/ofrep/v1/evaluate/flags/e2").json()["reason"] == "STATIC")
+        until(lambda: web.post("/ofrep/v1/evaluate/flags/e2", json={}).json()["reason"] == "STATIC")
         assert web.post("/v1/decide", json={"experiment": "e2"}).json()["layout"] == LAYOUT
-        assert len(web.post("/ofrep/v1/evaluate/flags").json()["flags"]) == 99
+        assert len(web.post("/ofrep/v1/evaluate/flags", json={}).json()["flags"]) == 99
     until(lambda: worker.metric("mvt_snapshots_skipped_total", reason="unreadable") == 1)
     assert worker.metric("mvt_snapshot_sequence") == 100
 

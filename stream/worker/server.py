@@ -1,0 +1,68 @@
+"""The HTTP server: uvicorn on its fast parser, mended so that a request that offers an upgrade keeps its body.
+
+Java's HttpClient and `curl --http2` add `Upgrade: h2c` to every request. A server may ignore the offer (RFC 9110,
+section 7.8), but httptools takes everything after such a request's headers for the new protocol, and so drops the body.
+uvicorn's other parser and granian keep it, at a cost in CPU for every caller; `tests/bench/serve.py` measures ours.
+"""
+
+from collections.abc import Awaitable, Callable
+
+import httptools
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from stream.worker.http import Message, Receive, Send
+
+BACKLOG = 2048
+
+_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection, so that they close it first
+
+
+class Http1Protocol(HttpToolsProtocol):
+    """Declines every upgrade: it parses the request's headers again without `Upgrade`, and goes on from there."""
+
+    def data_received(self, data: bytes) -> None:
+        self._unset_keepalive_if_required()
+        rest: bytes | memoryview = data
+        try:
+            while True:
+                try:
+                    self.parser.feed_data(rest)
+                    return
+                except httptools.HttpParserUpgrade as upgrade:
+                    rest = memoryview(rest)[upgrade.args[0] :]  # it stopped where the headers end
+                self._parse_head_again()
+        except (httptools.HttpParserError, httptools.HttpParserUpgrade):  # the second is CONNECT, which has no body
+            self.send_400_response("Not a valid HTTP/1.1 request.")
+
+    def _should_upgrade(self) -> bool:
+        """uvicorn asks this of a request that offers an upgrade. True keeps it from starting that request."""
+        return True
+
+    def _parse_head_again(self) -> None:
+        lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, self.parser.get_http_version().encode())]
+        lines += [b": ".join(header) for header in self.headers if header[0] != b"upgrade"]
+        # The old parser believes that the request is over, and after `Connection: close` would ignore the rest.
+        self.parser = httptools.HttpRequestParser(self)
+        self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn sets its own
+        self.parser.feed_data(b"\r\n".join(lines) + b"\r\n\r\n")
+
+
+def make_server(app: Callable[[Message, Receive, Send], Awaitable[None]], stop_seconds: int) -> uvicorn.Server:
+    """Once told to stop, it gives the requests under way `stop_seconds` to finish."""
+    config = uvicorn.Config(
+        app,
+        http=Http1Protocol,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=stop_seconds,
+        timeout_notify=0,  # so that `callback_notify`, if set, is called every second
+    )
+    return uvicorn.Server(config)
