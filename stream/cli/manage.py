@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stream.cli.options import Json, Name, print_json, with_kafka
+from stream.cli.options import Json, Name, print_json, with_column_titles, with_kafka
 from stream.errors import InputError
 from stream.kafka.settings import INPUT_PARTITIONS, Settings
 
 if TYPE_CHECKING:
     from stream.control.admin import Admin, Result
+    from stream.tables.header import ColumnTitles
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only print what would change.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
@@ -74,15 +75,17 @@ def delete(name: Name, settings: Settings, yes: Yes = False, json: Json = False)
 
 
 @with_kafka
+@with_column_titles
 def import_table(
     name: Name,
     table: Annotated[Path, typer.Argument(metavar="TABLE", help="A CSV file of past outcomes.")],
     settings: Settings,
+    titles: "ColumnTitles",
     dry_run: DryRun = False,
     json: Json = False,
 ) -> None:
     """Fold a past test into an experiment. The same table counts once."""
-    _show([_admin(settings).warm_start(name, table, dry_run=dry_run)], json)
+    _show([_admin(settings).warm_start(name, table, dry_run=dry_run, **titles)], json)
 
 
 def _admin(settings: Settings) -> "Admin":

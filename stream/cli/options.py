@@ -3,12 +3,13 @@
 import functools
 import inspect
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from stream.errors import InputError
 from stream.experiment.file import Experiment
 from stream.kafka.settings import Settings
 
@@ -30,6 +31,17 @@ _KAFKA = {
     "conversions_topic": "Default: PREFIX.conversions.",
 }
 
+_COLUMNS = {
+    "period": Annotated[
+        list[str] | None,
+        typer.Option(metavar="COLUMN", help="The column that says when; give it twice for a date and an hour."),
+    ],
+    "no_period": Annotated[bool | None, typer.Option("--no-period", help="No column of the table says when.")],
+    "converted": Annotated[str | None, typer.Option(metavar="COLUMN", help="The outcome, with one impression a row.")],
+    "impressions": Annotated[str | None, typer.Option(metavar="COLUMN", help="The count of impressions.")],
+    "conversions": Annotated[str | None, typer.Option(metavar="COLUMN", help="The count of conversions.")],
+}
+
 
 def with_kafka(command: Callable[..., None]) -> Callable[..., None]:
     """Turns a command's `settings: Settings` parameter into the Kafka options."""
@@ -38,10 +50,33 @@ def with_kafka(command: Callable[..., None]) -> Callable[..., None]:
     def run(**given: Any) -> None:
         command(settings=Settings.resolve(**{name: given.pop(name) for name in _KAFKA}), **given)
 
-    signature = inspect.signature(command)
-    parameters = [parameter for name, parameter in signature.parameters.items() if name != "settings"]
-    for name, text in _KAFKA.items():
-        option = Annotated[str | None, typer.Option(help=text, envvar=f"MVT_{name.upper()}")]
+    options = {
+        name: Annotated[str | None, typer.Option(help=text, envvar=f"MVT_{name.upper()}")]
+        for name, text in _KAFKA.items()
+    }
+    return _with_options(run, "settings", options)
+
+
+def with_column_titles(command: Callable[..., None]) -> Callable[..., None]:
+    """Turns a command's `titles: ColumnTitles` parameter into the options that name a table's columns."""
+
+    @functools.wraps(command)
+    def run(**given: Any) -> None:
+        titles = {name: value for name in _COLUMNS if (value := given.pop(name))}
+        if titles.pop("no_period", False):
+            if "period" in titles:
+                raise InputError("give either --period or --no-period")
+            titles["period"] = False
+        command(titles=titles, **given)
+
+    return _with_options(run, "titles", _COLUMNS)
+
+
+def _with_options(run: Callable[..., None], replaced: str, options: Mapping[str, object]) -> Callable[..., None]:
+    """Shows typer these options in place of one of the wrapped command's parameters."""
+    signature = inspect.signature(run)
+    parameters = [parameter for name, parameter in signature.parameters.items() if name != replaced]
+    for name, option in options.items():
         parameters.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=option))
     vars(run)["__signature__"] = signature.replace(parameters=parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}

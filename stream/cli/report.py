@@ -8,18 +8,21 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from stream.cli.options import Json, Name, print_json, with_kafka
+from stream.cli.options import Json, Name, print_json, with_column_titles, with_kafka
 from stream.errors import InputError
 from stream.kafka.settings import Settings
 
 if TYPE_CHECKING:
     from stream.analysis.result import Report
+    from stream.tables.header import ColumnTitles
 
 
 @with_kafka
+@with_column_titles
 def report(
     file: Annotated[str, typer.Argument(help="An experiment file, or the name of a live experiment.")],
     settings: Settings,
+    titles: "ColumnTitles",
     table: Annotated[
         Path | None, typer.Option("--from", metavar="TABLE", help="Analyse this CSV table and not Kafka's tallies.")
     ] = None,
@@ -30,7 +33,9 @@ def report(
     for source in (Path(file), table):
         if html and source and html.exists() and source.exists() and html.samefile(source):
             raise InputError(f"--html: {html} is an input of this report; name another file")
-    result = _analyse(file, table, settings)
+    if titles and not table:
+        raise InputError("the options that name columns need a table; give one with --from")
+    result = _analyse(file, table, titles, settings)
     if html:
         from stream.report.page import write_page
 
@@ -57,7 +62,7 @@ def export(name: Name, settings: Settings) -> None:
     write_table(sys.stdout, snapshot.catalog, tallies)
 
 
-def _analyse(file: str, table: Path | None, settings: Settings) -> "Report":
+def _analyse(file: str, table: Path | None, titles: "ColumnTitles", settings: Settings) -> "Report":
     from stream.analysis.analysis import analyse
     from stream.experiment.catalog import Catalog
     from stream.experiment.file import Experiment
@@ -68,14 +73,14 @@ def _analyse(file: str, table: Path | None, settings: Settings) -> "Report":
     experiment = Experiment.load(path) if is_file else None
     if experiment and table:
         catalog = Catalog.of(experiment)
-        return analyse(experiment, catalog, read_table(table, catalog))
+        return analyse(experiment, catalog, read_table(table, catalog, **titles))
 
     from stream.control.read import read_experiment, read_tallies
 
     # The live revision knows retired names and today's rules, whatever the file says by now.
     snapshot = read_experiment(settings, experiment.name if experiment else file)
     if table:
-        return analyse(snapshot.experiment, snapshot.catalog, read_table(table, snapshot.catalog))
+        return analyse(snapshot.experiment, snapshot.catalog, read_table(table, snapshot.catalog, **titles))
     if still_open := snapshot.counts.open:
         print(
             f"Left out until their {snapshot.experiment.window} window has passed: {still_open:,} open impressions",

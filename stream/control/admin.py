@@ -4,7 +4,7 @@ import os
 import time
 import uuid
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Unpack
 
 from confluent_kafka import OFFSET_END, KafkaError, KafkaException, Message, Producer
 from msgspec.structs import replace
@@ -23,6 +23,7 @@ from stream.kafka.settings import INPUT_PARTITIONS, Settings
 from stream.leader.commands import TABLE_KEY, Answer, command_in
 from stream.records.envelope import seal, unseal
 from stream.records.trials import PERIOD_MS
+from stream.tables.header import ColumnTitles
 
 CONFIRM_SECONDS = 30.0
 MAX_EXPERIMENTS = 1_000  # in a group
@@ -100,12 +101,14 @@ class Admin:
     def delete(self, name: str) -> Result:
         return self._run(self.definition(name), Delete())
 
-    def warm_start(self, name: str, table: str | os.PathLike[str], *, dry_run: bool = False) -> Result:
-        """Folds in a CSV table of a past test, unless it was folded in before."""
+    def warm_start(
+        self, name: str, table: str | os.PathLike[str], *, dry_run: bool = False, **titles: Unpack[ColumnTitles]
+    ) -> Result:
+        """Folds in a CSV table of a past test, unless it was folded in before. `titles` are as for `read_table`."""
         from stream.tables.table import read_table
 
         definition = self.definition(name)
-        tallies = read_table(table, definition.catalog).without_arms()
+        tallies = read_table(table, definition.catalog, **titles).without_arms()
         totals = int(tallies.impressions.sum()), int(tallies.conversions.sum())
         action, id = Import(tallies.digest(definition.catalog), definition.catalog, totals), uuid.uuid4().hex
         _, changes = carry_out(Command(name, action, id, definition.group), definition)

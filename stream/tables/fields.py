@@ -14,7 +14,8 @@ MAX_COUNT = 10**10
 _PLAIN = str.maketrans("‘’“”–—", "''\"\"--")
 _YES = ("1", "1.0", "1.00", "1,0", "1,00", "true", "t", "yes", "y")
 _NO = ("0", "0.0", "0.00", "0,0", "0,00", "false", "f", "no", "n")
-_ARMS = {"bandit": Arm.BANDIT, "holdout": Arm.HOLDOUT} | dict.fromkeys(("", "none", "null", "na"), Arm.NONE)
+_MISSING = ("", "null", "none", "nil", "na", "n/a", "#n/a", "<na>", "nan", "nat", "-", "\\n", "(not set)")
+_ARMS = {arm.name.lower(): arm for arm in Arm} | dict.fromkeys(("", "none", "null", "na"), Arm.NONE)
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 # What a spreadsheet would take for a formula, number, date or truth value, and our own mark.
 _NOT_TEXT = re.compile(rf"[-=+@#'\s＝＋－＠].*|true|false|(?=.*\d)(?:[\W\de]|[ap]m|{_MONTH}\b|{_MONTH}\d)+", re.I)
@@ -28,6 +29,15 @@ def fold(text: str) -> str:
 def as_text(name: str) -> str:
     """The cell that keeps `name` text in a spreadsheet."""
     return f"'{name}" if _NOT_TEXT.fullmatch(name) else name
+
+
+def arm_text(arm: Arm) -> str:
+    return "" if arm == Arm.NONE else arm.name.lower()
+
+
+def is_missing(cell: str) -> bool:
+    """Whether it is empty, or how a database, pandas or a spreadsheet writes that."""
+    return fold(cell) in _MISSING
 
 
 def shown(cell: str) -> str:
@@ -56,7 +66,10 @@ class Names:
         return None
 
     def _key(self, text: str) -> str:
-        return fold(text).translate(self._dropped) or fold(text)
+        text = fold(text)
+        if whole := re.fullmatch(r"(-?\d+)[.,]00?", text):  # pandas writes 3 as 3.0 in a column that has gaps
+            text = whole[1]
+        return text.translate(self._dropped) or text
 
 
 def read_converted(cell: str) -> int:

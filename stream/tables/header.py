@@ -1,35 +1,47 @@
 """Finds a table's header, its separator, and which column holds what."""
 
 import csv
-import re
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypedDict
 
-from stream.errors import InputError
+from stream.errors import InputError, suggest
 from stream.experiment.catalog import Catalog
 from stream.tables.fields import Names, shown
 
-OWN = ("period", "arm", "impressions", "conversions", "converted")
 SEARCHED_LINES = 100
-_TIME_WORDS = ("hour", "timestamp", "datetime", "time", "date", "day", "week", "month")  # the finest first
 
+_READ = ("period", "arm", "impressions", "conversions", "converted")
+_ONLY_WRITTEN = ("time", "delay_ms", "visitor", "snapshot", "propensity")  # by `export --trials`
 _SEPARATORS = " _-."
 
 
+class ColumnTitles(TypedDict, total=False):
+    """The titles that a table has in place of the usual ones. None is the same as leaving one out."""
+
+    period: str | Sequence[str] | Literal[False] | None  # one column, a date and an hour, or False for no period
+    converted: str | None
+    impressions: str | None
+    conversions: str | None
+
+
 class Header(NamedTuple):
+    """Places are positions in a row."""
+
     row: int  # counted from 1, as a spreadsheet does
     separator: str
     cells: list[str]
-    columns: dict[int, int]  # position in the row, by column of the catalog
-    own: dict[str, int]  # and by name in OWN
+    columns: dict[int, int]  # places by column of the catalog
+    own: dict[str, int]  # places of "arm", and of "converted" or else "impressions" and "conversions"
+    period: tuple[int, ...] = ()  # the place of a date or label, or those of a year, month and day
+    hour: int | None = None  # the place of an hour that goes with the date
 
 
 def own_titles(catalog: Catalog) -> dict[str, str]:
     """The title of each of the table's own columns. One that a slot or context key has taken gets a prefix."""
     taken = [Names([column.name], _SEPARATORS) for column in catalog.columns]
     titles = {}
-    for role in OWN:
+    for role in (*_READ, *_ONLY_WRITTEN):
         title = role
         while any(name.find(title) is not None for name in taken):
             title = f"mvt_{title}"
@@ -37,10 +49,10 @@ def own_titles(catalog: Catalog) -> dict[str, str]:
     return titles
 
 
-def find_header(lines: Sequence[str], catalog: Catalog) -> Header:
+def find_header(lines: Sequence[str], catalog: Catalog, named: ColumnTitles) -> Header:
     """The header is the row that names the most of the columns that we look for."""
     titles = own_titles(catalog)
-    wanted = [*(column.name for column in catalog.columns), *titles.values()]
+    wanted = [*(column.name for column in catalog.columns), *(titles[role] for role in _READ)]
     names = Names(wanted, _SEPARATORS)
     most, row, separator, cells = 0, 0, ",", list[str]()
     for mark in ",;\t|":
@@ -54,20 +66,50 @@ def find_header(lines: Sequence[str], catalog: Catalog) -> Header:
     try:
         places = _places(cells, names, wanted)
         width = len(catalog.columns)
-        own = {role: places[width + index] for index, role in enumerate(OWN) if width + index in places}
-        header = Header(row, separator, cells, {c: place for c, place in places.items() if c < width}, own)
+        columns = {column: place for column, place in places.items() if column < width}
+        own = {role: places[width + index] for index, role in enumerate(_READ) if width + index in places}
+        header = Header(row, separator, cells, columns, own, (own.pop("period"),) if "period" in own else ())
+        if own.keys() >= {"impressions", "converted"} and titles["delay_ms"] in cells:
+            own.setdefault("conversions", own.pop("converted"))  # an export of trials, where it is a count
+        header = _with_named(header, named)
         _check(header, catalog, titles)
     except InputError as error:
         raise InputError(f"row {row}: {error}") from None
     return header
 
 
-def time_column(header: Header) -> int | None:
-    """In a table with no `period`, the position of an extra column whose title suggests one."""
-    used = {*header.columns.values(), *header.own.values()}
-    titles = {place: re.findall("[a-z]+", cell.lower()) for place, cell in enumerate(header.cells) if place not in used}
-    found = (place for word in _TIME_WORDS for place, words in titles.items() if word in words)
-    return None if "period" in header.own else next(found, None)
+def _with_named(header: Header, named: ColumnTitles) -> Header:
+    """The columns that the user named take the place of those with the usual titles."""
+    if unknown := named.keys() - ColumnTitles.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    given = {role: named.get(role) for role in ("converted", "impressions", "conversions")}
+    outcome = {role: _place_of(header, role, title) for role, title in given.items() if isinstance(title, str)}
+    if "converted" in outcome and len(outcome) > 1:
+        raise InputError("give either --converted, or --impressions and --conversions")
+    replaced = ("impressions", "conversions") if "converted" in outcome else ("converted",) if outcome else ()
+    own = {role: place for role, place in header.own.items() if role not in replaced} | outcome
+    header = header._replace(own=own)
+    if (period := named.get("period")) is not None:
+        titles = [period] if isinstance(period, str) else period or []
+        places = [_place_of(header, "period", title) for title in titles]
+        if len(places) > 2:
+            raise InputError("--period: name one column, or a date and then an hour")
+        header = header._replace(period=tuple(places[:1]), hour=places[1] if places[1:] else None)
+    # A context key, such as the day of the week, may also serve as the period.
+    slots_and_keys = set(header.columns.values())
+    taken = [*own.values(), *slots_and_keys, *({*header.period, header.hour} - slots_and_keys - {None})]
+    for place, title in enumerate(header.cells):
+        if taken.count(place) > 1:
+            raise InputError(f"column {shown(title)} would be read as two things; name another")
+    return header
+
+
+def _place_of(header: Header, option: str, title: str) -> int:
+    if header.cells.count(title) > 1:
+        raise InputError(f"two columns are called {title!r}; remove or rename one")
+    if (place := Names(header.cells, _SEPARATORS).find(title)) is None:
+        raise InputError(f"--{option}: no column is called {shown(title)}; {suggest(title, header.cells)}")
+    return place
 
 
 def _titles_in(cells: list[str], names: Names) -> int:
@@ -92,8 +134,9 @@ def _check(header: Header, catalog: Catalog, titles: dict[str, str]) -> None:
     for index, column in enumerate(catalog.columns):
         if column.required and index not in header.columns:
             raise InputError(f"no column for slot {column.name!r}; {has}")
-    if header.own.keys() - {"period", "arm"} not in ({"converted"}, {"impressions", "conversions"}):
+    if header.own.keys() - {"arm"} not in ({"converted"}, {"impressions", "conversions"}):
         raise InputError(
             f"the outcome must be either a column {titles['converted']!r}, "
-            f"or the two columns {titles['impressions']!r} and {titles['conversions']!r}; {has}"
+            f"or the two columns {titles['impressions']!r} and {titles['conversions']!r}; "
+            f"name yours with --converted, or --impressions and --conversions; {has}"
         )

@@ -1,21 +1,23 @@
-"""A table's `period` column. What a cell means can depend on the others, so they are numbered last."""
+"""A table's periods. What a cell means can depend on the others, so they are numbered last."""
 
 import re
 import warnings
 from datetime import UTC, datetime
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 from dateutil.parser import parse
 
 from stream.arrays import Ints
 from stream.errors import InputError
-from stream.hashing import hash_rows
-from stream.records.trials import PERIOD_MS, UNDATED, Trials
-from stream.tables.fields import fold, shown
+from stream.records.trials import PERIOD_MS, UNDATED
+from stream.tables.fields import fold, is_missing, shown
 
 MAX_LABELS = 20_000
+HOURS = 24
 
+_DAY_MS = HOURS * PERIOD_MS
 _SPREADSHEET_1970 = 25_569
 _DAY_AND_MONTH = re.compile(r"(?:[a-z]+,? )?(\d\d?)([./-]) ?(\d\d?)\2 ?(?:\d\d|\d{4})\b")
 _NAMED_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -24,41 +26,87 @@ _OTHER_DATE = re.compile(
     rf"(?:[a-z]+,? )?(?:\d\d?\w*\.?[ -]{_NAMED_MONTH}|{_NAMED_MONTH} \d\d?\w*),?[ -]\d\d+\b(?!:)"
 )
 _MINUTES = re.compile(r"(?<=[ t])(\d\d?):[0-5]\d(?::[0-5]\d(?:\.\d+)?)?")
+_MIDNIGHT = re.compile(r"[ t]0?0:00(?::00(?:\.0+)?)?(?![:\d])")
+_TIME_OF_DAY = re.compile(r"(\d\d?)(?:[.,]0|(?::[0-5]\d){1,2}(?:[.,]\d+)?)? ?(?:([ap])\.?m\.?|h|z|utc)?")
 
 
-def base_rate_moves(tallies: Trials) -> bool:
-    """Whether periods differ by more than their layouts and chance explain: a χ² test at about p = 0.001."""
-    cell = hash_rows(list(tallies.codes.T)).view(np.int64)
-    cell, period = (np.unique(column, return_inverse=True)[1] for column in (cell, tallies.period))
-    rate = (np.bincount(cell, tallies.conversions) / np.bincount(cell, tallies.impressions).clip(1))[cell]
-    excess = np.bincount(period, tallies.conversions - tallies.impressions * rate)
-    variance = np.bincount(period, tallies.impressions * rate * (1 - rate))
-    return bool((excess**2 / (variance + 1)).sum() > len(excess) + 4.5 * np.sqrt(2 * len(excess)))
+def is_time(cell: str) -> bool:
+    """Whether it is written as a date, with or without a time."""
+    text = fold(cell)
+    try:
+        return bool(_DAY_AND_MONTH.match(text) or _OTHER_DATE.match(text)) or _standard(text) is not None
+    except InputError:  # out of range, such as an order number that reads as a date in the year 4711
+        return False
+
+
+def is_hour(cell: str) -> bool:
+    return _hour(cell) is not None
+
+
+def read_hour(cell: str) -> int:
+    if (hour := _hour(cell)) is None:
+        raise InputError(f"{shown(cell)} is not an hour from 0 to 23 or a time such as 14:05")
+    return hour
+
+
+def _hour(cell: str) -> int | None:
+    if not (found := _TIME_OF_DAY.fullmatch(fold(cell))):
+        return None
+    hour = int(found[1])
+    if found[2]:
+        return hour % 12 + 12 * (found[2] == "p") if 1 <= hour <= 12 else None
+    return hour if hour < HOURS else None
+
+
+class _Cell(NamedTuple):
+    meaning: int | str  # a period; or a label, or a date whose order of day and month is not yet known
+    whole_day: bool  # a date with no time of its own, to which an hour column adds
 
 
 class Periods:
-    """`add` gives each cell a ticket; `resolved` then says which period each ticket stands for."""
+    """`add` gives each cell a ticket; `resolved` then says which period each ticket stands for.
 
-    def __init__(self) -> None:
-        self._tickets: dict[int | str, int] = {}
-        self._labels: list[str] = []
+    A column that the user did not name is held to more: no gaps, and no labels among dates. Either suggests
+    that it is filled in only after a conversion.
+    """
+
+    def __init__(self, named: bool) -> None:
+        self.named = named
+        self._tickets: dict[_Cell, int] = {}
+        self._labels: set[str] = set()
+        self._dated = False
         self._day_first: set[bool] = set()
         self.ambiguous: str | None = None  # the first date that reads two ways
 
     def add(self, cell: str) -> int:
-        meaning = self._meaning(fold(cell))
-        return self._tickets.setdefault(meaning, len(self._tickets))
+        text = fold(cell)
+        if not text or (not self.named and is_missing(text)):
+            raise InputError("is empty; fill it in on every row, or remove the column")
+        meaning = self._meaning(text)
+        whole_day = False
+        if meaning and meaning not in self._labels:
+            self._dated = True
+            start = meaning if isinstance(meaning, int) else _spelled(meaning, True)
+            whole_day = bool(_MIDNIGHT.search(text)) or (start % _DAY_MS == 0 and ":" not in text)
+        if self._dated and self._labels and not self.named:
+            raise InputError(f"has dates and also {shown(min(self._labels))}; give a date on every row")
+        return self._tickets.setdefault(_Cell(meaning, whole_day), len(self._tickets))
 
-    def resolved(self) -> Ints:
+    def resolved(self, tickets: Ints, hours: Ints) -> Ints:
+        """Each row's period. Labels, with their hours, are numbered -1, -2, ... in their natural order."""
         if self.ambiguous is not None and not self._day_first:
             raise InputError(f"{shown(self.ambiguous)} could be day first or month first; write dates as 2027-01-31")
         labels = {label: -1 - rank for rank, label in enumerate(sorted(self._labels, key=_natural))}
         day_first = True in self._day_first
-        return np.array([m if isinstance(m, int) else labels.get(m) or _spelled(m, day_first) for m in self._tickets])
+        meanings, whole_days = zip(*self._tickets, strict=True)
+        starts = [m if isinstance(m, int) else labels.get(m) or _spelled(m, day_first) for m in meanings]
+        periods: Ints = np.array(starts)[tickets] + np.array(whole_days)[tickets] * hours * PERIOD_MS
+        if hours.any():
+            labelled = periods < 0
+            periods[labelled] = -1 - np.unique(-periods[labelled] * HOURS + hours[labelled], return_inverse=True)[1]
+        return periods
 
     def _meaning(self, text: str) -> int | str:
-        if not text:
-            raise InputError("is empty; fill it in on every row, or remove the column")
         if text == UNDATED:
             return 0
         if (period := _standard(text)) is not None:
@@ -70,8 +118,7 @@ class Periods:
             return hour
         if _OTHER_DATE.match(text):
             return _spelled(hour, False)
-        if text not in self._tickets:
-            self._labels.append(text)
+        self._labels.add(text)
         if len(self._labels) > MAX_LABELS:
             raise InputError(f"has over {MAX_LABELS:,} labels that are not dates; use dates, or longer periods")
         return text

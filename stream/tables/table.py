@@ -3,22 +3,23 @@
 import csv
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
-from typing import TextIO
+from typing import TextIO, Unpack
 
 import msgspec
 import numpy as np
 
-from stream.arrays import Ints
+from stream.arrays import Codes, Ints
 from stream.errors import InputError, suggest
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog, Column
 from stream.records.trials import Trials, period_text
-from stream.tables.fields import Names, as_text, fold, read_arm, read_converted, read_count, shown
-from stream.tables.header import SEARCHED_LINES, Header, find_header, own_titles, time_column
-from stream.tables.periods import Periods, base_rate_moves
+from stream.tables.fields import Names, arm_text, as_text, fold, read_arm, read_converted, read_count, shown
+from stream.tables.header import SEARCHED_LINES, ColumnTitles, Header, find_header, own_titles
+from stream.tables.period_columns import ASK, with_period
+from stream.tables.periods import HOURS, Periods, read_hour
 
 MAX_TABLE_BYTES = 2_000_000_000
 
@@ -29,8 +30,11 @@ _REMEMBERED_CELLS = 100_000
 log = logging.getLogger(__name__)
 
 
-def read_table(path: str | os.PathLike[str], catalog: Catalog) -> Trials:
+def read_table(path: str | os.PathLike[str], catalog: Catalog, **titles: Unpack[ColumnTitles]) -> Trials:
     """The table's outcomes, merged: the order of rows and the file's spelling do not change the result.
+
+    `period`, `converted`, `impressions` and `conversions` name the columns that have other titles. `period` may
+    also be a pair, for a date and an hour, or False to say that the table has none.
 
     Raises InputError, naming the row and the cause, for a table that cannot be read in exactly one way.
     """
@@ -38,13 +42,11 @@ def read_table(path: str | os.PathLike[str], catalog: Catalog) -> Trials:
         if os.stat(path).st_size > MAX_TABLE_BYTES:
             raise InputError(f"larger than {MAX_TABLE_BYTES:,} bytes; sum its rows into impressions and conversions")
         with open(path, encoding="utf-8-sig", newline="") as file:
-            header = find_header(list(islice(file, SEARCHED_LINES)), catalog)
-            reader = _Reader(header, catalog)
-            file.seek(0)
-            tallies = reader.read(file)
-            if (place := time_column(header)) is not None:
-                file.seek(0)
-                tallies = _by_time(file, header, place, catalog) or tallies
+            given = find_header(list(islice(file, SEARCHED_LINES)), catalog, titles)
+            named = bool(given.period) or titles.get("period") is False
+            header = given if named else with_period(given, lambda: (row for _, row in _rows(file, given)))
+            reader = _Reader(header, catalog, Periods(named))
+            tallies = reader.read(_rows(file, header))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:
@@ -63,7 +65,7 @@ def write_table(file: TextIO, catalog: Catalog, tallies: Trials) -> None:
     writer = csv.writer(file, lineterminator="\n")
     writer.writerow([titles["period"], titles["arm"], *names, titles["impressions"], titles["conversions"]])
     periods = {period: period_text(period) for period in np.unique(tallies.period).tolist()}
-    arms = {Arm.NONE: "", Arm.BANDIT: "bandit", Arm.HOLDOUT: "holdout"}
+    arms = {arm: arm_text(arm) for arm in Arm}
     texts = [np.array(["", *map(as_text, column.values)], object) for column in catalog.columns]
     order = np.lexsort((*tallies.codes.T[::-1], tallies.arm, np.abs(tallies.period)))
     for start in range(0, len(order), _CHUNK_ROWS):
@@ -73,137 +75,137 @@ def write_table(file: TextIO, catalog: Catalog, tallies: Trials) -> None:
         writer.writerows(zip(when, arm, *cells, part.impressions.tolist(), part.conversions.tolist(), strict=True))
 
 
-def _by_time(file: TextIO, header: Header, place: int, catalog: Catalog) -> Trials | None:
-    """The table with this extra column as its periods, if ignoring it could credit a layout with a good day."""
-    title = shown(header.cells[place])
+def _rows(file: TextIO, header: Header) -> Iterator[tuple[int, list[str]]]:
+    """The rows below the header that are not blank, with their numbers, at the header's width."""
+    file.seek(0)
+    width, number = len(header.cells), header.row
+    rows = csv.reader(file, delimiter=header.separator, skipinitialspace=True, strict=True)
     try:
-        tallies = _Reader(header._replace(own=header.own | {"period": place}), catalog).read(file)
-    except InputError as error:
-        log.warning("ignoring column %s (%s); if it says when, mend it and call it 'period'", title, error)
-        return None
-    if not base_rate_moves(tallies):
-        return None
-    log.warning("the same layouts convert differently from one %s to another, so it is taken as the period", title)
-    return tallies
+        for number, row in enumerate(islice(rows, header.row, None), header.row + 1):
+            if not "".join(row).strip():
+                continue
+            if len(row) != width:
+                if "".join(row[width:]).strip():
+                    raise InputError(
+                        f"row {number}: has {len(row)} cells and the header has {width}; "
+                        f"put quotes around a cell that holds {header.separator!r}"
+                    )
+                row = (row + [""] * width)[:width]
+            yield number, row
+    except csv.Error as error:
+        raise InputError(f"row {number + 1}: not valid CSV ({error}); look for a stray quote") from None
 
 
-class _Meanings(dict[str, int]):
-    """Reads each distinct cell of a column once."""
+class _Field(dict[str, int]):
+    """One column of the file, or several joined by hyphens. It reads each distinct cell once, and remembers it."""
 
-    def __init__(self, read: Callable[[str], int]) -> None:
-        self.read = read
-        self.latest = ""
+    def __init__(self, header: Header, places: Sequence[int], read: Callable[[str], int], advice: str = "") -> None:
+        self.title = shown("-".join(header.cells[place].strip() for place in places))
+        self._places, self._width, self._read, self._advice = places, len(header.cells), read, advice
+        self._latest = ""
 
     def __missing__(self, cell: str) -> int:
         if len(self) > _REMEMBERED_CELLS:
             self.clear()
-        self.latest = cell
-        self[cell] = meaning = self.read(cell)
+        self._latest = cell
+        self[cell] = meaning = self._read(cell)
         return meaning
+
+    def cells(self, chunk: list[str]) -> list[str]:
+        """Its own cells, from those of whole rows laid end to end."""
+        columns = [chunk[place :: self._width] for place in self._places]
+        return (
+            columns[0] if len(columns) == 1 else ["-".join(map(str.strip, row)) for row in zip(*columns, strict=True)]
+        )
+
+    def meanings(self, numbers: Sequence[int], chunk: list[str]) -> Ints:
+        """What each of its cells means. `numbers` are the rows' numbers, for errors."""
+        cells = self.cells(chunk)
+        try:
+            return np.fromiter(map(self.__getitem__, cells), np.int64, len(cells))
+        except InputError as error:
+            row = numbers[cells.index(self._latest)]
+            raise InputError(f"row {row}, column {self.title}: {error}{self._advice}") from None
 
 
 class _Reader:
-    def __init__(self, header: Header, catalog: Catalog) -> None:
-        self.header, self.catalog = header, catalog
-        self.periods = Periods()
-        self.ambiguous_row = 0
-        self.undeclared: dict[str, str] = {}  # a remark by context key
+    def __init__(self, header: Header, catalog: Catalog, periods: Periods) -> None:
+        self._header, self._catalog, self._periods = header, catalog, periods
+        self._ambiguous_row = 0
+        self._undeclared: dict[str, str] = {}  # a remark by context key
         count = partial(read_count, decimal_comma=header.separator == ";")
-        own: dict[str, Callable[[str], int]] = {"period": self.periods.add, "arm": read_arm}
-        own |= {"impressions": count, "conversions": count, "converted": read_converted}
-        self.meanings = {place: _Meanings(own[role]) for role, place in header.own.items()}
+        readers: dict[str, Callable[[str], int]] = {"arm": read_arm, "converted": read_converted}
+        self._own = {role: _Field(header, [place], readers.get(role, count)) for role, place in header.own.items()}
+        advice = "" if periods.named else f". If it is not the period, {ASK}"
+        if header.period:
+            self._own["period"] = _Field(header, header.period, periods.add, advice)
+        if header.hour is not None:
+            self._own["hour"] = _Field(header, [header.hour], read_hour, advice)
+        self._names = {}
         for index, place in header.columns.items():
             column = catalog.columns[index]
-            self.meanings[place] = _Meanings(partial(_read_name, column, Names(column.values)))
+            self._names[index] = _Field(header, [place], partial(_read_name, column, Names(column.values)))
 
-    def read(self, lines: Iterable[str]) -> Trials:
-        rows = self._rows(lines)
-        parts = [Trials.empty(len(self.catalog.columns))]
-        width = len(self.header.cells)
+    def read(self, rows: Iterator[tuple[int, list[str]]]) -> Trials:
+        parts = [Trials.empty(len(self._catalog.columns))]
         while True:
             # One flat list: thousands of small ones would keep the garbage collector busier than the reading.
-            numbers, cells = list[int](), list[str]()
-            for number, row in islice(rows, max(1, _CHUNK_CELLS // width)):
+            numbers, chunk = list[int](), list[str]()
+            for number, row in islice(rows, max(1, _CHUNK_CELLS // len(self._header.cells))):
                 numbers.append(number)
-                cells += row
+                chunk += row
             if not numbers:
                 break
-            parts.append(Trials.merged([self._tally(numbers, {p: cells[p::width] for p in self.meanings})]))
-        tallies = Trials.merged(parts)
+            parts.append(self._tally(numbers, chunk).summed())
+        tallies = Trials.concatenated(parts).summed()
         if not len(tallies):
-            raise InputError(f"no impressions below the header in row {self.header.row}")
-        if "period" not in self.header.own:
-            return tallies
-        try:
-            periods = self.periods.resolved()
-        except InputError as error:
-            raise InputError(f"row {self.ambiguous_row}, column 'period': {error}") from None
-        return Trials.merged([msgspec.structs.replace(tallies, time_ms=periods[-tallies.time_ms])])
+            raise InputError(f"no impressions below the header in row {self._header.row}")
+        if self._header.period:
+            try:
+                periods = self._periods.resolved(*np.divmod(tallies.time_ms, HOURS))
+            except InputError as error:
+                raise InputError(f"row {self._ambiguous_row}, column {self._own['period'].title}: {error}") from None
+            tallies = msgspec.structs.replace(tallies, time_ms=periods)
+        return Trials.merged([tallies])
 
     def remarks(self) -> Iterator[str]:
-        for index, column in enumerate(self.catalog.columns):
-            if index not in self.header.columns:
+        for index, column in enumerate(self._catalog.columns):
+            if index not in self._header.columns:
                 yield f"no column {column.name!r}, so the table says nothing about it"
-        yield from self.undeclared.values()
+        yield from self._undeclared.values()
 
-    def _rows(self, lines: Iterable[str]) -> Iterator[tuple[int, list[str]]]:
-        """The rows that are not blank, with their numbers, at the header's width."""
-        width, number = len(self.header.cells), self.header.row
-        rows = csv.reader(lines, delimiter=self.header.separator, skipinitialspace=True, strict=True)
-        try:
-            for number, row in enumerate(islice(rows, self.header.row, None), self.header.row + 1):
-                if not "".join(row).strip():
-                    continue
-                if len(row) != width:
-                    if "".join(row[width:]).strip():
-                        raise InputError(
-                            f"row {number}: has {len(row)} cells and the header has {width}; "
-                            f"put quotes around a cell that holds {self.header.separator!r}"
-                        )
-                    row = (row + [""] * width)[:width]
-                yield number, row
-        except csv.Error as error:
-            raise InputError(f"row {number + 1}: not valid CSV ({error}); look for a stray quote") from None
-
-    def _tally(self, numbers: Sequence[int], cells: Mapping[int, Sequence[str]]) -> Trials:
-        codes = np.zeros((len(numbers), len(self.catalog.columns)), np.uint16)
-        for index, place in self.header.columns.items():
-            values = self._column(place, numbers, cells[place])
-            name = self.catalog.columns[index].name
-            if values.min() < 0 and name not in self.undeclared:
-                at = int(values.argmin())
-                self.undeclared[name] = (
-                    f"row {numbers[at]}, column {name!r}: {shown(cells[place][at])} is not a declared value; "
-                    "such rows count without that context"
-                )
-            codes[:, index] = np.maximum(values, 0)
-        own = {role: self._column(place, numbers, cells[place]) for role, place in self.header.own.items()}
-        if self.periods.ambiguous is not None and not self.ambiguous_row:
-            folded = [fold(cell) for cell in cells[self.header.own["period"]]]
-            self.ambiguous_row = numbers[folded.index(self.periods.ambiguous)]
+    def _tally(self, numbers: Sequence[int], chunk: list[str]) -> Trials:
+        """Until the periods are resolved, `time_ms` holds the period's ticket times 24, plus the hour."""
+        codes = self._codes(numbers, chunk)
+        own = {role: field.meanings(numbers, chunk) for role, field in self._own.items()}
+        if self._periods.ambiguous is not None and not self._ambiguous_row:
+            folded = [fold(cell) for cell in self._own["period"].cells(chunk)]
+            self._ambiguous_row = numbers[folded.index(self._periods.ambiguous)]
         zeros = np.zeros(len(numbers), np.int64)
-        impressions, conversions = (
-            own.get("impressions", zeros + 1),
-            own.get("conversions", own.get("converted", zeros)),
-        )
-        slots = [column.is_slot for column in self.catalog.columns]
+        impressions = own.get("impressions", zeros + 1)
+        conversions = own["converted" if "converted" in own else "conversions"]
+        slots = [column.is_slot for column in self._catalog.columns]
         for wrong, cause in (
             (conversions > impressions, "has more conversions than impressions; count at most one for each"),
             (~codes[:, slots].any(axis=1), "names no variant; if it is a total or a note, delete it"),
         ):
             if wrong.any():
                 raise InputError(f"row {numbers[int(wrong.argmax())]}: {cause}")
-        return Trials(-own.get("period", zeros), own.get("arm", zeros), codes, impressions, conversions)[
-            impressions > 0
-        ]
+        when = own.get("period", zeros) * HOURS + own.get("hour", zeros)
+        return Trials(when, own.get("arm", zeros), codes, impressions, conversions)[impressions > 0]
 
-    def _column(self, place: int, numbers: Sequence[int], cells: Sequence[str]) -> Ints:
-        meanings = self.meanings[place]
-        try:
-            return np.fromiter(map(meanings.__getitem__, cells), np.int64, len(cells))
-        except InputError as error:
-            row = numbers[cells.index(meanings.latest)]
-            raise InputError(f"row {row}, column {shown(self.header.cells[place].strip())}: {error}") from None
+    def _codes(self, numbers: Sequence[int], chunk: list[str]) -> Codes:
+        codes = np.zeros((len(numbers), len(self._catalog.columns)), np.uint16)
+        for index, field in self._names.items():
+            values, name = field.meanings(numbers, chunk), self._catalog.columns[index].name
+            if values.min() < 0 and name not in self._undeclared:
+                at = int(values.argmin())
+                self._undeclared[name] = (
+                    f"row {numbers[at]}, column {name!r}: {shown(field.cells(chunk)[at])} is not a declared value; "
+                    "such rows count without that context"
+                )
+            codes[:, index] = np.maximum(values, 0)
+        return codes
 
 
 def _read_name(column: Column, names: Names, cell: str) -> int:

@@ -35,6 +35,31 @@ def test_a_report_from_a_table_needs_no_broker(offline, tmp_path):
     assert "Ship it" in (tmp_path / "out").read_text()
 
 
+def test_options_name_the_columns(offline, tmp_path):
+    rows = PAST.splitlines()[1:]
+    (tmp_path / "own.csv").write_text(
+        "Datum;Std;Title;Image;Views;Orders\n" + "".join(f"4.1.2027;{hour};{row}\n" for hour in (9, 10) for row in rows)
+    )
+    command = [
+        "report",
+        tmp_path / "page.toml",
+        "--from",
+        tmp_path / "own.csv",
+        "--impressions",
+        "views",
+        "--conversions",
+        "orders",
+    ]
+    asked = offline.run(*command, check=False)
+    assert asked.returncode == 2 and "is 'Datum' the period?" in asked.stderr
+    report = offline.json(*command, "--period", "Datum", "--period", "Std")
+    assert (report["conversions"], report["timeline"]["periods"]) == (
+        1_230,
+        ["2027-01-04T09:00:00Z", "2027-01-04T10:00:00Z"],
+    )
+    assert offline.json(*command, "--no-period")["timeline"] is None
+
+
 @pytest.mark.parametrize(
     ("file", "out", "message"),
     [("gone.toml", "out", "No such file"), ("page.toml", "past.csv", "is an input"), ("page.toml", "a/b", "No such")],
@@ -50,9 +75,9 @@ def test_a_mistake_gets_one_line(offline, tmp_path, file, out, message):
 def test_an_export_gives_the_live_report_again(site, tmp_path):
     site.apply(TOML)
     site.learner()
-    (tmp_path / "past.csv").write_text(PAST)
+    (tmp_path / "past.csv").write_text(PAST.replace("Conversions", "Orders"))
     until(lambda: site.run("status", "page", check=False).returncode == 0)
-    site.run("import", "page", tmp_path / "past.csv")
+    site.run("import", "page", tmp_path / "past.csv", "--conversions", "orders")
     producer, now = Producer({"bootstrap.servers": site.settings.bootstrap_servers}), int(time.time() * 1000)
     for id in range(400):
         layout, arm = {"title": ["=1+1", "007"][id % 2], "image": "NA"}, "holdout" if id < 100 else "bandit"

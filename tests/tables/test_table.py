@@ -2,6 +2,7 @@ import csv
 import io
 import re
 
+import msgspec
 import numpy as np
 import pytest
 from hypothesis import given
@@ -28,9 +29,13 @@ SLOTS = {"title": ["plain", "urgent"], "hero_image": ["none", "café"]}
 CATALOG = Catalog.of(experiment(SLOTS, {"device": ["mobile", "desktop"]}))
 
 
+def columns(tallies):
+    return [column.tolist() for column in msgspec.structs.astuple(tallies)[:5]]
+
+
 def cells(tallies):
-    columns = tallies.period, tallies.arm, map(tuple, tallies.codes), tallies.impressions, tallies.conversions
-    return sorted(zip(*columns, strict=True))
+    period, arm, codes, impressions, conversions = columns(tallies)
+    return sorted(zip(period, arm, map(tuple, codes), impressions, conversions, strict=True))
 
 
 @pytest.fixture(scope="module")
@@ -77,7 +82,7 @@ def written(catalog, tallies):
 )
 def test_every_spelling_gives_the_clean_result(read, text):
     assert cells(read(text)) == CELLS
-    assert read(text).to_bytes() == read(CLEAN).to_bytes()
+    assert columns(read(text)) == columns(read(CLEAN))
 
 
 @pytest.mark.parametrize(
@@ -131,6 +136,13 @@ def test_an_undeclared_context_value_counts_without_context_and_is_reported(read
     assert "row 2, column 'device': 'tablet' is not a declared value" in caplog.text
 
 
+def test_a_whole_number_matches_with_or_without_its_point(read):
+    catalog = Catalog.of(experiment({"off": ["10", "20"]}, {"items": ["3", "4.0", "1.1"]}))
+    rows = ["10.0,3.0,1", "10,3,1", "20,4,1", "20,1.10,1", "20,3.000,1"]
+    found = cells(read("off,items,converted\n" + "\n".join(rows), catalog))
+    assert [cell[2:4] for cell in found] == [((1, 1), 2), ((2, 0), 2), ((2, 2), 1)]
+
+
 def test_retired_names_are_valid_and_a_later_slot_may_be_absent(read):
     catalog = Catalog.of(experiment({"title": ["old"]})).extended(experiment(SLOTS))
     assert cells(read("title,converted\nold,1\n", catalog)) == [(0, 0, (1, 0), 1, 1)]
@@ -161,7 +173,7 @@ def test_export_reads_back_exactly(read, names, seed):
     codes = rng.integers([1, 0], len(names) + 1, (30, 2)).astype(np.uint16)
     period = np.resize([0, -1, -2, JAN_2, JAN_2 + 3_600_000], 30)
     tallies = Trials.merged([Trials(period, rng.integers(0, 3, 30), codes, np.full(30, 9), rng.integers(0, 9, 30))])
-    assert read(written(catalog, tallies), catalog).to_bytes() == tallies.to_bytes()
+    assert columns(read(written(catalog, tallies), catalog)) == columns(tallies)
 
 
 def test_exported_names_stay_text_in_a_spreadsheet():
