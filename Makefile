@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --quiet --constraint deploy/constraints.txt
-COMPOSE ?= docker compose
+UV := $(BIN)/uv --quiet --system-certs
 INPUTS := pyproject.toml deploy/constraints.txt
 
-.PHONY: install demo test lint kafka chaos bench up down
+.PHONY: install demo test lint lowest wheels kafka chaos bench up down
 
 install: .venv/.product
 
@@ -19,6 +19,20 @@ lint: .venv/.test
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# The tests, or those named in ONLY, with every dependency at its lower bound. It is a new environment each time.
+lowest: .venv/.test
+	$(UV) venv --clear --seed --python $(BIN)/python .venv-lowest
+	sed -n 's/^ *"\([A-Za-z][^">]*\)>=\([^",;]*\).*/\1==\2/p' pyproject.toml > .venv-lowest/bounds.txt
+	$(UV) pip install --python .venv-lowest --constraint .venv-lowest/bounds.txt --editable '.[test]'
+	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/kernels .venv-lowest/bin/pytest $(ONLY)
+
+# Fails unless the pinned versions install with no compiler on every Python that pyproject.toml names.
+wheels: .venv/.test
+	for version in $$(sed -n 's/.*:: Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml); do \
+	  $(UV) pip compile pyproject.toml --extra test --constraint deploy/constraints.txt --only-binary :all: \
+	    --python $(BIN)/python --python-version $$version > /dev/null || exit 1; \
+	done
+
 kafka: .venv/.product
 	$(BIN)/python tests/support/broker.py .kafka 9092
 
@@ -30,11 +44,11 @@ bench: .venv/.peers
 
 up:
 	@deploy/write-env .env "$(EXPERIMENT)"
-	$(COMPOSE) $(if $(TRAFFIC),--profile traffic) up --build --wait || { $(COMPOSE) logs --tail 20 setup; exit 1; }
+	deploy/compose $(if $(TRAFFIC),--profile traffic) up --build --wait || { deploy/compose logs --tail 20 setup; exit 1; }
 	@echo "Up. The workers' API key and Grafana's password (user admin) are in .env; see docs/deploy.md."
 
 down:
-	$(COMPOSE) --profile traffic down
+	deploy/compose --profile traffic down
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

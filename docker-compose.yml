@@ -1,4 +1,5 @@
 # The whole system on one machine. Start it with `make up`, which writes the secrets to .env; see docs/deploy.md.
+# Run Compose through deploy/compose, so that an old key that is exported in your shell cannot replace the one in .env.
 name: mvt-stream
 
 x-service: &service

@@ -16,8 +16,8 @@ from stream.decide.policy import Decision
 from stream.records.latest import SkipReason
 from stream.worker.counters import Series, SharedCounters, totals
 
-_BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0)
-_BUCKETS = (*map(str, _BOUNDS), "+Inf")
+LATENCY_BOUNDS = (0.0001, 0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0)
+_BUCKETS = (*map(str, LATENCY_BOUNDS), "+Inf")
 _COUNTERS = (
     metrics.DECISIONS,
     metrics.VARIANT_DECISIONS,
@@ -55,7 +55,7 @@ class Meter:
         count, total, buckets = self._reply_places(route, status)
         self._values[count] += 1
         self._values[total] += seconds
-        self._values[buckets[bisect_left(_BOUNDS, seconds)]] += 1
+        self._values[buckets[bisect_left(LATENCY_BOUNDS, seconds)]] += 1
 
     def sent(self, kind: str, count: int, *, acknowledged: bool) -> None:
         result = "acknowledged" if acknowledged else "unconfirmed"

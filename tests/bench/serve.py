@@ -41,6 +41,7 @@ function done(total, latency)
   print(total.requests, total.duration, latency:percentile(99), e.connect + e.read + e.write + e.status + e.timeout)
 end
 """
+H2C = ("Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAEAAEAAAAIAAAABAAMAAABk")
 SHOWN = {"id": "i-NUMBER", "experiment": "small", "layout": {f"slot{s}": "variant1" for s in range(5)}}
 
 snapshot_of = functools.cache(lambda name: trained(PAGES[name]))
@@ -59,12 +60,13 @@ def cpu_seconds(pid):
     return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK") + sum(map(cpu_seconds, children))
 
 
-def load(server, path, body, connections=32, delay_ms=0, seconds=SECONDS):
+def load(server, path, body, connections=32, delay_ms=0, seconds=SECONDS, headers=()):
     with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
         script.write(SCRIPT % json.dumps(body) + (f"function delay() return {delay_ms} end" if delay_ms else ""))
         script.flush()
         before = cpu_seconds(server.process.pid)
         command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "-s", script.name, server.url + path]
+        command += [f"--header={header}" for header in headers]
         requests, wall_us, p99_us, errors = map(int, subprocess.check_output(command).splitlines()[-1].split())
     assert errors == 0, f"{errors} requests to {path} failed"
     cpu_us = (cpu_seconds(server.process.pid) - before) * 1e6
@@ -104,7 +106,7 @@ class Floor:
 def decisions(site, topics, worker):
     site.services.append(floor := Floor())
     wait_for(floor.url)
-    rows = [["Request", "CPU µs", "Floor's CPU µs", "Share of floor, by CPU (target 0.7)", "A second", "By wall time"]]
+    rows = [["Request", "CPU µs", "Floor's CPU µs", "Share of floor, by CPU", "A second", "By wall time"]]
     for name, experiment in PAGES.items():
         flag = {"context": {"targetingKey": "visitor-NUMBER", "device": "mobile"}}
         cases = {
@@ -112,9 +114,10 @@ def decisions(site, topics, worker):
             "decide with rules": ("/v1/decide", ask(with_rules(experiment))),
             "OFREP": (f"/ofrep/v1/evaluate/flags/{experiment.name}", flag),
         }
-        runs = [functools.partial(load, worker, *case) for case in cases.values()]
-        base, *ours = in_turns(functools.partial(load, floor, *cases["decide"]), *runs)
-        for case, got in zip(cases, ours, strict=True):
+        runs = {case: functools.partial(load, worker, *request) for case, request in cases.items()}
+        runs["decide, offering h2c as Java does"] = functools.partial(runs["decide"], headers=H2C)
+        base, *ours = in_turns(functools.partial(load, floor, *cases["decide"]), *runs.values())
+        for case, got in zip(runs, ours, strict=True):
             cpu = [f"{got.cpu_us:.0f}", f"{base.cpu_us:.0f}", f"{base.cpu_us / got.cpu_us:.2f}"]
             rows.append([f"{name}: {case}", *cpu, f"{got.per_second:,.0f}", f"{got.per_second / base.per_second:.2f}"])
     table(*rows)
@@ -139,7 +142,7 @@ def tail(site, topics, worker):
             thread.join()
             assert worker.metric("mvt_snapshot_sequence", experiment=name) >= 1000
 
-    rows = [["At half load", "Requests a second", "p99 ms", "With a snapshot a second", "Ratio (target 2)"]]
+    rows = [["At half load", "Requests a second", "p99 ms", "With a snapshot a second", "Ratio"]]
     for name, experiment in PAGES.items():
         most = load(worker, "/v1/decide", ask(experiment)).per_second
         # Each connection pauses for 4 ms between requests, so their number sets the rate.
@@ -206,8 +209,14 @@ def start(site, topics, worker):
     table(*rows)
 
 
+def counters(site, topics, worker):
+    """What it costs to count one decision and its reply, here and in prometheus-client's multiprocess mode."""
+    variables = os.environ | {"PROMETHEUS_MULTIPROC_DIR": tempfile.mkdtemp(dir=site.folder)}  # read on import
+    subprocess.run([sys.executable, "-m", "tests.bench.serve_counters"], env=variables, check=True)
+
+
 def main():
-    sections = {section.__name__: section for section in (decisions, tail, events, processes, start)}
+    sections = {section.__name__: section for section in (decisions, tail, events, processes, start, counters)}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
         if not (address := os.environ.get("MVT_TEST_KAFKA")):
             broker = Broker(Path(folder) / "kafka").start()

@@ -1,21 +1,21 @@
-"""The floor for `POST /v1/decide`: a Starlette route that only decodes and encodes the JSON, on the same server."""
+"""The floor for `POST /v1/decide`: the worker's own server, with a route that only decodes and encodes the JSON."""
 
+import socket
 import sys
 
 import msgspec
-import uvicorn
-from starlette.applications import Starlette
-from starlette.responses import Response
-from starlette.routing import Route
+
+from stream.worker.http import JSON, encode, read_body
+from stream.worker.server import BACKLOG, make_server
 
 
-async def decide(request):
-    asked = msgspec.json.decode(await request.body())
-    reply = {"id": asked["visitor"], "layout": {"slot0": "variant0"}, "arm": "bandit", "snapshot": 1}
-    return Response(msgspec.json.encode(reply), media_type="application/json")
+async def decide(scope, receive, send):
+    asked = msgspec.json.decode(await read_body(receive, dict(scope["headers"])) or b"{}")
+    body = encode({"id": asked.get("visitor"), "layout": {"slot0": "variant0"}, "arm": "bandit", "snapshot": 1})
+    headers = (*JSON, (b"content-length", b"%d" % len(body)))
+    await send({"type": "http.response.start", "status": 200, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
 
 
 if __name__ == "__main__":
-    app = Starlette(routes=[Route("/v1/decide", decide, methods=["POST"])])
-    quiet = {"access_log": False, "log_level": "error", "proxy_headers": False, "server_header": False}
-    uvicorn.run(app, host="127.0.0.1", port=int(sys.argv[1]), **quiet)
+    make_server(decide, stop_seconds=1).run([socket.create_server(("127.0.0.1", int(sys.argv[1])), backlog=BACKLOG)])

@@ -1,7 +1,9 @@
 """What the deployment's files promise, and that they agree with each other and with the product."""
 
 import json
+import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -55,6 +57,30 @@ def test_secrets_are_private_and_made_once_and_the_experiment_is_remembered(tmp_
     assert found["traffic"]["volumes"][0]["source"] == str(DEPLOY / "example.toml")
     assert found["worker"]["deploy"]["replicas"] == 5
     assert (tmp_path / ".env").stat().st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("command", [["make", "up"], ["deploy/mvt", "status"], ["deploy/compose", "up"]], ids=" ".join)
+def test_a_rotated_secret_replaces_the_one_that_the_shell_still_exports(tmp_path, command):
+    shutil.copytree(DEPLOY, tmp_path / "deploy")
+    for name in ("Makefile", "docker-compose.yml"):
+        shutil.copy(ROOT / name, tmp_path)
+    # Whatever Compose is asked to do, it prints the services as it would run them.
+    printer = tmp_path / "print-config"
+    printer.write_text(f'#!/bin/sh\nexec {need("docker-compose")} "$1" "$2" --profile traffic config > seen.yml\n')
+    printer.chmod(0o755)
+
+    def generate(experiment):
+        (tmp_path / ".env").unlink(missing_ok=True)
+        (tmp_path / experiment).touch()
+        write_env(tmp_path, experiment)
+        return dict(line.replace("'", "").split("=") for line in (tmp_path / ".env").read_text().splitlines())
+
+    old, new = generate("old.toml"), generate("new.toml")
+    shell = old | {"PATH": os.environ["PATH"], "COMPOSE": str(printer), "WORKERS": "7"}
+    subprocess.run(command, cwd=tmp_path, env=shell, check=True, capture_output=True)
+    seen = (tmp_path / "seen.yml").read_text()
+    assert [name for name in new if new[name] not in seen or old[name] in seen] == []
+    assert yaml.safe_load(seen)["services"]["worker"]["deploy"]["replicas"] == 7
 
 
 def test_ports_are_on_loopback_and_what_stays_up_has_a_health_check(stack):
