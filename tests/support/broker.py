@@ -19,28 +19,40 @@ def missing_tools():
     return [tool for tool in ("java", "mvn") if not shutil.which(tool)]
 
 
-def classpath(artifact="kafka_2.13"):
-    """Fetches an Apache Kafka artifact and what it needs, once."""
-    folder = CACHE / f"{artifact}-{VERSION}"
+def fetched_once(name, fetch):
+    """A folder of the user's cache, which `fetch(folder)` fills the first time."""
+    folder = CACHE / name
     folder.mkdir(parents=True, exist_ok=True)
     with open(folder / "lock", "w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not (folder / "done").exists():
-            needs = "".join(
-                f"<dependency><groupId>{g}</groupId><artifactId>{a}</artifactId><version>{v}</version></dependency>"
-                for g, a, v in [
-                    ("org.apache.kafka", artifact, VERSION),
-                    ("org.slf4j", "slf4j-simple", "1.7.36"),
-                ]
-            )
-            (folder / "pom.xml").write_text(
-                "<project><modelVersion>4.0.0</modelVersion><groupId>local</groupId>"
-                f"<artifactId>kafka</artifactId><version>1</version><dependencies>{needs}</dependencies></project>"
-            )
-            fetch = ["mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=libs"]
-            subprocess.run(fetch, cwd=folder, check=True, stdout=sys.stderr)
+            fetch(folder)
             (folder / "done").touch()
-    return str(folder / "libs" / "*")
+    return folder
+
+
+def jars(name, artifacts):
+    """The class path of Maven artifacts, each (group, artifact, version), and what they need."""
+
+    def fetch(folder):
+        needs = "".join(
+            f"<dependency><groupId>{g}</groupId><artifactId>{a}</artifactId><version>{v}</version></dependency>"
+            for g, a, v in artifacts
+        )
+        (folder / "pom.xml").write_text(
+            "<project><modelVersion>4.0.0</modelVersion><groupId>local</groupId>"
+            f"<artifactId>jars</artifactId><version>1</version><dependencies>{needs}</dependencies></project>"
+        )
+        command = ["mvn", "-q", "-B", "dependency:copy-dependencies", "-DoutputDirectory=libs"]
+        subprocess.run(command, cwd=folder, check=True, stdout=sys.stderr)
+
+    return str(fetched_once(name, fetch) / "libs" / "*")
+
+
+def classpath(artifact="kafka_2.13"):
+    """Fetches an Apache Kafka artifact and what it needs, once."""
+    artifacts = [("org.apache.kafka", artifact, VERSION), ("org.slf4j", "slf4j-simple", "1.7.36")]
+    return jars(f"{artifact}-{VERSION}", artifacts)
 
 
 def free_port():

@@ -136,7 +136,7 @@ def test_the_body_of_a_refused_request_is_not_taken_for_a_request(caller):
     assert caller.send(inner + decide("next")).reply()[1]["id"] == "next"
 
 
-@pytest.mark.parametrize("options", [{"offer": "Connection: close, Upgrade\r\nUpgrade: h2c\r\n"}, {"version": "1.0"}])
+@pytest.mark.parametrize("options", [{"offer": H2C + "Connection: close\r\n"}, {"version": "1.0"}])
 def test_a_connections_last_request_keeps_its_body(caller, options):
     assert caller.send(decide("last", **options)).reply()[1]["id"] == "last"
     assert caller.socket.recv(1) == b""
