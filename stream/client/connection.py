@@ -29,6 +29,7 @@ class Connection:
         self.settings = settings
         self._on_skip = on_skip
         self._pid = os.getpid()
+        # Emitters and followers are kept by process id, since a forked child needs its own.
         self._emitters = {self._pid: Emitter(settings)}  # first, as it raises if the user's properties are wrong
         warm_up()  # on this thread: a fork must not catch another one holding the compiler's lock
         self._followers = {self._pid: Follower(settings, on_skip)}
@@ -85,7 +86,8 @@ class Connection:
 
     def _forked(self) -> None:
         inherited = self._followers[self._pid]
-        # The parent's clients have no threads here. Destroying one would wait for those threads for ever.
+        # A fork copies the parent's Kafka clients but not their threads, and destroying one would wait for those
+        # threads for ever. An extra reference keeps Python from ever destroying them.
         for parts in (self._emitters, self._followers):
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(parts))
         _keep_one(
@@ -114,13 +116,16 @@ def _not_running(name: str, running: tuple[str, ...]) -> str:
 
 
 def _keep_one(parts: dict[int, Part], new: Part) -> None:
-    """Settles a race between threads with no lock, which a fork could leave held."""
+    """Stores `new` for this process, or closes it if another thread was first.
+
+    It uses no lock, because a fork could copy a lock while it is held.
+    """
     if parts.setdefault(os.getpid(), new) is not new:
         new.close()
 
 
 def _follow_in_child() -> None:
-    """At once, so that a process that sits idle does not begin with stale policies."""
+    """Reconnects straight after a fork. Otherwise a child that sat idle would first serve stale policies."""
     for connection in _OPEN:
         connection._forked()
 

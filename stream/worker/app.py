@@ -44,7 +44,7 @@ class App:
 
     async def __call__(self, scope: Message, receive: Receive, send: Send) -> None:
         start, path = perf_counter(), scope["path"]
-        # The name is a label, so it is never text from the request.
+        # The route's name becomes a metric's label, so it must never be text from the request.
         name = path if path in self._routes else _FLAG if path.startswith(ofrep.FLAGS + "/") else "other"
         status = 500
         try:

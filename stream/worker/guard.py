@@ -22,8 +22,8 @@ class Guard:
     def check(self, headers: dict[bytes, bytes], *, public: bool) -> None:
         """Raises Refusal. A public route needs no key."""
         if self._key is None:
-            # A browser names the page's origin on every POST. A page that points its own domain at 127.0.0.1 needs
-            # none to GET, but then the host gives it away.
+            # A browser sends Origin with every POST. A page whose own domain resolves to 127.0.0.1 (DNS rebinding) can
+            # GET with no Origin, but its Host header is then that domain.
             if b"origin" in headers or not _is_local(headers.get(b"host", b"localhost"), self._host):
                 raise Refusal(403, "with no API key this worker answers only local programs; set MVT_API_KEY")
         elif not public:

@@ -90,6 +90,7 @@ def parse(body: bytes, decoder: "msgspec.json.Decoder[T]") -> T:
 
 
 def _depth(body: bytes) -> int:
+    """How deeply JSON is nested, found without parsing it: the running count of the brackets outside strings."""
     marks = np.frombuffer(body.replace(b"\\\\", b"").replace(b'\\"', b"").translate(None, _NOT_STRUCTURE), np.uint8)
     quoted = np.logical_xor.accumulate(marks == ord('"'))
     return int(_STEPS[marks[~quoted]].cumsum(dtype=np.int32).max(initial=0))

@@ -30,13 +30,13 @@ _REQUESTS, _SECONDS = metrics.REQUESTS.name, metrics.REQUEST_SECONDS.name
 
 
 class Meter:
-    """Counts in one ledger, and reports the sum of all."""
+    """Counts in this process's own counters, and reports the sum over all the processes."""
 
     def __init__(self, counters: Sequence[SharedCounters], own: int) -> None:
         counters[own].resume()
-        self._ledgers, self._values, self._place = counters, counters[own].values, counters[own].place
+        self._counters, self._values, self._index = counters, counters[own].values, counters[own].index
         self._variants: dict[str, dict[tuple[str, str], int]] = defaultdict(dict)
-        self._reply_places = cache(self._find_reply_places)
+        self._reply_indexes = cache(self._find_reply_indexes)
         # From zero, so that Prometheus sees the first one as an increase.
         self.skipped("unreadable", 0)
         self.skipped("older", 0)
@@ -46,30 +46,30 @@ class Meter:
 
     def decided(self, experiment: str, decision: Decision) -> None:
         values = self._values
-        values[self._place(_DECISIONS, experiment, decision.arm)] += 1
-        places = self._variants[experiment]
+        values[self._index(_DECISIONS, experiment, decision.arm)] += 1
+        indexes = self._variants[experiment]
         for choice in decision.layout.items():
-            values[places.get(choice) or places.setdefault(choice, self._place(_VARIANTS, experiment, *choice))] += 1
+            values[indexes.get(choice) or indexes.setdefault(choice, self._index(_VARIANTS, experiment, *choice))] += 1
 
     def answered(self, route: str, status: int, seconds: float) -> None:
-        count, total, buckets = self._reply_places(route, status)
+        count, total, buckets = self._reply_indexes(route, status)
         self._values[count] += 1
         self._values[total] += seconds
         self._values[buckets[bisect_left(LATENCY_BOUNDS, seconds)]] += 1
 
     def sent(self, kind: str, count: int, *, acknowledged: bool) -> None:
         result = "acknowledged" if acknowledged else "unconfirmed"
-        self._values[self._place(metrics.EVENTS_SENT.name, kind, result)] += count
+        self._values[self._index(metrics.EVENTS_SENT.name, kind, result)] += count
 
     def skipped(self, reason: SkipReason, count: int) -> None:
-        self._values[self._place(metrics.SNAPSHOTS_SKIPPED.name, reason)] += count
+        self._values[self._index(metrics.SNAPSHOTS_SKIPPED.name, reason)] += count
 
     def exposition(self, follower: Follower) -> bytes:
-        return generate_latest(_Scrape(totals(self._ledgers), follower))
+        return generate_latest(_Scrape(totals(self._counters), follower))
 
-    def _find_reply_places(self, route: str, status: int) -> tuple[int, int, list[int]]:
-        buckets = [self._place(_SECONDS, route, bucket) for bucket in _BUCKETS]
-        return self._place(_REQUESTS, route, str(status)), self._place(_SECONDS, route, "sum"), buckets
+    def _find_reply_indexes(self, route: str, status: int) -> tuple[int, int, list[int]]:
+        buckets = [self._index(_SECONDS, route, bucket) for bucket in _BUCKETS]
+        return self._index(_REQUESTS, route, str(status)), self._index(_SECONDS, route, "sum"), buckets
 
 
 class _Scrape:

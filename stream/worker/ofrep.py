@@ -74,7 +74,7 @@ class Ofrep:
                 flags.append(self._evaluate(policy, visitor, context, own))
             except InputError as error:
                 flags.append(failure(error, name))
-        # Ids are left out of the tag: a page that polls keeps those it has for as long as its layouts stand.
+        # Decision ids are new each time, so the ETag leaves them out. A caller who gets 304 keeps its old ids.
         state = [(flag.key, flag.value, flag.metadata.arm) if isinstance(flag, Evaluation) else flag for flag in flags]
         tag = f'"{xxh3_128_hexdigest(encode(state) + request.body)}"'.encode()
         if tag in request.headers.get(b"if-none-match", b""):

@@ -7,7 +7,7 @@ from stream.events.wire import Conversion, Impression
 from stream.kafka.emit import Receipt
 from stream.worker.meter import Meter
 
-_Lane = tuple[type[Impression | Conversion], bool]
+_BatchKey = tuple[type[Impression | Conversion], bool]  # the kind of event, and whether its wait is brief
 
 
 class Sender:
@@ -15,23 +15,23 @@ class Sender:
 
     def __init__(self, connection: Connection, meter: Meter) -> None:
         self._connection, self._meter = connection, meter
-        self._gathering: dict[_Lane, tuple[list[bytes], asyncio.Future[Receipt]]] = {}
+        self._pending: dict[_BatchKey, tuple[list[bytes], asyncio.Future[Receipt]]] = {}
 
     def send(
         self, kind: type[Impression | Conversion], records: list[bytes], *, brief: bool
     ) -> asyncio.Future[Receipt]:
         """Gives the receipt when Kafka has answered or the time is up. A decision's wait is `brief`."""
-        lane = (kind, brief)
-        if lane not in self._gathering:
+        key = (kind, brief)
+        if key not in self._pending:
             loop = asyncio.get_running_loop()
-            self._gathering[lane] = ([], loop.create_future())
-            loop.call_soon(self._flush, lane)
-        batch, ended = self._gathering[lane]
+            self._pending[key] = ([], loop.create_future())
+            loop.call_soon(self._flush, key)
+        batch, ended = self._pending[key]
         batch.extend(records)
         return ended
 
-    def _flush(self, lane: _Lane) -> None:
-        (kind, brief), (batch, ended) = lane, self._gathering.pop(lane)
+    def _flush(self, key: _BatchKey) -> None:
+        (kind, brief), (batch, ended) = key, self._pending.pop(key)
         loop, receipt, count = ended.get_loop(), self._connection.send(kind, batch), len(batch)
 
         def end() -> None:

@@ -9,6 +9,7 @@ from confluent_kafka import Producer
 from confluent_kafka.admin import NewPartitions
 
 from stream.client.follow import Follower
+from stream.control.read import read_published
 from stream.records import latest
 from stream.records.envelope import seal
 from stream.records.snapshot import Origin, deletion_record
@@ -29,7 +30,7 @@ def hollow(sequence):
     return seal("snapshot", {"origin": Origin(name="checkout", sequence=sequence), "body": {"experiment": 1}})
 
 
-class Watch:
+class Reader:
     def __init__(self, settings):
         self.skipped = Counter()
         self.follower = Follower(settings, lambda reason, count: self.skipped.update({reason: count}))
@@ -46,7 +47,7 @@ class Watch:
 @pytest.fixture
 def watch(site):
     watches = []
-    yield lambda: watches.append(Watch(site.settings)) or watches[-1]
+    yield lambda: watches.append(Reader(site.settings)) or watches[-1]
     for each in watches:
         each.follower.close()
 
@@ -69,6 +70,7 @@ def test_bad_and_older_snapshots_are_skipped_and_counted_live_and_at_start(site,
     fresh = watch()
     assert live.serving() == fresh.serving() == {"checkout": 5}
     assert fresh.skipped == live.skipped
+    assert read_published(site.settings)["checkout"][1].sequence == 8  # readable, though no policy can serve it
     topics.publish(numbered(6))
     live.comes_to(checkout=6)
 
