@@ -13,7 +13,7 @@ from stream.experiment.features import Features, Group
 from stream.model.batch import Batch, Level, Quadratic
 from stream.model.change import Watch
 from stream.model.evidence import STREAM_TOLERANCE, TABLE_TOLERANCE, Evidence, Fit, absorb
-from stream.model.pieces import pieces
+from stream.model.pieces import earliest, most_rows, pieces
 from stream.model.priors import Priors
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
@@ -56,7 +56,8 @@ class Adaptive:
     def learn(self, trials: Trials) -> None:
         codes = np.concatenate([self._codes, trials.codes])
         converted = np.concatenate([self._converted, trials.conversions > 0])
-        while len(codes) >= (rows := _PERIOD * min(_LONGEST_STEP, 1 + self._periods // _LONGEST_STEP)):
+        longest = min(_LONGEST_STEP, most_rows(self._features) // _PERIOD)
+        while len(codes) >= (rows := _PERIOD * min(longest, 1 + self._periods // _LONGEST_STEP)):
             self._periods += rows // _PERIOD
             self._step(_in_periods(codes[:rows], converted[:rows]))
             codes, converted = codes[rows:], converted[rows:]
@@ -74,7 +75,7 @@ class Adaptive:
         if early is not None and len(early):
             period = early.time_ms - early.time_ms.min() + _LONGEST_STEP  # after those of the settled trials
             later = Trials.counted(period, early.codes, early.impressions, early.conversions)
-            cells = Trials.concatenated([cells, later.summed()])
+            cells = Trials.concatenated([cells, earliest(self._features, later.summed())])
         if not len(cells.codes):
             return _published(self._belief, Fit.of(self._belief.evidence, self._belief.prior), self._watch)
         belief, fit, _ = self._updated(self._belief, cells, STREAM_TOLERANCE, self_contained=len(cells.codes) > settled)

@@ -5,14 +5,24 @@ from collections.abc import Iterator
 import numpy as np
 
 from stream.experiment.features import Features
+from stream.hashing import hash_rows
 from stream.records.trials import Trials
 
-_MOST_ENTRIES = 8_000_000  # rows times terms: a fit holds one weight number for each
+# A fit holds a weight's number for each row and term, and evaluates the probit for each row, on each of its steps.
+_MOST_ENTRIES = 8_000_000
+_MOST_ROWS = 250_000
 
 
 def most_rows(features: Features) -> int:
     """How many rows one fit may take."""
-    return _MOST_ENTRIES // len(features.terms)
+    return min(_MOST_ROWS, _MOST_ENTRIES // len(features.terms))
+
+
+def earliest(features: Features, trials: Trials) -> Trials:
+    """As many rows as one fit may take, from the lowest `time_ms` up. Outcomes play no part in the choice."""
+    if len(trials) <= most_rows(features):
+        return trials
+    return trials[np.lexsort((hash_rows([trials.time_ms, *trials.codes.T]), trials.time_ms))[: most_rows(features)]]
 
 
 def pieces(features: Features, trials: Trials) -> Iterator[Trials]:
