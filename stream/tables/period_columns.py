@@ -54,6 +54,8 @@ def with_period(header: Header, rows: Callable[[], Iterator[list[str]]]) -> Head
     Each call of `rows` reads the table from its first row.
     """
     sample = list(islice(rows(), _SAMPLED_ROWS))
+    if not sample:
+        return header
     used = {*header.columns.values(), *header.own.values()}
     extra = [_column(place, title, sample) for place, title in enumerate(header.cells) if place not in used]
     if obvious := _obvious(extra):
@@ -74,9 +76,15 @@ def _column(place: int, title: str, sample: list[list[str]]) -> _Column:
     words = re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", title).lower())
     unit = _UNITS.get(" ".join(word for word in words if not _NEUTRAL.fullmatch(word)))
     cells = {cell for cell in {row[place] for row in sample} if not is_missing(cell)}
-    # Most, not all: one mistyped date must lead to an error in its row, and not to dropping the column.
-    times = 2 * sum(map(is_time, cells)) > len(cells) and not {"id", "uid"} & set(words)
-    return _Column(place, words, unit, times, bool(cells) and all(map(is_hour, cells)))
+
+    def mostly(test: Callable[[str], bool]) -> bool:
+        # Not all: one mistyped cell must lead to an error in its row, and not to dropping the column.
+        return 2 * sum(map(test, cells)) > len(cells)
+
+    times = mostly(is_time) and not {"id", "uid"} & set(words)
+    # Under the title "time", a bare number is more likely a duration than an hour.
+    hours = mostly(lambda cell: is_hour(cell) and (unit != "time" or ":" in cell))
+    return _Column(place, words, unit, times, hours)
 
 
 def _obvious(columns: list[_Column]) -> tuple[tuple[int, ...], int | None] | None:
@@ -85,20 +93,28 @@ def _obvious(columns: list[_Column]) -> tuple[tuple[int, ...], int | None] | Non
     def titled(*units: str) -> list[_Column]:
         return [column for column in columns if column.unit in units]
 
-    hours = [column for column in titled("hour", "time") if not column.times]
-    hour = next((column.place for column in hours if column.hours), None)
-    hour_in_doubt = hour is None and any(column.unit == "hour" for column in hours)
-    for units in (("instant", "time", "hour"), ("date", "day"), ("week",), ("month",)):
-        if dated := [column.place for column in titled(*units) if column.times]:
-            if len(dated) > 1 or ("date" in units and hour_in_doubt):
-                return None
-            return (dated[0],), hour if "date" in units else None
-    labels = titled("date", "day", "week", "month", "year")
-    if hour_in_doubt or any(column.times and not column.says(_OUTCOME) for column in columns):
+    def dated(*units: str) -> list[_Column]:
+        return [column for column in titled(*units) if column.times]
+
+    def sole(candidates: list[_Column], hour: int | None) -> tuple[tuple[int, ...], int | None] | None:
+        return ((candidates[0].place,), hour) if len(candidates) == 1 else None
+
+    if instants := dated("instant", "time", "hour"):
+        return sole(instants, None)
+    others = [column for column in columns if not column.says(_OUTCOME)]
+    hour = next((column.place for column in titled("hour", "time") if column.hours), None)
+    if hour is None and any("hour" in column.words for column in others):
         return None
+    if days := dated("date", "day"):
+        return sole(days, hour)
+    if any(column.times and column.unit is None for column in others):
+        return None  # those dates may be finer than any week or label
+    if longer := dated("week") or dated("month"):
+        return sole(longer, None)
+    labels = titled("date", "day", "week", "month", "year")
     if sorted(str(column.unit) for column in labels) == ["day", "month", "year"]:
         return tuple(titled(unit)[0].place for unit in ("year", "month", "day")), hour
-    return ((labels[0].place,), hour) if len(labels) == 1 else None
+    return sole(labels, hour)
 
 
 def _may_say_when(column: _Column) -> bool:

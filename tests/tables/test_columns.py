@@ -54,6 +54,7 @@ def periods(tallies):
         ("day,month,year,hour", "20,11,2026,9", "27,11,2026,14", HOURS),
         ("week,day,date", "47,Fri,20261120", "48,Fri,20261127", DAYS),
         ("signup_date,date,time_on_page", "2020-01-01,2026-11-20,3", "2020-01-01,2026-11-27,9", DAYS),
+        ("date,time", "2026-11-20,3", "2026-11-27,19", DAYS),
         ("week", "9", "10", LABELS),
         ("day,hour", "1,9", "1,14", LABELS),
     ],
@@ -82,6 +83,8 @@ def test_a_sale_is_not_credited_to_the_layout_that_ran_during_it(sale):
         ("date,event_date", "2026-11-20,2026-11-21", "2026-11-27,2026-11-28"),
         ("week,day", "1,Fri", "2,Fri"),
         ("date,hour", "2026-11-20,morning", "2026-11-27,evening"),
+        ("date,hour_bucket", "2026-11-20,9", "2026-11-27,14"),
+        ("week,Datum", "2026-11-16,20.11.2026", "2026-11-23,27.11.2026"),
         ("date", "NULL", "2026-11-27"),
         ("date", "never", "2026-11-27"),
         ("created_at", "", "2026-11-27"),
@@ -121,6 +124,13 @@ def test_the_periods_do_not_depend_on_the_outcomes(read, seed):
     rates = rng.choice([0.05, 0.05 if seed else 0.5], 9)
     rows = [f"2026-11-0{day},{t},900,{rng.binomial(900, rate)}" for day, rate in enumerate(rates, 1) for t in "ab"]
     assert len(periods(read("date,t,impressions,conversions", rows))) == 9
+
+
+@pytest.mark.parametrize(("title", "spelling"), [("hour", "{}"), ("time", "{}:30")])
+def test_one_bad_hour_is_an_error_in_its_row(read, title, spelling):
+    rows = [f"2026-11-20,{spelling.format(hour)},a,1" for hour in (9, 10, "x", 11)]
+    with pytest.raises(InputError, match=f"row 4, column '{title}': 'x.*' is not an hour"):
+        read(f"date,{title},t,converted", rows)
 
 
 def test_named_outcome_columns_replace_the_usual_ones(read):
