@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stream.arrays import Array, Codes, Floats, Ints
+from stream.hashing import extend_hash
 from stream.jit import kernel
 
 
@@ -42,14 +43,14 @@ def _number_rows(keys: Ints, codes: Codes, table: Array, of_row: Ints, first: In
 
     Rows are compared in full, so the hash affects only the speed.
     """
-    count, mask, multiplier = 0, len(table) - 1, 0x5851F42D4C957F2D
+    count, mask = 0, len(table) - 1
     for row in range(len(codes)):
-        key = 0
+        key = np.uint64(0)
         for column in range(len(keys)):
-            key = (key + keys[column, row]) * multiplier
+            key = extend_hash(key, np.uint64(keys[column, row]))
         for column in range(codes.shape[1]):
-            key = (key + codes[row, column]) * multiplier
-        place = ((key ^ (key >> 29)) * multiplier >> 32) & mask
+            key = extend_hash(key, np.uint64(codes[row, column]))
+        place = int(np.int64(key >> np.uint64(32))) & mask
         while table[place] >= 0:
             other, same = table[place], True
             for column in range(len(keys)):

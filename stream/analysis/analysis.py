@@ -7,7 +7,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from stream.analysis.design import Design
-from stream.analysis.effects import Effects
+from stream.analysis.effects import EffectEstimates
 from stream.analysis.joint import Joint, fit_joint
 from stream.analysis.layouts import Layouts
 from stream.analysis.lift import holdout_lift
@@ -16,13 +16,11 @@ from stream.analysis.rates import Audience, Rates, estimate
 from stream.analysis.ratio_tests import ratio_tests
 from stream.analysis.result import RatioTest, Report
 from stream.analysis.timeline import delay_curve, timeline
-from stream.analysis.wording import CLEAR_P, SHIP_LOSS, verdict
+from stream.analysis.verdict import CLEAR_P, CONVINCING_BAYES_FACTOR, decision, verdict
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Group
 from stream.experiment.file import Experiment
 from stream.records.trials import Trials
-
-_CONVINCING = 20  # a Bayes factor that equal layouts reach, at any look, in at most 5% of experiments
 
 
 def analyse(
@@ -69,13 +67,13 @@ def _compare_layouts(
     best, loss = contenders[index], float(draws.max(axis=0).mean() / draws[index].mean() - 1)
     compared = rates.of_layouts(np.vstack([best, layouts.typical]), audience)
     own, typical = compared[0], compared[1:]
-    differ = joint.log_bayes_factor >= math.log(_CONVINCING)
+    differ = joint.log_bayes_factor >= math.log(CONVINCING_BAYES_FACTOR)
     # Layouts can differ with none ahead: in opposite ways by context, or only where rules forbid them.
     winner = differ and estimate(own - typical.mean(axis=0)).low > 0
-    effects = Effects(experiment, design, joint, layouts, rates, audience)
+    effects = EffectEstimates(experiment, design, joint, layouts, rates, audience)
     return replace(
         report,
-        decision="ship" if winner and loss <= SHIP_LOSS else "keep_going",
+        decision=decision(winner, loss),
         best=layouts.named(best),
         layouts_differ=differ,
         winner=winner,

@@ -20,9 +20,11 @@ _CHUNK_ROWS = 16_384
 
 
 class Design:
-    """A "level" numbers a column's name among all the catalog's names. `levels` has those that each weight needs.
+    """Which weights the report fits. They lie in blocks, one for each column, pair of columns or larger set.
 
-    The last level, -1, is always met. `groups` is what the model has of pairs and of variants in a context.
+    All variants and context values are numbered in one sequence, and such a number is called a level. `levels[w]`
+    has the levels that a row must have for weight w to be on, padded with -1. `groups` says which of the optional
+    groups are included: pairs, and variants in a context. `higher` lists the sets of three or more columns.
     """
 
     def __init__(self, features: Features, groups: Sequence[Group], higher: Sequence[Sequence[int]]) -> None:
@@ -95,7 +97,7 @@ class Design:
         """How often each weight is on if each level has this share of its column, whatever the other columns are."""
         return np.asarray(np.append(shares, 1.0)[self.levels].prod(axis=1))
 
-    def folded(self, weights: Singles, shares: Floats) -> Singles:
+    def with_average_context(self, weights: Singles, shares: Floats) -> Singles:
         """Rows of weights, with what each variant gains in the average context added to its own weight."""
         weights = weights.copy()
         for block, start, stop in zip(self.blocks, self.starts, self.starts[1:], strict=False):

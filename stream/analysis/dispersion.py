@@ -1,7 +1,7 @@
 """How much noisier outcomes are than independent visitors would make them.
 
-A visitor who comes back sees the same layout and tends to act the same way. Trials do not name visitors, so this is
-read from how far cells stray from the fit: within a period, within a day, and over the whole experiment.
+A visitor who comes back sees the same layout and tends to act the same way. Rows with a count do not name visitors,
+so this is measured by how far cells stray from the fit: within a period, within a day, and over the whole experiment.
 """
 
 from typing import NamedTuple
@@ -15,13 +15,14 @@ from stream.grouping import group_rows
 DAY_MS = 86_400_000
 
 _MIN_FREEDOM = 8
-# Over the whole experiment, loyal visitors look just like a layout that really is unusual. Beyond this, it is.
-_MAX_LASTING = 5.0
+# Over the whole experiment, a layout's loyal visitors cannot be told from a real effect of that layout.
+# A ratio above this is taken to be a real effect, and widens the intervals no further.
+_MAX_OVERALL = 5.0
 
 
 class Dispersion(NamedTuple):
     factor: float  # what the posterior's variances are multiplied by
-    proven: float  # only what no real effect of a layout could mimic, and 1 unless that is beyond doubt
+    proven: float  # for the ratio tests: the ratio within periods or days if 4 standard errors above 1, else 1
 
 
 def measure_dispersion(outcomes: Outcomes, rates: Floats, pair_rates: Floats, weights_used: float) -> Dispersion:
@@ -32,16 +33,16 @@ def measure_dispersion(outcomes: Outcomes, rates: Floats, pair_rates: Floats, we
         if span.max() > 0:
             group, _ = group_rows(span[outcomes.period], outcomes.cell)
             ratio, freedom = _pearson(outcomes, group, rates, weights_used + span.max() + 1)
-            factor = max(factor, _tempered(ratio, freedom))
+            factor = max(factor, _shrunk_to_one(ratio, freedom))
             if ratio > 1 + 4 * np.sqrt(2 / max(freedom, 1)):
                 proven = max(proven, ratio)
     if len(np.unique(day[outcomes.starts > 0])) > 1:
-        lasting = _tempered(*_pearson(outcomes, outcomes.cell, pair_rates, weights_used + 1))
-        factor = max(factor, min(lasting, _MAX_LASTING))
+        overall = _shrunk_to_one(*_pearson(outcomes, outcomes.cell, pair_rates, weights_used + 1))
+        factor = max(factor, min(overall, _MAX_OVERALL))
     return Dispersion(factor, proven)
 
 
-def _tempered(ratio: float, freedom: float) -> float:
+def _shrunk_to_one(ratio: float, freedom: float) -> float:
     """Pulls a ratio that rests on few cells towards 1."""
     return 1 + (ratio - 1) * freedom / (abs(freedom) + _MIN_FREEDOM)
 

@@ -19,14 +19,14 @@ _MAX_CONTEXT_VALUES = 24
 _CLEAR = 0.975  # a pair of slots matters if one of its cells has this chance of being above zero, or below
 
 
-class Effects:
+class EffectEstimates:
     def __init__(
         self, experiment: Experiment, design: Design, joint: Joint, layouts: Layouts, rates: Rates, audience: Audience
     ) -> None:
         self._experiment, self._design, self._weights = experiment, design, joint.weights
         self._layouts, self._rates, self._audience = layouts, rates, audience
         self._codes: dict[str, Ints] = {}  # today's variants, counted from 0
-        self._shares = audience.shares(design)  # and, below, an even share for each of today's variants
+        self._shares = audience.shares(design)  # the loop adds an even share for each of today's variants
         for slot, names in experiment.slots.items():
             column = layouts.columns[slot]
             self._codes[slot] = np.array([design.catalog.columns[column].values.index(name) for name in names])
@@ -47,7 +47,7 @@ class Effects:
         return found
 
     def pairs(self, some_matter: bool) -> list[PairEffect]:
-        """The pairs of slots that clearly interact, clearest first. If `some_matter`, the likeliest at the least."""
+        """The pairs of slots that clearly interact, clearest first. If `some_matter`, at least the clearest one."""
         if Group.PAIR not in self._design.groups:
             return []
         ranked = []

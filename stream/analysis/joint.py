@@ -15,7 +15,7 @@ from scipy.special import logsumexp, ndtr, softmax
 
 from stream.analysis.design import HIGHER, Design
 from stream.analysis.dispersion import Dispersion, measure_dispersion
-from stream.analysis.likelihood import Likelihood, Point, Quadratic, factorise
+from stream.analysis.likelihood import Expansion, Likelihood, Point, factorise
 from stream.analysis.outcomes import Outcomes
 from stream.arrays import Array, Flags, Floats, Ints, Singles
 from stream.experiment.features import Group
@@ -36,7 +36,7 @@ _FOR_ESTIMATES = {
     Group.VARIANT_CONTEXT: (3, 2, 3, 3, 2),
     HIGHER: (20, 2, 1, 1),
 }
-# Any prior keeps the Bayes factor valid. This one finds plain effects soonest.
+# The Bayes factor is valid under any prior. This one favours variants' own effects, so it finds those soonest.
 _FOR_TESTING = {
     Group.VARIANT: (1, 1, 2, 2, 1, 1),
     Group.PAIR: (6, 1, 1, 1, 1, 1, 1),
@@ -49,7 +49,7 @@ _SEARCH_FLOPS = 3e10
 _MAX_SETTINGS = 150
 _SETTINGS_DRAWN = 20
 
-Setting = tuple[int, ...]  # an index into each group's scales
+GridPoint = tuple[int, ...]  # an index into each group's scales
 
 
 class Joint(NamedTuple):
@@ -61,22 +61,26 @@ class Joint(NamedTuple):
 
 
 def fit_joint(design: Design, outcomes: Outcomes, active: Array, retired: Flags, rng: np.random.Generator) -> Joint:
-    """`retired` marks levels that are served no more. Differences among those are fitted, but are no evidence."""
-    priors = _Priors(design, retired)
+    """Draws from the joint posterior.
+
+    `retired` marks the variants that are no longer served. Their effects are fitted under both hypotheses, so they
+    do not count towards the Bayes factor.
+    """
+    priors = _ScaleGrid(design, retired)
     likelihood = Likelihood(outcomes, active, np.arange(design.size))
     first = priors.first_guess()
     near = likelihood.maximise(likelihood.start(np.zeros(design.size)), priors.precision(first), 0.5 * design.size)
-    rough = _Evidence(near, 1.0)
+    rough = _Laplace(near, 1.0)
     found = _explore(priors, rough, first, 0.0)
     likeliest = max(found, key=found.__getitem__)
     near = likelihood.maximise(rough.mode(priors.sd(likeliest)), priors.precision(likeliest), 1e-3 * design.size)
 
-    exact = _Evidence(near, 1.0)
+    exact = _Laplace(near, 1.0)
     fitted = {s: ndtr(likelihood.scores(exact.mode(priors.sd(s)))) for s in {likeliest, (*likeliest[:-1], 0)}}
     used = exact.weights_used(priors.sd(likeliest) * (design.group_of != HIGHER))
     dispersion = measure_dispersion(outcomes, fitted[likeliest], fitted[(*likeliest[:-1], 0)], used)
 
-    evidence = _Evidence(near, dispersion.factor)
+    evidence = _Laplace(near, dispersion.factor)
     found = _explore(priors, evidence, likeliest, _NEGLIGIBLE)
     # Settings that were not visited count as zero, which can only understate the factor.
     tested = [
@@ -92,31 +96,33 @@ def fit_joint(design: Design, outcomes: Outcomes, active: Array, retired: Flags,
     return Joint(weights, level, base.base, float(log_factor), dispersion)
 
 
-class _Priors:
+class _ScaleGrid:
+    """The priors to average over. Weights with a positive `fixed` keep that standard deviation in all of them."""
+
     def __init__(self, design: Design, retired: Flags) -> None:
         self._group_of = design.group_of
         retired_sd = np.where(design.group_of == Group.VARIANT, 0.5, 0.05)
         self.fixed: Floats = np.where(design.group_of == Group.CONTEXT, 1.0, retired_sd * design.needs(retired))
         self._scales = [scales if group in design.group_of else (0.0,) for group, scales in _SCALES.items()]
 
-    def first_guess(self) -> Setting:
+    def first_guess(self) -> GridPoint:
         return tuple(min(index, len(scales) - 1) for index, scales in zip(_FIRST_GUESS, self._scales, strict=True))
 
-    def sd(self, setting: Setting) -> Floats:
+    def sd(self, setting: GridPoint) -> Floats:
         by_group = np.zeros(HIGHER + 1)
         by_group[list(_SCALES)] = [scales[index] for scales, index in zip(self._scales, setting, strict=True)]
         return np.where(self.fixed > 0, self.fixed, by_group[self._group_of])
 
-    def precision(self, setting: Setting) -> Floats:
+    def precision(self, setting: GridPoint) -> Floats:
         return np.maximum(self.sd(setting), 1e-6) ** -2.0
 
-    def log_mass(self, setting: Setting, masses: Mapping[int, Sequence[int]]) -> float:
+    def log_mass(self, setting: GridPoint, masses: Mapping[int, Sequence[int]]) -> float:
         return sum(
             math.log(mass[index] / sum(mass[: len(scales)]))
             for mass, scales, index in zip(masses.values(), self._scales, setting, strict=True)
         )
 
-    def neighbours(self, setting: Setting) -> list[Setting]:
+    def neighbours(self, setting: GridPoint) -> list[GridPoint]:
         return [
             (*setting[:place], other, *setting[place + 1 :])
             for place, index in enumerate(setting)
@@ -125,10 +131,10 @@ class _Priors:
         ]
 
 
-class _Evidence:
+class _Laplace:
     """Laplace's approximation under any prior scales, from one expansion of the likelihood."""
 
-    def __init__(self, near: Quadratic, dispersion: float) -> None:
+    def __init__(self, near: Expansion, dispersion: float) -> None:
         self._near, self._dispersion = near, dispersion
         weights = near.point.weights
         pull = near.hessian @ weights
@@ -164,10 +170,14 @@ class _Evidence:
         return free, factor, solve_triangular(factor, self._slope[free], lower=True, check_finite=False)
 
 
-def _explore(priors: _Priors, evidence: _Evidence, start: Setting, depth: float) -> dict[Setting, float]:
-    """Log evidence times prior mass: uphill from `start`, then outwards to `depth` below the top while time allows."""
-    found: dict[Setting, float] = {}
-    waiting, flops = set[Setting](), 0.0
+def _explore(priors: _ScaleGrid, evidence: _Laplace, start: GridPoint, depth: float) -> dict[GridPoint, float]:
+    """The log of evidence times prior mass, for the points of the grid that matter.
+
+    It climbs from `start` to a peak, and then visits neighbours that are within `depth` of the peak, until the
+    budget of work is spent.
+    """
+    found: dict[GridPoint, float] = {}
+    waiting, flops = set[GridPoint](), 0.0
     reach = [start]
     while True:
         for setting in reach:
@@ -186,14 +196,14 @@ def _explore(priors: _Priors, evidence: _Evidence, start: Setting, depth: float)
         reach = priors.neighbours(top)
 
 
-def _no_differences(priors: _Priors, outcomes: Outcomes, active: Array, dispersion: float) -> float:
+def _no_differences(priors: _ScaleGrid, outcomes: Outcomes, active: Array, dispersion: float) -> float:
     free = np.flatnonzero(priors.fixed)
     likelihood, sd = Likelihood(outcomes, active, free), priors.fixed[free]
     near = likelihood.maximise(likelihood.start(np.zeros(len(free))), sd**-2.0, 1e-3)
-    return _Evidence(near, dispersion).log(sd)
+    return _Laplace(near, dispersion).log(sd)
 
 
-def _draw(priors: _Priors, evidence: _Evidence, found: dict[Setting, float], rng: np.random.Generator) -> Singles:
+def _draw(priors: _ScaleGrid, evidence: _Laplace, found: dict[GridPoint, float], rng: np.random.Generator) -> Singles:
     settings = sorted(found)
     cumulative = np.cumsum(softmax([found[setting] for setting in settings]))
     picks = np.searchsorted(cumulative, (np.arange(_SETTINGS_DRAWN) + 0.5) / _SETTINGS_DRAWN)
@@ -201,6 +211,6 @@ def _draw(priors: _Priors, evidence: _Evidence, found: dict[Setting, float], rng
     for pick, count in zip(*np.unique(picks, return_counts=True), strict=True):
         sd = priors.sd(settings[pick])
         noise = rng.standard_normal((len(sd), count * DRAWS // _SETTINGS_DRAWN // 2))
-        # Mirrored noise makes the draws' mean exact, so that chance does not pick the best layout.
+        # Each draw comes with its mirror image, so their mean is exact and sampling noise cannot pick the best layout.
         parts.append(evidence.draws(sd, np.hstack([noise, -noise])).astype(np.float32))
     return np.ascontiguousarray(np.hstack(parts))

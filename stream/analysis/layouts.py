@@ -1,13 +1,13 @@
 """The layouts that may be served today, and which of them are worth a closer look."""
 
 import math
-from itertools import product
 
 import numpy as np
 
 from stream.analysis.design import Design
 from stream.arrays import Codes, Flags, Floats, Singles
 from stream.decide.search import Search, best_layouts
+from stream.experiment.allowed import allowed_layouts
 from stream.experiment.file import Experiment, Layout
 
 _MAX_LISTED = 1_024
@@ -34,7 +34,9 @@ class Layouts:
             return self.typical
         design = self._design
         found = [
-            best_layouts(self._experiment, design.features, design.as_features(design.folded(part, shares)))
+            best_layouts(
+                self._experiment, design.features, design.as_features(design.with_average_context(part, shares))
+            )
             for part in np.array_split(weights, -(-len(weights) // _CHUNK_DRAWS))
         ]
         return np.unique(np.concatenate(found), axis=0)
@@ -46,10 +48,8 @@ class Layouts:
         }
 
     def _all(self) -> Codes:
-        slots = self._experiment.slots
-        every = (dict(zip(slots, names, strict=True)) for names in product(*slots.values()))
-        rows = [self._design.catalog.encode(layout) for layout in every if not self._experiment.forbids(layout)]
-        return np.array(rows) if rows else self._sample()  # the search explains rules that leave no layout
+        rows = allowed_layouts(self._experiment, self._design.catalog)
+        return rows if len(rows) else self._sample()  # which raises the error for rules that leave no layout
 
     def _sample(self) -> Codes:
         search = Search.of(self._experiment, self._design.features)

@@ -14,6 +14,7 @@ from scipy.special import log_ndtr, ndtri
 from stream.analysis.outcomes import Outcomes
 from stream.arrays import Array, Floats, Ints
 from stream.jit import kernel
+from stream.model.probit import derivatives
 
 _MAX_STEPS = 60
 _CHUNK_ROWS = 8_192
@@ -24,14 +25,14 @@ class Point(NamedTuple):
     base: Floats
 
 
-class Quadratic(NamedTuple):
-    """The log likelihood near `point`, as a function of the weights alone: the bases follow at their best."""
+class Expansion(NamedTuple):
+    """The log likelihood near `point`, to second order in the weights, with each base at its best for them."""
 
     point: Point
     value: float
     gradient: Floats
     hessian: Floats  # with its sign turned, so positive semidefinite
-    base_step: Floats
+    base_step: Floats  # from each base at `point` to its best
     base_precision: Floats
     base_slope: Floats  # how far each base falls when a weight rises
 
@@ -60,14 +61,14 @@ class Likelihood:
     def scores(self, point: Point) -> Floats:
         return point.base[self.outcomes.period] + self._cell_scores(point.weights)[self.outcomes.cell]
 
-    def maximise(self, point: Point, precision: Floats, tolerance: float) -> Quadratic:
+    def maximise(self, point: Point, precision: Floats, tolerance: float) -> Expansion:
         """Climbs the likelihood times a Gaussian prior at zero, until less than `tolerance` is left to gain."""
         fit = self._fit(point)
         for _ in range(_MAX_STEPS):
             value, slope, curvature = fit
             near = self._expand(point, value, slope, curvature)
             gradient = near.gradient - precision * point.weights
-            # The ridge holds still the directions about which neither data nor prior say anything.
+            # The ridge keeps the matrix invertible where neither the data nor the prior constrain a weight.
             step = cho_solve(factorise(near.hessian.copy(), precision + 1e-9 * (1 + near.hessian.diagonal())), gradient)
             if near.value - value + gradient @ step / 2 < tolerance:
                 break
@@ -78,7 +79,7 @@ class Likelihood:
                 if fit[0] - precision @ point.weights**2 / 2 > height:
                     break
             else:
-                break  # rounding hides whatever is left
+                break  # no step gains more than the rounding error
         return near
 
     def overlap(self) -> Floats:
@@ -93,20 +94,13 @@ class Likelihood:
 
     def _fit(self, point: Point) -> tuple[float, Floats, Floats]:
         """The log likelihood, and each row's first and (negated) second derivative by its score."""
-        score = self.scores(point)
-        value, slope, curvature = 0.0, np.zeros(len(score)), np.zeros(len(score))
-        data = self.outcomes
+        scores, data, value = self.scores(point), self.outcomes, 0.0
         for sign, counts in ((1, data.conversions), (-1, data.impressions - data.conversions)):
             rows = np.flatnonzero(counts)
-            count, t = counts[rows], sign * score[rows]
-            log_chance = log_ndtr(t)
-            ratio = np.exp(-(t**2) / 2 - log_chance) / np.sqrt(2 * np.pi)
-            value += float(count @ log_chance)
-            slope[rows] += sign * count * ratio
-            curvature[rows] += count * ratio * (ratio + t)
-        return value, slope, curvature
+            value += float(counts[rows] @ log_ndtr(sign * scores[rows]))
+        return value, *derivatives(scores, data.impressions, data.conversions)
 
-    def _expand(self, point: Point, value: float, slope: Floats, curvature: Floats) -> Quadratic:
+    def _expand(self, point: Point, value: float, slope: Floats, curvature: Floats) -> Expansion:
         data = self.outcomes
         gradient, cross = np.zeros(self.size), np.zeros((len(data.starts), self.size))
         hessian = np.zeros((self.size, self.size))
@@ -119,7 +113,7 @@ class Likelihood:
         hessian -= scaled.T @ scaled
         value += float(precision @ base_step**2) / 2
         gradient -= base_step @ cross
-        return Quadratic(point, value, gradient, hessian, base_step, precision, cross / precision[:, None])
+        return Expansion(point, value, gradient, hessian, base_step, precision, cross / precision[:, None])
 
 
 def factorise(matrix: Floats, diagonal: Floats) -> tuple[Floats, bool]:

@@ -1,4 +1,4 @@
-"""Tallies as the fit wants them: each distinct layout and context once, and periods large enough for a base rate."""
+"""Trials for the fit: cells (distinct layouts with their context), and periods large enough for a base rate."""
 
 from typing import NamedTuple
 
@@ -13,10 +13,10 @@ MIN_PERIOD_CONVERSIONS = 10  # expected at the overall rate, so that joining doe
 
 
 class Outcomes(NamedTuple):
-    """One row for each period and cell. A period in which nobody or everybody converted compares nothing."""
+    """One row for each period and cell. Periods in which nobody or everybody converted are left out."""
 
     cells: Codes
-    starts: Ints  # each period's first period of the tallies
+    starts: Ints  # for each joined period, the first of the trials' own periods in it
     cell: Ints
     period: Ints
     impressions: Floats

@@ -61,7 +61,7 @@ class Rates:
 
     def mean_scores(self, layouts: Codes, shares: Floats) -> Floats:
         """Each layout's posterior mean score, up to a constant, for an audience with these shares."""
-        mean = self._design.folded(self._joint.weights.mean(axis=1)[None], shares)[0]
+        mean = self._design.with_average_context(self._joint.weights.mean(axis=1)[None], shares)[0]
         return np.asarray(self._rows(layouts) @ mean)
 
     def of_scores(self, scores: Array) -> Floats:

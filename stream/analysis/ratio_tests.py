@@ -21,7 +21,7 @@ _TOO_LARGE = RatioTest(None, note="too many combinations to test")
 
 
 class _Model:
-    """Some of a design's weights, of which `basis` are enough to make every score that all of them can."""
+    """Some of a design's weights, fitted by maximum likelihood. `basis` is a largest independent subset."""
 
     def __init__(self, outcomes: Outcomes, active: Array, overlap: Floats, wanted: Flags, guess: Floats) -> None:
         self._outcomes, self._active, self._overlap, self._guess = outcomes, active, overlap, guess
@@ -78,7 +78,8 @@ def _compare(smaller: _Model, larger: _Model, sample: _Sample) -> RatioTest:
     freedom = len(larger.basis) - len(smaller.basis)
     if freedom <= 0:
         return RatioTest(None, None, 0, "too little data: the combinations that would tell were never shown together")
-    # With few conversions for each weight the statistic runs high, and the more freedom the less that can be borne.
+    # With few conversions for each weight the statistic is biased upwards. The bias grows with the degrees of freedom
+    # and the χ² distribution's spread only with their root, so larger tests need more conversions for each weight.
     needed = round(max(20, len(larger.basis) * max(3, np.sqrt(freedom) / 3)))
     if sample.events < needed:
         return RatioTest(None, None, freedom, f"too little data: it needs about {needed:,} conversions")

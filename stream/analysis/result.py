@@ -66,7 +66,7 @@ class Timeline(msgspec.Struct, frozen=True):
     shares: dict[str, dict[str, list[float | None]]]  # by slot and variant
 
 
-class Delays(msgspec.Struct, frozen=True):
+class DelayCurve(msgspec.Struct, frozen=True):
     window_ms: int
     curve: list[tuple[int, float]]  # delay in ms, and the share of counted conversions that had come by then
     median_ms: float
@@ -95,5 +95,5 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     tests: dict[str, RatioTest] = {}  # "pairs", "triples" and "context", where the experiment has such a thing
     dispersion: float = 1.0
     timeline: Timeline | None = None
-    delays: Delays | None = None
+    delays: DelayCurve | None = None
     notes: list[str] = []

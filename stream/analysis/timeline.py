@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from stream.analysis.result import Delays, Timeline
+from stream.analysis.result import DelayCurve, Timeline
 from stream.arrays import Array, Ints
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
@@ -46,7 +46,7 @@ def timeline(catalog: Catalog, tallies: Trials) -> Timeline | None:
     return Timeline(dated, labels, total.astype(np.int64).tolist(), rates, shares)
 
 
-def delay_curve(histogram: Sequence[tuple[int, int]], window_ms: int) -> Delays | None:
+def delay_curve(histogram: Sequence[tuple[int, int]], window_ms: int) -> DelayCurve | None:
     """From (bin's upper end in ms, conversions). What the window cuts off is a guess from how its end tails off."""
     total = sum(count for _, count in histogram)
     if not total:
@@ -55,12 +55,13 @@ def delay_curve(histogram: Sequence[tuple[int, int]], window_ms: int) -> Delays 
     ends = np.minimum([0, *(end for end, _ in bins)], window_ms)
     arrived = np.cumsum([0, *(count for _, count in bins)])
     middle, last = np.diff(np.interp(np.array([1, 2, 3]) * window_ms / 3, ends, arrived, right=total))
-    # Each further third of a window is taken to bring the same fraction of the one before. A few stragglers show none.
+    # Conversions are taken to go on falling, for each third of a window, by the ratio of the last third to the middle
+    # one. Under 20 conversions cannot measure that ratio, so a half is assumed.
     decay = 0.5 if middle + last < 20 else last / max(middle, 1)
     beyond = last * decay / (1 - decay) if decay < 0.9 else None
     curve = [(end, count / total) for end, count in zip(ends[1:].tolist(), arrived[1:].tolist(), strict=True)]
     median_ms = float(np.interp(total / 2, arrived, ends))
-    return Delays(window_ms, curve, median_ms, None if beyond is None else float(beyond / (total + beyond)))
+    return DelayCurve(window_ms, curve, median_ms, None if beyond is None else float(beyond / (total + beyond)))
 
 
 def _ratios(parts: Array, wholes: Array) -> list[float | None]:

@@ -1,11 +1,15 @@
-"""The search's kernels. They share a file because numba's cache notices changes only in a kernel's own.
+"""The search's kernels. They share a file because numba's cache notices edits only to a kernel's own file.
 
 The served variants are numbered from 0, slot by slot; slot s has those from `bounds[s]` up to `bounds[s + 1]`.
-`gain[v]` is what variant v would add to the score, given the variants that the other slots have now.
+`pair[u, v]` is the weight of two variants together. `gain[v]` is what variant v would add to the score: its own
+weight, plus its pair weights with the variants that the other slots have now.
 
-Rules are kept in `state`. `state[v]` counts the reasons why variant v may not be placed now. After the variants,
-each rule has two numbers: how many of its variants are not placed, and their sum, which names the last one.
-`links[links[v]:links[v + 1]]` are the places in `state` of the rules that mention v.
+Forbid rules are tracked in `state` as variants are placed and taken away, so that checking a variant is one look-up:
+
+- `state[v]` counts the reasons why variant v may not be placed now: it is excluded, or it would complete a rule.
+- After the variants, each rule has two entries: how many of its variants are not placed, and the sum of their
+  numbers. When only one is left, that sum is its number, and it is the variant to block.
+- `links[links[v]:links[v + 1]]` are the places in `state` of the rules that mention v.
 
 Hot loops count in unsigned integers, which spares numba a test for negative indexes.
 """
@@ -15,6 +19,7 @@ from typing import TypeAlias
 import numpy as np
 
 from stream.arrays import Array, Codes, Hashes, Ints, Singles
+from stream.hashing import next_seed, pick_below
 from stream.jit import kernel
 
 Count: TypeAlias = int | np.int64  # constants are passed as np.int64, or numba would compile a copy for each
@@ -23,17 +28,6 @@ _START_STEPS = 500  # to find one random allowed layout
 _GROUP_STEPS = 20_000  # to search a group of slots as one
 _UNIFORM_TRIES = 20_000
 _NEVER = np.float32(-np.inf)
-
-
-@kernel
-def _next(seed: np.uint64) -> np.uint64:
-    seed = (seed ^ (seed >> np.uint64(29))) * np.uint64(0xBF58476D1CE4E5B9)
-    return seed + np.uint64(0x9E3779B97F4A7C15)
-
-
-@kernel
-def _below(seed: np.uint64, count: int) -> int:
-    return np.int64(((seed >> np.uint64(32)) * np.uint64(count)) >> np.uint64(32))  # type: ignore[return-value]
 
 
 @kernel
@@ -53,11 +47,20 @@ def _mark(variant: Count, step: Count, links: Ints, state: Ints) -> None:
 def _fill(layout: Ints, gain: Singles, pair: Singles, bounds: Ints, links: Ints, state: Ints, steps: Count) -> bool:
     """Gives the empty slots (-1) their best allowed variants by branch and bound, and says whether it found any.
 
-    It takes at most `steps`; if that is negative, at most as many to find the first answer. `state` ends as it began.
+    It places at most `abs(steps)` variants. With negative `steps` it stops at the first allowed layout.
+    `state` ends as it began.
+
+    A branch is dropped when an upper bound on its score is no better than the best layout so far. The bound is the
+    score of the variants placed, plus the highest optimistic gain in each empty slot. For variant v that is
+
+        gain[v] + Σ over the empty slots s after v's own of max(pair[v, u] for u in s)
+
+    Only later slots count, so that each pair of empty slots is counted once.
     """
     slots, variants, width = len(layout), len(gain), pair.shape[1]
-    # Row d of `gains` has the gains at depth d, then the score so far. A gain includes its hope: the most that the
-    # variant could add by pairing with each empty slot after its own. Row `slots + s` has the hopes for slot s.
+    # Row d of `gains` has the optimistic gains at depth d, and then the score of the variants placed.
+    # Row `slots + s` has each variant's max(pair[v, u] for u in s), which is taken out again once slot s is filled.
+    # `work[trial]` is the layout being built, and `work[path]` the slot that was filled at each depth.
     gains, work = np.zeros((2 * slots, variants + 1), np.float32), np.empty((2, slots), np.int64)
     trial, path, last = 0, 1, -1
     for v in range(variants):
@@ -92,7 +95,7 @@ def _fill(layout: Ints, gain: Singles, pair: Singles, bounds: Ints, links: Ints,
                 pick = max(pick, np.int64(u) * ((gains[depth, u] == peak) & (state[u] == 0)))
             if depth < last:
                 steps -= 1
-                gains[depth, pick] = _NEVER  # tried
+                gains[depth, pick] = _NEVER  # so that it is not picked again on coming back to this depth
                 for v in range(variants + 1):
                     gains[depth + 1, v] = gains[depth, v]
                 for v in range(width):
@@ -122,13 +125,17 @@ def _fill(layout: Ints, gain: Singles, pair: Singles, bounds: Ints, links: Ints,
 def random_allowed(
     seed: np.uint64, layout: Ints, bounds: Ints, links: Ints, state: Ints, tries: Count, steps: Count
 ) -> bool:
-    """Fills `layout`: uniformly if one of `tries` blind ones is allowed, else by backtracking for up to `steps`."""
+    """Fills `layout` with a random allowed one, and says whether it found any.
+
+    It draws up to `tries` layouts and takes the first that the rules allow, which is uniform. Failing that it
+    backtracks for up to `steps`, trying variants in a random order, which is not.
+    """
     slots = len(layout)
     for _ in range(tries):
         placed = 0
         while placed < slots:
-            seed = _next(seed)
-            v = bounds[placed] + _below(seed, bounds[placed + 1] - bounds[placed])
+            seed = next_seed(seed)
+            v = bounds[placed] + pick_below(seed, bounds[placed + 1] - bounds[placed])
             if state[v]:
                 break
             layout[placed] = v
@@ -138,20 +145,20 @@ def random_allowed(
             _mark(layout[slot], np.int64(-1), links, state)
         if placed == slots:
             return True
-    liking = np.empty(bounds[slots], np.float32)
-    for v in range(len(liking)):
-        seed = _next(seed)
-        liking[v] = seed >> np.uint64(40)
+    random_gain = np.empty(bounds[slots], np.float32)
+    for v in range(len(random_gain)):
+        seed = next_seed(seed)
+        random_gain[v] = seed >> np.uint64(40)
     for slot in range(slots):
         layout[slot] = -1
-    return _fill(layout, liking, np.empty((0, 0), np.float32), bounds, links, state, -steps)
+    return _fill(layout, random_gain, np.empty((0, 0), np.float32), bounds, links, state, -steps)
 
 
 @kernel
 def uniform(seeds: Hashes, bounds: Ints, links: Ints, state: Ints, known: Ints, out: Ints) -> None:
     """A uniformly random allowed layout for each seed. `known` is one allowed layout."""
     for row in range(len(seeds)):
-        seed = _next(_next(seeds[row]))
+        seed = next_seed(next_seed(seeds[row]))
         if not random_allowed(seed, out[row], bounds, links, state, np.int64(_UNIFORM_TRIES), np.int64(_START_STEPS)):
             for slot in range(len(known)):
                 out[row, slot] = known[slot]
@@ -165,10 +172,11 @@ def _ascend(layout: Ints, gain: Singles, pair: Singles, bounds: Ints, links: Int
     for _ in range(rounds * slots):
         now = layout[slot]
         first, end, top = np.uint64(bounds[slot]), np.uint64(bounds[slot + 1]), _NEVER
-        watched = ruled and links[now] < links[now + 1]
-        if watched:
+        in_rules = ruled and links[now] < links[now + 1]
+        if in_rules:
             _mark(now, np.int64(-1), links, state)
-        # The top first and its place after: finding both at once needs a branch that cannot be predicted.
+        # One loop finds the highest gain and another its variant. Doing both in one would need a branch that the
+        # processor cannot predict.
         for u in range(first, end):
             top = max(top, _NEVER if state[u] else gain[u])
         settled += 1
@@ -178,8 +186,8 @@ def _ascend(layout: Ints, gain: Singles, pair: Singles, bounds: Ints, links: Int
                 pick = max(pick, np.int64(u) * ((gain[u] == top) & (state[u] == 0)))
             for v in range(width):
                 gain[v] += pair[pick, v] - pair[now, v]
-            layout[slot], settled, watched = pick, 1, ruled
-        if watched:
+            layout[slot], settled, in_rules = pick, 1, ruled
+        if in_rules:
             _mark(layout[slot], np.int64(1), links, state)
         if settled == slots:
             break
@@ -202,7 +210,8 @@ def search(
     """The best layout found for each row of weights. `pair` is scratch space, and `Search` makes the rest.
 
     It climbs from `restarts` random layouts, or until `enough` climbs have ended on the best so far. Then it searches
-    each group of slots as one, with the other slots as they are in the best, and climbs once more.
+    each group of slots that rules tie together by branch and bound, with the other slots as they are in the best
+    layout, and climbs once more. Changing one slot at a time cannot cross the gaps that rules leave.
     """
     # These come as one array, since on a small page passing arguments costs more than the search.
     bounds, context_rows = tables[tables[0] : tables[1]], tables[tables[1] : tables[2]]
@@ -227,7 +236,7 @@ def search(
                     pair[later, earlier] = pair[earlier, later] = weights[row, pairs[k + earlier]]
                 k += np.uint64(bounds[slot])
 
-        seed, best, agreeing = _next(_next(seeds[row])), -np.inf, 0
+        seed, best, agreeing = next_seed(next_seed(seeds[row])), -np.inf, 0
         for attempt in range(restarts + len(groups) // slots):
             group = attempt - restarts
             if group < 0 and agreeing == enough:
@@ -236,15 +245,15 @@ def search(
                 for slot in range(slots):
                     layout[slot] = -1 if groups[group * slots + slot] else out[row, slot]
             elif ruled:
-                seed = _next(seed + np.uint64(attempt + 1))
+                seed = next_seed(seed + np.uint64(attempt + 1))
                 if not random_allowed(seed, layout, bounds, links, state, np.int64(3), np.int64(_START_STEPS)):
                     for slot in range(slots):
                         layout[slot] = known[slot]
             else:
                 for slot in range(slots):
                     while True:
-                        seed = _next(seed)
-                        layout[slot] = bounds[slot] + _below(seed, bounds[slot + 1] - bounds[slot])
+                        seed = next_seed(seed)
+                        layout[slot] = bounds[slot] + pick_below(seed, bounds[slot + 1] - bounds[slot])
                         if state[layout[slot]] == 0:
                             break
 

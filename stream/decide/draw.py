@@ -9,6 +9,7 @@ import numpy as np
 
 from stream.arrays import Array, Hashes, Singles
 from stream.experiment.features import Features, Group
+from stream.hashing import mix_halves, pick_below, splitmix64
 from stream.jit import kernel
 from stream.records.posterior import Posterior
 
@@ -45,17 +46,11 @@ def _draw(normal: Singles, root: Array, widths: Singles, names: Array, seeds: Ha
     for i in range(size, len(noise)):
         noise[i] = 0
     for row in range(len(seeds)):
-        seed = seeds[row] + np.uint64(0x9E3779B97F4A7C15)
-        seed = (seed ^ (seed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-        seed = (seed ^ (seed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-        seed ^= seed >> np.uint64(31)
+        seed = splitmix64(seeds[row])
         first, second = np.uint32(seed), np.uint32(seed >> np.uint64(32))
-        width = widths[(np.uint64(second) * np.uint64(len(widths))) >> np.uint64(32)]
+        width = widths[pick_below(seed, len(widths))]
         for i in range(size):
-            x = np.uint32(np.uint32(names[0, i] ^ first) * np.uint32(0x7FEB352D))
-            x = np.uint32(np.uint32(x ^ (x >> np.uint32(15))) + np.uint32(names[1, i] ^ second))
-            x = np.uint32(x * np.uint32(0x846CA68B))
-            x = np.uint32(np.uint32(x ^ (x >> np.uint32(16))) * np.uint32(0x9E3779B1))
+            x = mix_halves(np.uint32(names[0, i] ^ first), np.uint32(names[1, i] ^ second))
             noise[i] = _QUANTILES[x >> np.uint32(32 - _BITS)] * normal[1, i]
         for i in range(len(mixed)):
             mixed[i] = 0

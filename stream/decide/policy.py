@@ -18,6 +18,7 @@ from stream.errors import InputError
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
 from stream.experiment.file import Experiment, Holdout, Layout
+from stream.hashing import GOLDEN_RATIO
 from stream.records.posterior import Posterior
 from stream.records.snapshot import Origin, Snapshot
 
@@ -27,7 +28,6 @@ Key: TypeAlias = str | int | UUID  # a visitor or an id; each is the same as its
 _CHUNK_WEIGHTS = 1 << 16  # drawn at a time, so that they stay in the processor's cache
 _BEST_RESTARTS = 512
 _KEYS = (str, int, UUID, np.integer)
-_SPREAD = 0x9E3779B97F4A7C15  # spreads seeds that were merely counted
 
 
 class Decision(msgspec.Struct, omit_defaults=True, gc=False):
@@ -77,7 +77,7 @@ class Policy:
         seeds[0] = seed = self._seed(visitor, id)
         contexts = self._contexts.one(context) if context else self._contexts.none
         allowed = self._search.allowed(exclude) if exclude else self._search.everything
-        held = self._holdout_below and seed * _SPREAD % 2**64 < self._holdout_below
+        held = self._holdout_below and seed * GOLDEN_RATIO % 2**64 < self._holdout_below
         picks = (self._for_holdout if held else self._for_bandit)(seeds, contexts, allowed)
         return Decision(id, self._layout(picks.tobytes()).copy(), "holdout" if held else "bandit", self._sequence)
 
@@ -108,7 +108,7 @@ class Policy:
 
     def held_out(self, seeds: Hashes) -> Flags:
         """Which of these seeds `choose` puts in the holdout."""
-        return seeds * np.uint64(_SPREAD) < np.uint64(self._holdout_below)
+        return seeds * np.uint64(GOLDEN_RATIO) < np.uint64(self._holdout_below)
 
     def best(self, context: Context | None = None) -> Layout:
         """The best allowed layout by posterior mean; with no context, on average over the contexts seen."""

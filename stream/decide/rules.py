@@ -7,6 +7,7 @@ from itertools import accumulate
 import numpy as np
 
 from stream.arrays import Ints
+from stream.experiment.allowed import allowed_rows
 
 # Branch and bound is exact. Up to the first size it is also as quick as climbing; under rules it is worth more time.
 EXACT_LAYOUTS = 1_024
@@ -47,15 +48,11 @@ class Rules:
 
 def _count(slots: Ints, bounds: Ints, slot_of: Ints, rules: Sequence[Sequence[int]]) -> float:
     """How many combinations of these slots are allowed; infinite if they are too many to list."""
-    rows = np.zeros((1, 0), np.int32)
-    for slot in slots.tolist():
-        variants = np.arange(bounds[slot], bounds[slot + 1], dtype=np.int32)
-        if len(rows) * len(variants) > _COUNTED_ROWS:
-            return math.inf
-        rows = np.column_stack([rows.repeat(len(variants), axis=0), np.tile(variants, len(rows))])
-        banned = np.zeros(len(rows), np.bool_)
-        for rule in rules:
-            if slot_of[max(rule)] == slot:
-                banned |= (rows[:, np.searchsorted(slots, slot_of[list(rule)])] == rule).all(axis=1)
-        rows = rows[~banned]
-    return max(1.0, len(rows))
+    column = {slot: place for place, slot in enumerate(slots.tolist())}
+    own = [{column[slot_of[variant]]: variant for variant in rule} for rule in rules if slot_of[rule[0]] in column]
+    try:
+        return max(
+            1.0, len(allowed_rows([range(bounds[slot], bounds[slot + 1]) for slot in column], own, _COUNTED_ROWS))
+        )
+    except OverflowError:
+        return math.inf

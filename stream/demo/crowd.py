@@ -10,6 +10,7 @@ from stream.demo.caller import Caller
 from stream.experiment.arm import Arm
 from stream.kafka.probe import now_ms
 from stream.records.trials import PERIOD_MS, Trials
+from stream.simulate.reactions import react
 from stream.simulate.worlds import Effects, World
 
 EFFECTS = Effects(base=0.05, variant=0.1, pair=0.05, context=0.1, variant_context=0.05)
@@ -44,8 +45,7 @@ class Crowd:
         self._worker.post("impressions", [visit | {"time": time_ms} for visit in shown])
 
         codes = np.array([catalog.encode(visit["layout"], visit["context"]) for visit in shown])
-        rates = world.rates(codes)
-        converted = self._rng.random(count) < rates
+        converted, rates, lost, lost_at_random = react(world, self._rng, arrivals, codes)
         for index in np.flatnonzero(converted):
             delay_ms = int(experiment.window_ms * min(self._rng.exponential(_MEAN_DELAY), _LONGEST_DELAY))
             visit = shown[index]
@@ -53,8 +53,8 @@ class Crowd:
 
         self.visitors += count
         self.conversions += int(converted.sum())
-        self._lost += float((world.best_rates[arrivals] - rates).sum())
-        self._random_loses += count * (world.best_rate - world.random_rate)
+        self._lost += lost
+        self._random_loses += lost_at_random
         self.rates.append(float(rates.mean()))
         period = np.full(count, (self._started_ms // PERIOD_MS + (time_ms - self._started_ms) // 1000) * PERIOD_MS)
         arms = np.array([Arm[visit["arm"].upper()] for visit in shown], np.int64)

@@ -1,11 +1,13 @@
-"""Noticing that the weights have changed.
+"""Noticing that the true weights have changed.
 
-Two corrections to the weights are on trial: the one that recent errors suggest, and "the effects are gone". Each
-batch says how much better they would have predicted it, and that is summed while it stays above zero (Page's CUSUM).
+Two alternatives to the current weights are tested: moving them the way that recent prediction errors point, and
+shrinking them towards zero. For each, every step of the model gives a log-likelihood ratio against the current
+weights. The ratios are summed, and the sum is reset whenever it falls below zero (Page's CUSUM). A large sum is an
+alarm, and the model then forgets part of its evidence.
 
-Late in an experiment almost all traffic sees one layout, and its fall looks just like a fall of the base rate. So a
-base rate lower than any seen lately starts a probe, as does a sum halfway to the alarm: for two batches, some
-visitors see layouts of all kinds.
+Late in an experiment almost all traffic sees one layout, so a fall in that layout's rate looks just like a fall of
+the base rate. A probe tells them apart: for two steps, some visitors see layouts of all kinds. One starts when the
+base rate is lower than any seen lately, or when a sum is halfway to the alarm.
 """
 
 from typing import NamedTuple
@@ -13,55 +15,61 @@ from typing import NamedTuple
 import numpy as np
 
 from stream.arrays import Flags, Floats
-from stream.model.batch import Quadratic
 from stream.model.evidence import Fit
+from stream.model.quadratic import Quadratic
 
 _ALARM = 8.0  # nats
-_DECAY = 0.85  # of the recent errors, for each batch
+_DECAY = 0.85  # of the recent errors, for each step
 _CHANGE_SD = 0.1  # how far a weight is expected to move, in probits
-_DAMPING = 0.6  # a gain for one variant also shows as a loss for the others, and effects seldom go entirely
-_KEPT = 4.0  # after forgetting, the correction is this many squared standard errors
-_HINT = 4.0  # nats that start a probe
-_SMOOTHING = np.array([1, 0.25])  # the base rate is followed twice, for sudden falls and for small ones
-_FLOOR_DECAY = 0.02  # for each batch: slow enough to remember last night
+# The alternatives go only this share of the way. Recent errors overstate a change, since one variant's gain also
+# shows as the others' loss, and effects seldom vanish entirely.
+_DAMPING = 0.6
+_KEPT = 4.0  # an alarm scales the evidence down until the alternative is only this many squared standard errors away
+_PROBE_AT = 4.0  # nats
+_SMOOTHING = np.array([1, 0.25])  # two moving averages of the base rate: one for sudden falls, one for small ones
+_FLOOR_DECAY = 0.02  # for each step: slow enough that last night's low is remembered
 _FALL = 3.0  # standard errors
-_PROBE_BATCHES = 2
-_BLIND = 8.0  # a batch that holds the effects to more squared standard errors than this needs no probe
+_PROBE_STEPS = 2
+_ENOUGH_CONTRAST = 8.0  # no probe is needed if one step alone measures the effects to this many squared standard errors
 
 
-class Watch(NamedTuple):
-    errors: Floats  # the recent gradients' sum
-    information: Floats
-    sums: Floats  # for each correction
-    levels: Floats  # for each smoothing; 0 before the first batch
-    floors: Floats  # the lowest of those lately
-    probing: int  # batches left
+class ChangeDetector(NamedTuple):
+    errors: Floats  # the decayed sum of recent steps' gradients
+    information: Floats  # the same sum of their information, for each weight
+    sums: Floats  # the CUSUM of each alternative
+    levels: Floats  # the base rate's moving averages, in probits; 0 before the first step
+    floors: Floats  # the lowest that each has been lately
+    probing: int  # steps left of a probe
 
     @classmethod
-    def calm(cls, size: int) -> "Watch":
+    def fresh(cls, size: int) -> "ChangeDetector":
         return cls(np.zeros(size), np.zeros(size), np.zeros(2), np.zeros(2), np.full(2, np.inf), 0)
 
-    def after(self, batch: Quadratic, fit: Fit, watched: Flags, mature: bool) -> tuple["Watch", float]:
-        """Takes a batch and the fit that includes it. Also gives the share of the evidence to keep.
+    def after(self, step: Quadratic, fit: Fit, tested: Flags, mature: bool) -> tuple["ChangeDetector", float]:
+        """The detector after one more step, and the share of the evidence to keep, which is 1 unless it alarms.
 
-        Until the model is `mature` its idea of the base rate still moves as it learns, so that starts no probe.
+        `fit` already includes the step, and `tested` marks the weights that the first alternative may move. Until the
+        model is `mature`, its estimate of the base rate moves as it learns the weights, so no probe is started.
         """
-        # Outside a probe only what the fit could not take up counts, or every untried layout would look like a change.
-        errors = batch.gradient if self.probing else batch.gradient - batch.times(fit.mean - batch.weights)
-        suggested = watched * self.errors / (self.information + _CHANGE_SD**-2)
-        corrections = _DAMPING * suggested, -_DAMPING * batch.weights
-        gains = [(correction * errors).sum() - batch.square(correction) / 2 for correction in corrections]
+        # Outside a probe, use the errors that remain after the fit. The errors before it are large whenever a layout
+        # is tried for the first time, which is no change.
+        errors = step.gradient if self.probing else step.gradient - step.times(fit.mean - step.weights)
+        suggested = tested * self.errors / (self.information + _CHANGE_SD**-2)
+        corrections = _DAMPING * suggested, -_DAMPING * step.weights
+        gains = [(correction * errors).sum() - step.square(correction) / 2 for correction in corrections]
         sums = np.maximum(self.sums + gains, 0)
         if sums.max() > _ALARM:
-            return Watch.calm(len(errors)), _KEPT / max(fit.evidence.square(corrections[sums.argmax()]), 2 * _KEPT)
+            return ChangeDetector.fresh(len(errors)), _KEPT / max(
+                fit.evidence.square(corrections[sums.argmax()]), 2 * _KEPT
+            )
 
         started = np.isfinite(self.floors)
-        levels = self.levels + np.where(self.levels == 0, 1, _SMOOTHING) * (batch.batch.guess - self.levels)
-        error = np.sqrt(_SMOOTHING / (2 - _SMOOTHING) / (batch.information + 1))
+        levels = self.levels + np.where(self.levels == 0, 1, _SMOOTHING) * (step.observations.guess - self.levels)
+        error = np.sqrt(_SMOOTHING / (2 - _SMOOTHING) / (step.information + 1))
         fell = started & (levels < self.floors - _FALL * error)
         risen = self.floors * (1 - _FLOOR_DECAY) + levels * _FLOOR_DECAY
         floors = np.where(started, np.minimum(levels + error, risen), levels - error)
-        suspect = mature and (fell.any() or self.sums.max() < _HINT <= sums.max())
-        probing = _PROBE_BATCHES if suspect and batch.square(batch.weights) < _BLIND else max(self.probing - 1, 0)
-        recent = self.errors * _DECAY + errors, self.information * _DECAY + batch.diagonal()
-        return Watch(*recent, sums, levels, floors if mature else self.floors, probing), 1.0
+        suspect = mature and (fell.any() or self.sums.max() < _PROBE_AT <= sums.max())
+        probing = _PROBE_STEPS if suspect and step.square(step.weights) < _ENOUGH_CONTRAST else max(self.probing - 1, 0)
+        recent = self.errors * _DECAY + errors, self.information * _DECAY + step.diagonal()
+        return ChangeDetector(*recent, sums, levels, floors if mature else self.floors, probing), 1.0

@@ -12,9 +12,10 @@ import numpy as np
 
 from stream.arrays import Floats, Ints
 from stream.jit import fast_kernel
-from stream.model.batch import Quadratic
+from stream.model.quadratic import Quadratic
 
-STREAM_TOLERANCE = 0.1  # in probits; later batches mend what is left
+# A fit ends when a Newton step moves scores by less than this many probits. In a stream, later fits correct the rest.
+STREAM_TOLERANCE = 0.1
 TABLE_TOLERANCE = 0.002
 _MOST_STEPS = 30
 _LONGEST_STEP = 0.7  # in probits; a quadratic is not trusted further
@@ -78,7 +79,7 @@ class Fit(NamedTuple):
 def absorb(
     evidence: Evidence, quadratic: Quadratic, prior: Floats, learn_prior: Callable[[Fit], Floats], tolerance: float
 ) -> tuple[Fit, Quadratic, bool]:
-    """Adds the quadratic's batch by Laplace's method: Newton steps from where it was taken to the new mode.
+    """Adds the quadratic's observations by Laplace's method: Newton steps from where it was taken to the new mode.
 
     The prior is learned along the way. Ends once a step moves scores by less than `tolerance`, or at the
     step limit. The last value returned says whether it converged.
@@ -90,18 +91,22 @@ def absorb(
         prior = learn_prior(fit)
         if moved < tolerance and np.abs(np.log(prior / fit.prior)).max() < 0.25:
             return fit, quadratic, True
-        quadratic = Quadratic(quadratic.batch, quadratic.weights + step * _LONGEST_STEP / max(moved, _LONGEST_STEP))
+        quadratic = Quadratic(
+            quadratic.observations, quadratic.weights + step * _LONGEST_STEP / max(moved, _LONGEST_STEP)
+        )
     return fit, quadratic, False
 
 
 def _with(evidence: Evidence, quadratic: Quadratic, prior: Floats, tolerance: float) -> Evidence:
+    """The evidence with the quadratic added. `tolerance` is the relative error allowed in solving for the mean."""
     at = quadratic.weights
     if evidence.joint:
         matrix = quadratic.matrix()
         shift = evidence.shift + quadratic.gradient + np.einsum("ij,j->i", matrix, at)
         matrix += evidence.information
         return Evidence(matrix, shift)
-    # The batch moves the mean with all its correlations; only then are they dropped.
+    # The new mean is solved for with the observations' full H. Only H's diagonal is then stored, with a shift
+    # chosen so that the stored evidence gives that same mean.
     precision, diagonal = evidence.information + 1 / prior, quadratic.diagonal()
     slope = quadratic.gradient + evidence.shift - precision * at
     step = _solve(lambda v: quadratic.times(v) + precision * v, precision + diagonal, slope, tolerance)
@@ -130,7 +135,8 @@ def _solve(times: Callable[[Floats], Floats], diagonal: Floats, right: Floats, t
 def _invert_factor(information: Floats, precision: Floats, root: Floats, lower: Floats) -> None:
     """Fills `lower` with the Cholesky factor of information + diag(precision), and `root` with its inverse.
 
-    Not LAPACK: its threads stall a busy machine, and its results vary with their number.
+    LAPACK's results vary with its number of threads, and on a busy machine those threads make it ten times slower.
+    Held to one thread it is quicker only above about 200 weights (see docs/model.md).
     """
     for i in range(len(root)):
         rest = information[i, i] + precision[i]

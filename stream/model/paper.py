@@ -6,10 +6,11 @@ import numpy as np
 
 from stream.arrays import Packed
 from stream.experiment.features import Features
-from stream.model.batch import Batch, Level, Quadratic
 from stream.model.evidence import TABLE_TOLERANCE, Evidence, absorb
+from stream.model.observations import Level, Observations
 from stream.model.pieces import most_rows, pieces
 from stream.model.probit import filter_outcomes
+from stream.model.quadratic import Quadratic
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
 
@@ -33,17 +34,19 @@ class Paper:
 
     def fold(self, trials: Trials) -> None:
         for piece in pieces(self._features, trials):
-            self._fold(Batch(self._features, piece))
+            self._fold(Observations(self._features, piece))
 
-    def _fold(self, batch: Batch) -> None:
+    def _fold(self, observations: Observations) -> None:
         precision, prior = 1 / self._variance, np.ones(len(self._mean))
         evidence = Evidence(precision - 1, precision * self._mean)
-        batch.join_periods(self._mean, evidence.information, Level.unknown(len(prior)), self_contained=True)
-        start = Quadratic(batch, np.r_[0, self._mean[1:]])
+        observations.join_periods(
+            self._mean, evidence.information, Level.unknown(len(prior)), count_own_information=True
+        )
+        start = Quadratic(observations, np.r_[0, self._mean[1:]])
         fit, _, converged = absorb(evidence, start, prior, lambda _: prior, TABLE_TOLERANCE)
         self.unconverged += not converged
-        # The bias has to make up for the other weights' moves, so it is fitted afresh.
-        level = batch.overall(fit.mean, Level.unknown(len(prior)))
+        # The fit had a level for each run of periods and no bias. The bias is the one level that suits all rows.
+        level = observations.overall(fit.mean, Level.unknown(len(prior)))
         self._mean, self._variance = np.r_[level.at(fit.mean), fit.mean[1:]], 1 / (precision + level.usage)
 
     def posterior(self, early: Trials | None = None) -> Posterior:

@@ -33,7 +33,7 @@ class Priors:
         return self._by_weight(self._start)
 
     def learn(self, fit: Fit) -> Floats:
-        """Each weight's next prior variance: one step of MacKay's fixed point, drawn towards the start."""
+        """Each weight's next prior variance: one step of MacKay's fixed point, shrunk towards the starting guess."""
         groups, shared = self._features.group_of, self.own == 0
         squares = np.bincount(groups, shared * fit.mean**2, len(Group))
         measured = np.bincount(groups, shared * (1 - fit.variance / fit.prior), len(Group))
@@ -44,7 +44,7 @@ class Priors:
         """For a later revision, over whose weights `mean` is given.
 
         Under its group's prior a new variant would hardly ever beat a leader that is known to be good. So it gets
-        a prior of its own, twice as wide as that lead can be.
+        a prior of its own, whose standard deviation is twice the largest lead that a variant of its slot can have.
         """
         places = features.places_of(self._features)
         _, first, second, _ = features.terms.T

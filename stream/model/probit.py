@@ -1,4 +1,4 @@
-"""The probit likelihood's slope and curvature, and the two updates' inner loops that use them."""
+"""The probit likelihood's slope and curvature, and the inner loops that use them."""
 
 import math
 
@@ -24,6 +24,23 @@ def ratios(t: float) -> tuple[float, float]:
 
 
 @kernel
+def _derivatives(score: float, trials: float, successes: float) -> tuple[float, float]:
+    """The first derivative by the score of these trials' log-likelihood, and minus the second."""
+    up, down = ratios(score)
+    failures = trials - successes
+    return successes * up - failures * down, successes * up * (up + score) + failures * down * (down - score)
+
+
+@kernel
+def derivatives(scores: Floats, trials: Floats, successes: Floats) -> tuple[Floats, Floats]:
+    """Each row's slope and curvature: the log-likelihood's first derivative by the score, and minus its second."""
+    slope, curvature = np.empty(len(scores)), np.empty(len(scores))
+    for row in range(len(scores)):
+        slope[row], curvature[row] = _derivatives(scores[row], trials[row], successes[row])
+    return slope, curvature
+
+
+@kernel
 def filter_outcomes(mean: Floats, variance: Floats, active: Array, converted: Flags) -> None:
     """Assumed-density filtering (Graepel et al. 2010), one outcome at a time and in place."""
     for row in range(len(active)):
@@ -34,21 +51,20 @@ def filter_outcomes(mean: Floats, variance: Floats, active: Array, converted: Fl
                 score += mean[weight]
                 total += variance[weight]
         step = (1.0 if converted[row] else -1.0) / math.sqrt(total)
-        t = score * step
-        v = ratios(t)[0]
-        shrink = v * (v + t) / total
+        slope, curvature = _derivatives(score * step, 1.0, 1.0)  # a failure is a success with the sign turned
+        shrink = curvature / total
         for term in range(active.shape[1]):
             weight = active[row, term]
             if weight >= 0:
-                mean[weight] += variance[weight] * step * v
+                mean[weight] += variance[weight] * step * slope
                 variance[weight] *= 1 - variance[weight] * shrink
 
 
 @kernel
-def expand(
+def fit_levels(
     scores: Floats, trials: Floats, successes: Floats, bounds: Ints, levels: Floats, precisions: Floats
 ) -> tuple[Floats, Floats]:
-    """Each cell's slope and curvature of the log-likelihood, at its score plus its run's level.
+    """Each row's slope and curvature of the log-likelihood, at its score plus its run's level.
 
     Run r is rows bounds[r] to bounds[r + 1]. Its level is first moved, in place, to near the mode under a
     prior of the given precision around where it stands.
@@ -57,19 +73,15 @@ def expand(
     for run in range(len(levels)):
         start, precision, limit, step = levels[run], precisions[run], 1.0, 0.0
         for attempt in range(50):
-            pull, stiffness = precision * (start - levels[run]), precision
+            gradient, information = precision * (start - levels[run]), precision
             for row in range(bounds[run], bounds[run + 1]):
-                t = scores[row] + levels[run]
-                up, down = ratios(t)
-                failures = trials[row] - successes[row]
-                slope[row] = successes[row] * up - failures * down
-                curvature[row] = successes[row] * up * (up + t) + failures * down * (down - t)
-                pull += slope[row]
-                stiffness += curvature[row]
-            if abs(pull) < 0.03 * stiffness or attempt == 49:
+                slope[row], curvature[row] = _derivatives(scores[row] + levels[run], trials[row], successes[row])
+                gradient += slope[row]
+                information += curvature[row]
+            if abs(gradient) < 0.03 * information or attempt == 49:
                 break
-            if pull * step < 0:  # overshot
+            if gradient * step < 0:  # overshot
                 limit /= 2
-            step = max(-limit, min(limit, pull / stiffness))
+            step = max(-limit, min(limit, gradient / information))
             levels[run] += step
     return slope, curvature

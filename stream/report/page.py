@@ -6,10 +6,9 @@ from pathlib import Path
 
 import jinja2
 
-from stream.analysis import wording
 from stream.analysis.result import Report
 from stream.errors import InputError
-from stream.report import plots
+from stream.report import plots, wording
 
 
 def write_page(report: Report, path: str | os.PathLike[str]) -> None:

@@ -11,7 +11,7 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, datestr2num
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
 
-from stream.analysis.result import Delays, Timeline
+from stream.analysis.result import DelayCurve, Timeline
 from stream.arrays import Floats
 from stream.experiment.durations import format_duration
 
@@ -47,7 +47,7 @@ def share_plot(timeline: Timeline, slot: str) -> Plot:
     return Plot(_image(axes), list(zip(names, _COLOURS, strict=False)))
 
 
-def delay_plot(delays: Delays) -> Plot:
+def delay_plot(delays: DelayCurve) -> Plot:
     axes = _axes(4.8, 2.3)
     delay_ms, arrived = np.array(delays.curve).T
     low = min(delay_ms[np.argmax(arrived > 0.005)], delays.window_ms / 10) / 1.5

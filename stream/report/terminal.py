@@ -6,10 +6,11 @@ import numpy as np
 from rich.console import Console
 from rich.table import Table
 
-from stream.analysis import wording
 from stream.analysis.result import PairEffect, Report, Timeline
-from stream.analysis.wording import chance, change, interval, layout_text, percent
+from stream.analysis.verdict import percent
 from stream.experiment.file import spell
+from stream.report import wording
+from stream.report.wording import chance, change, interval, layout_text
 
 _TIMELINE_ROWS = 8
 

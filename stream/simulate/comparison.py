@@ -13,7 +13,7 @@ from stream.experiment.file import ModelSettings
 from stream.learn.learner import Learner
 from stream.records.posterior import Posterior
 from stream.simulate.players import Entrant, PerLayout, PerSlot, Product, Uniform
-from stream.simulate.run import Estimate, Losses, Track, Traffic, play
+from stream.simulate.run import Average, Losses, Track, Traffic, play
 from stream.simulate.worlds import Effects, World, page
 
 ENTRANTS: dict[str, Entrant] = {
@@ -54,13 +54,13 @@ class Series(msgspec.Struct):
     """One line for each name, over the values `x`."""
 
     x: list[float]
-    lines: dict[str, list[Estimate]]
+    lines: dict[str, list[Average]]
 
 
 class Comparison(msgspec.Struct):
     visitors: int
     seeds: int
-    regret: dict[str, Estimate]  # over the whole run, in the plain setting
+    regret: dict[str, Average]  # over the whole run, in the plain setting
     over_time: Series  # regret within each batch
     sweeps: dict[str, Series]
     climbing: Series  # the chance of finding the best layout, by restarts, for each number of rounds
@@ -76,8 +76,8 @@ def compare(visitors: int, seeds: range, track: Track) -> Comparison:
             same = name == "MVT2c" and not setting.context  # with no context it is MVT2
             runs[setting][name].append(runs[setting]["MVT2"][-1] if same else play(entrant, world, traffic, seed))
 
-    def regret(setting: Setting, name: str) -> Estimate:
-        return Estimate.of([losses.regret() for losses in runs[setting][name]])
+    def regret(setting: Setting, name: str) -> Average:
+        return Average.of([losses.regret() for losses in runs[setting][name]])
 
     sweeps = {
         axis: Series(list(sweep), {name: [regret(setting, name) for setting in sweep.values()] for name in ENTRANTS})
@@ -92,7 +92,7 @@ def over_time(runs: dict[str, list[Losses]]) -> Series:
     lines = {}
     for name, repeats in runs.items():
         shares = np.array([np.diff(losses.lost) / np.diff(losses.random) for losses in repeats])
-        lines[name] = [Estimate.of(batch) for batch in shares.T]
+        lines[name] = [Average.of(batch) for batch in shares.T]
     return Series(repeats[0].visitors[1:].tolist(), lines)
 
 
@@ -109,4 +109,4 @@ def _climbing(first_seed: int) -> Series:
             chosen = Policy(snapshot, restarts=RESTARTS[column], rounds=ROUNDS[row]).choose(visitors)
             found[row, column, index] = np.mean(world.rates(chosen) >= world.best_rate - 1e-9)
     names = [f"{rounds} round{'s' * (rounds > 1)}" for rounds in ROUNDS]
-    return Series(list(RESTARTS), {name: list(map(Estimate.of, row)) for name, row in zip(names, found, strict=True)})
+    return Series(list(RESTARTS), {name: list(map(Average.of, row)) for name, row in zip(names, found, strict=True)})

@@ -8,6 +8,7 @@ import numpy as np
 
 from stream.arrays import Codes, Floats, Ints
 from stream.simulate.players import Entrant, Player, Visits
+from stream.simulate.reactions import react
 from stream.simulate.worlds import World
 
 _START_MS = 1_800_000_000_000
@@ -63,25 +64,24 @@ def batches(player: Player, world: World, traffic: Traffic, seed: int) -> Iterat
         size = min(size, *(stop - done for stop in stops if stop > done))
         arrivals = world.arrivals(rng, min(size, traffic.draws))
         shown = player.choose(world.contexts[arrivals])
-        rates = world.rates(shown)
-        converted = rng.random(size) < np.resize(
-            world.rates(shown, traffic.shift(done)) if traffic.shift else rates, size
-        )
+        shift = traffic.shift(done) if traffic.shift else 0.0
+        converted, _, lost, lost_at_random = react(world, rng, arrivals, shown, visitors=size, shift=shift)
         converting = shown[np.flatnonzero(converted) % len(shown)]
         delay_ms = traffic.delay(delay_rng, converting) if traffic.delay else np.zeros(len(converting), np.int64)
         time_ms = _START_MS + _GAP_MS * np.arange(done, done + size)
         done += size
         player.learn(Visits(shown, converted, time_ms, delay_ms, _START_MS + _GAP_MS * done))
-        lost = np.resize(world.best_rates[arrivals] - rates, size).sum()
-        yield done, float(lost), size * (world.best_rate - world.random_rate)
+        yield done, lost, lost_at_random
 
 
-class Estimate(msgspec.Struct, frozen=True):
+class Average(msgspec.Struct, frozen=True):
+    """Over several runs."""
+
     mean: float
     error: float | None  # the standard error; one run has none
 
     @classmethod
-    def of(cls, values: list[float] | Floats) -> "Estimate":
+    def of(cls, values: list[float] | Floats) -> "Average":
         error = float(np.std(values, ddof=1) / len(values) ** 0.5) if len(values) > 1 else None
         return cls(float(np.mean(values)), error)
 

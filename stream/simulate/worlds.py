@@ -1,6 +1,5 @@
 """Pages whose true conversion rates are known."""
 
-import itertools
 import math
 from statistics import NormalDist
 from typing import NamedTuple
@@ -10,6 +9,7 @@ from scipy.special import ndtr
 
 from stream.arrays import Codes, Floats, Ints
 from stream.decide.search import Search, best_layouts
+from stream.experiment.allowed import allowed_layouts, allowed_rows, coded_rules, forbidden
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features, Group
 from stream.experiment.file import Experiment, Layout
@@ -62,9 +62,13 @@ class World:
         weights[0] += NormalDist().inv_cdf(effects.base)
         return cls(experiment, features, weights)
 
+    def scores(self, codes: Codes) -> Floats:
+        scores: Floats = np.append(self.weights, 0.0)[self.features.active(codes)].sum(axis=1)
+        return scores
+
     def rates(self, codes: Codes, shift: float = 0.0) -> Floats:
         """The true rate of each row, with `shift` added to every score."""
-        rates: Floats = ndtr(np.append(self.weights, 0.0)[self.features.active(codes)].sum(axis=1) + shift)
+        rates: Floats = ndtr(self.scores(codes) + shift)
         return rates
 
     def arrivals(self, rng: np.random.Generator, count: int) -> Ints:
@@ -82,22 +86,14 @@ class World:
 
     def layout_count(self) -> int:
         """How many layouts the rules allow: exact on a small page, and from a sample on a large one."""
-        rows = self._candidates()
-        return math.prod(map(len, self.experiment.slots.values())) * len(self._allowed(rows)) // len(rows)
+        rows = _combinations(self.features.catalog, True, _MOST_LAYOUTS)
+        allowed = int(np.count_nonzero(~forbidden(rows, coded_rules(self.experiment, self.features.catalog))))
+        return math.prod(map(len, self.experiment.slots.values())) * allowed // len(rows)
 
     def _layouts(self) -> Codes:
         if math.prod(map(len, self.experiment.slots.values())) <= _MOST_LAYOUTS:
-            return self._allowed(self._candidates())
+            return allowed_layouts(self.experiment, self.features.catalog)
         return self.random_layouts(np.random.default_rng(0), np.zeros_like(self.contexts[[0] * _MOST_LAYOUTS]))
-
-    def _candidates(self) -> Codes:
-        return _combinations(self.features.catalog, True, _MOST_LAYOUTS)
-
-    def _allowed(self, rows: Codes) -> Codes:
-        for rule in self.experiment.forbid:
-            banned = self.features.catalog.encode(rule)
-            rows = rows[((rows != banned) & (banned > 0)).any(axis=1)]
-        return rows
 
 
 def page(*variants: int, devices: int = 0, window: str = "1s") -> Experiment:
@@ -111,6 +107,6 @@ def _combinations(catalog: Catalog, slots: bool, most: int) -> Codes:
     """Every row that fills just the slots, or just the context; or `most` random ones if there are more."""
     choices = [range(1, len(column.values) + 1) if column.is_slot == slots else [0] for column in catalog.columns]
     if math.prod(map(len, choices)) <= most:
-        return np.array(list(itertools.product(*choices)), np.uint16)
+        return allowed_rows(choices).astype(np.uint16)
     rng = np.random.default_rng(0)
     return np.stack([rng.choice(codes, most) for codes in choices], axis=1).astype(np.uint16)

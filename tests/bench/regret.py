@@ -15,7 +15,7 @@ from xxhash import xxh3_64_hexdigest
 
 from stream.simulate import plots
 from stream.simulate.comparison import over_time
-from stream.simulate.run import Estimate, Losses, Traffic, play
+from stream.simulate.run import Average, Losses, Traffic, play
 from tests.bench import regret_worlds as worlds
 from tests.bench.regret_peers import PEERS
 from tests.bench.regret_worlds import ENTRANTS, OTHER_WORLDS, WORLDS, world
@@ -61,7 +61,7 @@ def ratio(ours, theirs):
     ours, theirs = np.atleast_2d(ours), np.atleast_2d(theirs)
     picks = np.random.default_rng(0).integers(ours.shape[1], size=(2_000, ours.shape[1]))
     resampled = np.exp(np.log(ours[:, picks].mean(axis=2) / theirs[:, picks].mean(axis=2)).mean(axis=0))
-    return Estimate(float(np.exp(np.log(ours.mean(axis=1) / theirs.mean(axis=1)).mean())), float(resampled.std()))
+    return Average(float(np.exp(np.log(ours.mean(axis=1) / theirs.mean(axis=1)).mean())), float(resampled.std()))
 
 
 def table(header, rows):
@@ -78,7 +78,7 @@ def cells(bench, names):
     """Regrets by world and visitors, then by policy."""
     runs = {name: {policy: bench.runs(name, policy) for policy in MAIN} for name in names}
     found = {(name, end): [regrets(runs[name][policy], 0, end) for policy in MAIN] for name in names for end in ENDS}
-    rows = [[name, f"{end:,}", *map(Estimate.of, cell), against_better(*cell)] for (name, end), cell in found.items()]
+    rows = [[name, f"{end:,}", *map(Average.of, cell), against_better(*cell)] for (name, end), cell in found.items()]
     table(["World", "Visitors", *MAIN, "adaptive ÷ the better"], rows)
     return runs, found
 
@@ -102,7 +102,7 @@ def upworthy(bench, path):
             losses = bench.run((path.name, MAIN[row], seed), lambda: play(entrant, test, Traffic(impressions), seed))  # noqa: B023
             found[row, column] += losses.lost[-1]
     found /= sum(impressions * (test.best_rate - test.random_rate) for test, impressions in tests)
-    table(["", *MAIN], [[f"{len(tests)} Upworthy tests, pooled", *map(Estimate.of, found)]])
+    table(["", *MAIN], [[f"{len(tests)} Upworthy tests, pooled", *map(Average.of, found)]])
     bench.target("Upworthy tests pooled, against the better of those", 1.2, against_better(*found))
 
 
@@ -119,7 +119,7 @@ def peers(bench):
             }
             best = min(tried, key=tried.get)
             theirs.append(regrets(bench.runs(name, best, short, peer, entrant=settings[best])))
-            rows.append([peer, name, f"`{best}`", Estimate.of(theirs[-1]), ratio(own, theirs[-1])])
+            rows.append([peer, name, f"`{best}`", Average.of(theirs[-1]), ratio(own, theirs[-1])])
         bench.target(f"Against {peer}, shop and grid at 100,000", 0.5, ratio(ours, theirs))
     table(["Peer", "World", "Best setting", "Regret", "adaptive ÷ peer"], rows)
 
@@ -131,7 +131,7 @@ def lock_in(bench):
         stuck = regrets(bench.runs("shop", policy, traffic, "2M", seeds), 1_900_000) > 0.1
         rows.append([policy, f"{stuck.sum()} of {len(stuck)}"])
         if policy == "adaptive":
-            bench.target("Share of runs on shop still losing over 10% at 2,000,000", 0.03, Estimate.of(stuck))
+            bench.target("Share of runs on shop still losing over 10% at 2,000,000", 0.03, Average.of(stuck))
     table(["Policy", "Runs losing over 10% from 1,900,000 to 2,000,000"], rows)
 
 
@@ -143,7 +143,7 @@ def delays(bench):
         ("half in 3 min, a tenth over 4 h", worlds.heavy_tailed(), None),
     ):
         ours, paper = (regrets(bench.runs("slow shop", policy, traffic, label)) for policy in MAIN[:2])
-        rows.append([label, Estimate.of(ours), Estimate.of(paper), ratio(ours, paper)])
+        rows.append([label, Average.of(ours), Average.of(paper), ratio(ours, paper)])
         if most:
             bench.target(f"24-hour window against the paper preset, {label}", most, ratio(ours, paper))
     table(["Delays", "adaptive", "paper", "Ratio"], rows)
@@ -157,11 +157,11 @@ def change(bench):
             return Traffic(1_000_000, change=(500_000, world(name, seed + FIRST_SEED)))
 
         runs[name] = {policy: bench.runs(name, policy, traffic, "change") for policy in MAIN}
-        after = [Estimate.of(regrets(runs[name][policy], 500_000)) for policy in MAIN]
+        after = [Average.of(regrets(runs[name][policy], 500_000)) for policy in MAIN]
         rows.append([f"{name}, the 500,000 after a change", *after])
         bench.target(f"Regret over the 500,000 after the winner changes, {name}", 0.15, after[0])
     shifting = LONG._replace(growth=0.01, shift=worlds.nights_and_a_sale)
-    found = [Estimate.of(regrets(bench.runs("shop", policy, shifting, "shifts"))) for policy in MAIN]
+    found = [Average.of(regrets(bench.runs("shop", policy, shifting, "shifts"))) for policy in MAIN]
     table(["", *MAIN], [*rows, ["shop, 1,000,000 with nights and a sale", *found]])
     return runs["shop"]
 
@@ -172,7 +172,7 @@ def context(bench):
         runs = [bench.runs(name, policy) for policy in ("adaptive", "no context")]
         for end in ENDS:
             ours, blind = (regrets(policy, 0, end) for policy in runs)
-            rows.append([name, f"{end:,}", Estimate.of(ours), Estimate.of(blind), ratio(ours, blind)])
+            rows.append([name, f"{end:,}", Average.of(ours), Average.of(blind), ratio(ours, blind)])
             if name != "device is irrelevant":
                 bench.target(f"Against no context: {name}, {end:,}", 0.5, ratio(ours, blind))
     table(["World", "Visitors", "adaptive", "without context", "Ratio"], rows)

@@ -6,9 +6,10 @@ from scipy import integrate, optimize, special, stats
 
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
-from stream.model.batch import Batch, Level, Quadratic
 from stream.model.evidence import Evidence, Fit, absorb
+from stream.model.observations import Level, Observations
 from stream.model.probit import filter_outcomes, ratios
+from stream.model.quadratic import Quadratic
 from stream.records.trials import Trials
 from stream.simulate.worlds import Effects, World, page
 
@@ -41,8 +42,10 @@ def test_the_papers_update_agrees_with_numerical_integration(seed):
 def test_the_batch_update_agrees_with_numerical_integration():
     features = Features(Catalog.of(page(2)), True)
     trials, successes, prior = np.array([3000.0, 2000.0]), np.array([90.0, 95.0]), np.full(3, 0.01)
-    batch = Batch(features, Trials.counted(np.zeros(2, int), np.array([[1], [2]], np.uint16), trials, successes))
-    fit, _, _ = absorb(Evidence.none(3, True), Quadratic(batch, np.zeros(3)), prior, lambda _: prior, 1e-4)
+    observations = Observations(
+        features, Trials.counted(np.zeros(2, int), np.array([[1], [2]], np.uint16), trials, successes)
+    )
+    fit, _, _ = absorb(Evidence.none(3, True), Quadratic(observations, np.zeros(3)), prior, lambda _: prior, 1e-4)
 
     level, gap = np.linspace(-2.2, -1.4, 401)[:, None], np.linspace(-0.3, 0.7, 401)[None, :]
     rates = special.ndtr(level - gap / 2), special.ndtr(level + gap / 2)
@@ -76,7 +79,7 @@ def test_the_mode_is_scipys_with_a_level_for_each_period(joint):
         return x[3:] @ x[3:] / 0.18 - fit
 
     expected = optimize.minimize(loss, np.zeros(features.size + 2)).x[3:]
-    start = Quadratic(Batch(features, cells), np.zeros(features.size))
+    start = Quadratic(Observations(features, cells), np.zeros(features.size))
     fit, _, _ = absorb(Evidence.none(features.size, joint), start, prior, lambda _: prior, 1e-4)
     assert fit.mean[1:] == pytest.approx(expected, abs=2e-3)
 
@@ -84,9 +87,12 @@ def test_the_mode_is_scipys_with_a_level_for_each_period(joint):
 @pytest.mark.parametrize("seed", range(3))
 def test_a_quadratics_forms_are_one_matrix(seed):
     features, cells, _ = table(seed)
-    batch, (weights, step) = Batch(features, cells), np.random.default_rng(seed).normal(0, 0.1, (2, features.size))
-    batch.before = Batch(features, table(seed + 10)[1]).overall(weights, Level.unknown(features.size))
-    quadratic = Quadratic(batch, weights)
+    observations, (weights, step) = (
+        Observations(features, cells),
+        np.random.default_rng(seed).normal(0, 0.1, (2, features.size)),
+    )
+    observations.before = Observations(features, table(seed + 10)[1]).overall(weights, Level.unknown(features.size))
+    quadratic = Quadratic(observations, weights)
     matrix = quadratic.matrix()
     assert np.linalg.eigvalsh(matrix).min() > -1e-8
     assert quadratic.diagonal() == pytest.approx(matrix.diagonal())

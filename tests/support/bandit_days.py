@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import msgspec
 import numpy as np
-from scipy.special import ndtr, ndtri
+from scipy.special import ndtr
 
 from stream import Learner, Policy
 from stream.analysis.analysis import analyse
@@ -13,6 +13,7 @@ from stream.experiment.arm import Arm
 from stream.experiment.file import Holdout
 from stream.learn.visitors import DAILY_WEIGHT
 from stream.records.trials import PERIOD_MS, Trials
+from stream.simulate.reactions import react
 from stream.simulate.worlds import World
 from tests.support.tables import DAY_MS, START_MS
 
@@ -54,7 +55,7 @@ class BanditDays:
     def true_rates(self, layouts):
         """Had each of these rows been shown to the traffic so far."""
         periods, counts = np.unique(np.concatenate([part.period for part in self.parts]), return_counts=True)
-        scores = ndtri([self.world.rates(layouts + context) for context in self.world.contexts])
+        scores = np.array([self.world.scores(layouts + context) for context in self.world.contexts])
         return ndtr(scores[..., None] + self._shift(periods)).mean(axis=0) @ counts / counts.sum()
 
     def true_lift(self):
@@ -82,13 +83,14 @@ class BanditDays:
         policy = Policy(self.learner.snapshot())
         codes = policy.choose(seeds, self.world.contexts[contexts])
         arm = np.where(policy.held_out(seeds), Arm.HOLDOUT, Arm.BANDIT)
-        score = ndtri(self.world.rates(codes)) + self._shift(time_ms)
-        converted = self.rng.random(len(seeds)) < ndtr(score * np.hypot(1, spread) + taste)  # on average Φ(score)
+        converted, rates, _, _ = react(
+            self.world, self.rng, contexts, codes, shift=self._shift(time_ms), taste=taste, taste_sd=spread
+        )
         keys = self.rng.integers(2**64, size=len(seeds), dtype=np.uint64)
         self.learner.add_decoded(Impressions(keys, time_ms, codes), Conversions(keys[converted], time_ms[converted]))
         self.learner.advance(int(time_ms.max()) + PERIOD_MS - 1)
         self.parts.append(Trials(time_ms, arm, codes, np.ones(len(seeds), np.int64), converted.astype(np.int64)))
-        self.expected.append(ndtr(score))
+        self.expected.append(rates)
 
     def _shift(self, time_ms):
         day = (time_ms - START_MS) / DAY_MS

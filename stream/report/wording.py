@@ -2,38 +2,15 @@
 
 from collections.abc import Mapping
 
-from stream.analysis.result import ContextBest, Delays, Estimate, RatioTest, Report
+from stream.analysis.result import ContextBest, DelayCurve, Estimate, RatioTest, Report
+from stream.analysis.verdict import CLEAR_P, percent
 from stream.experiment.durations import format_duration
-
-SHIP_LOSS = 0.01
-CLEAR_P = 0.005  # thin data and repeat visitors make p < 0.05 too common to call a yes
 
 QUESTIONS = {
     "pairs": "Do pairs of variants add anything?",
     "triples": "Do triples add anything?",
     "context": "Do variants work differently by context?",
 }
-
-
-def verdict(report: Report) -> str:
-    if report.expected_loss is None:
-        lack = "no settled impressions" if not report.impressions else "no outcomes that set one layout against another"
-        return f"No winner: there are {lack} yet. Keep going."
-    loss = f"Shipping it now is expected to lose {percent(report.expected_loss)} of conversions to the true best"
-    if report.decision == "ship":
-        by_context = any(entry.gain.low > 0 for entry in report.by_context)
-        caveat = " Some contexts do better with a layout of their own, which a running bandit gives them." * by_context
-        return f"Ship it: layouts differ, and this is the best or close to it. {loss}.{caveat}"
-    if report.winner:
-        return f"Keep going: layouts differ and this one leads. {loss}; wait for {SHIP_LOSS:.0%} or less."
-    if report.layouts_differ:
-        return "No winner: layouts differ, but none that may be served is clearly ahead over all traffic. Keep going."
-    if report.expected_loss <= SHIP_LOSS:
-        return (
-            "No winner: the data cannot tell the layouts apart, and any difference is probably small. "
-            "Keep going, or try bolder variants."
-        )
-    return "No winner: the data cannot tell the layouts apart yet. Keep going."
 
 
 def totals(report: Report) -> str:
@@ -76,7 +53,7 @@ def answer(test: RatioTest) -> str:
     return f"{'Yes' if test.p_value < CLEAR_P else 'Perhaps' if test.p_value < 0.05 else 'No sign of it'} ({detail})"
 
 
-def delay_summary(delays: Delays) -> str:
+def delay_summary(delays: DelayCurve) -> str:
     half = f"Half of the conversions came within {format_duration(delays.median_ms)}."
     window = f"The window of {format_duration(delays.window_ms)}"
     if delays.cut_off is None:
@@ -92,10 +69,6 @@ def context_gain(report: Report, entry: ContextBest) -> str:
 
 def layout_text(layout: Mapping[str, str]) -> str:
     return ", ".join(f"{slot} = {variant}" for slot, variant in layout.items())
-
-
-def percent(share: float) -> str:
-    return f"{share:.3%}" if 0 < share < 0.001 else f"{share:.2%}"
 
 
 def change(lift: float) -> str:
