@@ -16,6 +16,10 @@ class FormatError(InputError):
     """Stored bytes are damaged, or come from a newer release."""
 
 
+class NewerFormat(FormatError):
+    """Stored bytes are intact, but only a newer release can read them."""
+
+
 class Unavailable(RuntimeError):
     """Kafka did not answer in time. Trying again is safe."""
 

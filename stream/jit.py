@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import TypeVar, cast
 
 import numba
+from numba.extending import register_jitable
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -11,6 +12,11 @@ F = TypeVar("F", bound=Callable[..., object])
 def kernel(function: F) -> F:
     """Compiles on first call and caches on disk. Arithmetic is IEEE, so results repeat exactly."""
     return cast(F, numba.njit(cache=True, error_model="numpy")(function))
+
+
+def inlined(function: F) -> F:
+    """Stays plain Python, and may also be called from kernels."""
+    return cast(F, register_jitable(inline="always")(function))
 
 
 def fast_kernel(function: F) -> F:

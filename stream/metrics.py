@@ -66,3 +66,9 @@ TRIM_FAILURES = _metric(
     "journal_trim_failures_total", "counter", "", "Times that old journal records were not deleted."
 )
 RECORDS_LOST = _metric("lost_records_total", "counter", "topic", "Offsets that expired before they were read.")
+SET_ASIDE = _metric(
+    "set_aside", "gauge", "experiment what", "1 while an experiment's model, or its last command, is set aside."
+)
+COMMANDS_BLOCKED = _metric("commands_blocked", "gauge", "", "1 while commands wait behind one from a newer release.")
+RELEARNING = _metric("relearning", "gauge", "experiment", "1 while the posterior is behind the stored trials.")
+UNCONVERGED = _metric("unconverged_fits_total", "counter", "experiment", "Fits that stopped at their limit of steps.")

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stream.cli import demo, learn, manage, report, serve, simulate, status, traffic
+from stream.cli import demo, export, learn, manage, report, serve, simulate, status, traffic
 from stream.errors import InputError, Unavailable
 
 app = typer.Typer(
@@ -22,14 +22,17 @@ app.command("apply")(manage.apply)
 app.command("learn")(learn.learn)
 app.command("serve")(serve.serve)
 app.command("status")(status.status)
+app.command("history")(status.history)
 app.command("dead-letters")(status.dead_letters)
 app.command("ship")(manage.ship)
+app.command("ignore")(manage.ignore)
+app.command("relearn")(manage.relearn)
 app.command("reset")(manage.reset)
 app.command("delete")(manage.delete)
 app.command("import")(manage.import_table)
 app.command("simulate")(simulate.simulate)
 app.command("report")(report.report)
-app.command("export")(report.export)
+app.command("export")(export.export)
 
 
 @app.callback(invoke_without_command=True)

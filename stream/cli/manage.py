@@ -15,7 +15,13 @@ if TYPE_CHECKING:
     from stream.tables.header import ColumnTitles
 
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Only print what would change.")]
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for `history`.")]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
+
+_REMARKS = {
+    "queued": " until a learner runs (`mvt-stream learn`)",
+    "relearning": "; the report shows the change now, and `status` says when the posterior does",
+}
 
 
 @with_kafka
@@ -24,13 +30,14 @@ def apply(
     settings: Settings,
     dry_run: DryRun = False,
     partitions: Annotated[int, typer.Option(min=1, help="For input topics that do not exist yet.")] = INPUT_PARTITIONS,
+    reason: Reason = "",
     json: Json = False,
 ) -> None:
     """Start or change experiments, and create or check the topics."""
     from stream.experiment.file import Experiment
 
     experiments = [Experiment.load(file) for file in files]
-    _show(_admin(settings).apply(experiments, dry_run=dry_run, partitions=partitions), json)
+    _show(_admin(settings).apply(experiments, dry_run=dry_run, partitions=partitions, reason=reason), json)
 
 
 @with_kafka
@@ -41,6 +48,7 @@ def ship(
         list[str] | None, typer.Argument(metavar="SLOT=VARIANT", help="The layout. Default: the best one.")
     ] = None,
     undo: Annotated[bool, typer.Option("--undo", help="Go back to learning.")] = False,
+    reason: Reason = "",
     json: Json = False,
 ) -> None:
     """Pin every worker to one layout."""
@@ -59,19 +67,42 @@ def ship(
         if not counts.converted + counts.open_converted + counts.imported:
             raise InputError(f"{name!r} has had no conversion, so no layout is best; name one as slot=variant ...")
         layout = Policy(snapshot).best()
-    _show([_admin(settings).ship(name, layout)], json)
+    _show([_admin(settings).ship(name, layout, reason=reason)], json)
 
 
 @with_kafka
-def reset(name: Name, settings: Settings, yes: Yes = False, json: Json = False) -> None:
+def ignore(
+    name: Name,
+    settings: Settings,
+    start: Annotated[str, typer.Option("--from", metavar="TIME", help="Such as 2027-01-31T14:00:00Z. Included.")],
+    end: Annotated[str, typer.Option("--to", metavar="TIME", help="Not included.")],
+    undo: Annotated[bool, typer.Option("--undo", help="Take those trials back.")] = False,
+    dry_run: DryRun = False,
+    reason: Reason = "",
+    json: Json = False,
+) -> None:
+    """Leave a span of trials out of the posterior and the report."""
+    _show([_admin(settings).ignore(name, start, end, undo=undo, dry_run=dry_run, reason=reason)], json)
+
+
+@with_kafka
+def relearn(name: Name, settings: Settings, reason: Reason = "", json: Json = False) -> None:
+    """Learn the stored trials again. This takes back an experiment that was set aside."""
+    _show([_admin(settings).relearn(name, reason=reason)], json)
+
+
+@with_kafka
+def reset(name: Name, settings: Settings, yes: Yes = False, reason: Reason = "", json: Json = False) -> None:
     """Forget all that an experiment has learned, and start it afresh."""
-    _show([_confirmed(settings, name, yes, f"Forget all that {name} has learned, and its tallies?").reset(name)], json)
+    admin = _confirmed(settings, name, yes, f"Forget all that {name} has learned, and its trials?")
+    _show([admin.reset(name, reason=reason)], json)
 
 
 @with_kafka
-def delete(name: Name, settings: Settings, yes: Yes = False, json: Json = False) -> None:
+def delete(name: Name, settings: Settings, yes: Yes = False, reason: Reason = "", json: Json = False) -> None:
     """End an experiment. Workers then answer 404 for it."""
-    _show([_confirmed(settings, name, yes, f"Delete {name}, what it has learned and its tallies?").delete(name)], json)
+    admin = _confirmed(settings, name, yes, f"Delete {name}, what it has learned and its trials?")
+    _show([admin.delete(name, reason=reason)], json)
 
 
 @with_kafka
@@ -82,10 +113,11 @@ def import_table(
     settings: Settings,
     titles: "ColumnTitles",
     dry_run: DryRun = False,
+    reason: Reason = "",
     json: Json = False,
 ) -> None:
     """Fold a past test into an experiment. The same table counts once."""
-    _show([_admin(settings).warm_start(name, table, dry_run=dry_run, **titles)], json)
+    _show([_admin(settings).warm_start(name, table, dry_run=dry_run, reason=reason, **titles)], json)
 
 
 def _admin(settings: Settings) -> "Admin":
@@ -110,7 +142,6 @@ def _show(results: Sequence["Result"], json: bool) -> None:
         print_json({"experiments": [result._asdict() for result in results]})
         return
     for result in results:
-        queued = " until a learner runs (`mvt-stream learn`)" if result.state == "queued" else ""
-        print(f"{result.name}: {result.state}{queued}")
+        print(f"{result.name}: {result.state}{_REMARKS.get(result.state, '')}")
         for change in result.changes:
             print(f"  {change}")

@@ -1,6 +1,5 @@
-"""`report` and `export`."""
+"""`mvt-stream report`."""
 
-import io
 import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 import typer
 
-from stream.cli.options import Json, Name, print_json, with_column_titles, with_kafka
+from stream.cli.options import Json, print_json, with_column_titles, with_kafka
 from stream.errors import InputError
 from stream.kafka.settings import Settings
 
@@ -24,7 +23,7 @@ def report(
     settings: Settings,
     titles: "ColumnTitles",
     table: Annotated[
-        Path | None, typer.Option("--from", metavar="TABLE", help="Analyse this CSV table and not Kafka's tallies.")
+        Path | None, typer.Option("--from", metavar="TABLE", help="Analyse this CSV table and not the trials in Kafka.")
     ] = None,
     html: Annotated[Path | None, typer.Option(metavar="OUT", help="Also write a self-contained page.")] = None,
     as_json: Json = False,
@@ -49,19 +48,6 @@ def report(
         print_report(result)
 
 
-@with_kafka
-def export(name: Name, settings: Settings) -> None:
-    """Print settled outcomes as CSV, summed by period, arm, layout and context."""
-    from stream.control.read import read_experiment, read_tallies
-    from stream.tables.table import write_table
-
-    snapshot = read_experiment(settings, name)
-    tallies = read_tallies(settings, snapshot)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(encoding="utf-8")  # what `import` reads, whatever the locale
-    write_table(sys.stdout, snapshot.catalog, tallies)
-
-
 def _analyse(file: str, table: Path | None, titles: "ColumnTitles", settings: Settings) -> "Report":
     from stream.analysis.analysis import analyse
     from stream.experiment.catalog import Catalog
@@ -75,7 +61,7 @@ def _analyse(file: str, table: Path | None, titles: "ColumnTitles", settings: Se
         catalog = Catalog.of(experiment)
         return analyse(experiment, catalog, read_table(table, catalog, **titles))
 
-    from stream.control.read import read_experiment, read_tallies
+    from stream.control.read import read_experiment, read_summed
 
     # The live revision knows retired names and today's rules, whatever the file says by now.
     snapshot = read_experiment(settings, experiment.name if experiment else file)
@@ -86,4 +72,4 @@ def _analyse(file: str, table: Path | None, titles: "ColumnTitles", settings: Se
             f"Left out until their {snapshot.experiment.window} window has passed: {still_open:,} open impressions",
             file=sys.stderr,
         )
-    return analyse(snapshot.experiment, snapshot.catalog, read_tallies(settings, snapshot), snapshot.summary.delays)
+    return analyse(snapshot.experiment, snapshot.catalog, read_summed(settings, snapshot), snapshot.summary.delays)

@@ -5,12 +5,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from stream.cli.options import Json, name_of, print_json, with_kafka
+from stream.cli.options import Json, Name, name_of, print_json, with_kafka
 from stream.experiment.file import spell
+from stream.experiment.spans import MAX_TIME_MS, format_span, format_time
 from stream.kafka.settings import Settings
 
 if TYPE_CHECKING:
     from stream.records.snapshot import Snapshot
+
+_SPANS_SHOWN = 3
 
 
 @with_kafka
@@ -34,6 +37,22 @@ def status(
         print_json(facts[0] if name else {"experiments": facts})
     else:
         print("\n\n".join(map(_describe, facts)) or "No experiment has a snapshot yet.")
+
+
+@with_kafka
+def history(name: Name, settings: Settings, json: Json = False) -> None:
+    """Show every command, and every step that the learner took by itself: when, who and why."""
+    from stream.control.admin import Admin
+
+    events = Admin(settings).history(name)
+    if json:
+        rows = [{"time": format_time(e.time_ms), "by": e.by, "what": e.what, "reason": e.reason} for e in events]
+        print_json({"name": name, "history": rows})
+        return
+    width = max((len(_printable(event.by)) for event in events), default=0)
+    for time_ms, by, what, reason in events:
+        why = f" ({reason})" if reason else ""
+        print(format_time(time_ms // 1000 * 1000), _printable(by).ljust(width), _printable(what + why), sep="  ")
 
 
 @with_kafka
@@ -66,8 +85,11 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
     from msgspec.structs import asdict
 
     from stream.decide.policy import Policy
+    from stream.learn.outages import describe_outage
+    from stream.records.snapshot import TrialRecord
 
-    best, watermark_ms = Policy(snapshot).best(), snapshot.summary.watermark_ms
+    summary, record = snapshot.summary, snapshot.trials or TrialRecord()
+    best, watermark_ms = Policy(snapshot).best(), summary.watermark_ms
     return {
         "name": snapshot.experiment.name,
         "group": snapshot.origin.group,
@@ -78,7 +100,29 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
         "best": best,
         "shipped": snapshot.shipped,
         **asdict(snapshot.counts),
+        "set_aside": summary.set_aside,
+        "notices": summary.notices,
+        "relearned": summary.relearned,
+        "unconverged_fits": summary.unconverged,
+        "ignored_spans": [_span(*span) | {"detail": format_span(*span)} for span in record.ignored],
+        "unknown_spans": [_span(*o[:2]) | {"cause": o[2], "detail": describe_outage(o)} for o in record.outages],
+        "dropped_context": [{"key": k, "value": v, "count": count} for k, v, count in summary.dropped_context],
     }
+
+
+def _span(start_ms: int, end_ms: int) -> dict[str, str | None]:
+    return {"from": format_time(max(0, start_ms)), "to": format_time(end_ms) if end_ms < MAX_TIME_MS else None}
+
+
+def _latest(spans: list[dict[str, Any]]) -> str:
+    earlier = [f"and {len(spans) - _SPANS_SHOWN} earlier (see `history`)"] * (len(spans) > _SPANS_SHOWN)
+    return "\n".join([*(span["detail"] for span in spans[: -_SPANS_SHOWN - 1 : -1]), *earlier])
+
+
+def _dropped(entry: dict[str, Any]) -> str:
+    key, value = entry["key"], entry["value"]
+    what = f"the key {key!r} is not declared" if value is None else f"{key}: {value!r} is not a declared value"
+    return f"{what} (about {entry['count']:,})"
 
 
 def _describe(facts: dict[str, Any]) -> str:
@@ -90,10 +134,17 @@ def _describe(facts: dict[str, Any]) -> str:
     delay = facts["watermark_delay_seconds"]
     lines = {
         "learner": "" if facts["learner_running"] else "not running: events and commands wait for `mvt-stream learn`",
+        "set aside": facts["set_aside"] and f"{facts['set_aside']}\nafter mending the cause, run `mvt-stream relearn`",
+        "commands": "\n".join(facts["notices"]),
+        "relearning": facts["relearned"] is not None and f"{facts['relearned']:.0%} of its trials read",
         "snapshot": f"{facts['snapshot']}, {facts['age_seconds']} s old"
         + ("" if delay is None else f", its watermark {delay} s behind"),
         "impressions": counted("open", "converted", "unconverted", others=("duplicate", "late", "unknown")),
-        "of which": counted(others=("open_converted", "capped", "without_context")),
+        "of which": counted(others=("open_converted", "capped", "ignored", "without_context")),
+        "unknown": _latest(facts["unknown_spans"]),
+        "ignored": _latest(facts["ignored_spans"]),
+        "context": "\n".join(map(_dropped, facts["dropped_context"][:5])),
+        "model": facts["unconverged_fits"] and f"{facts['unconverged_fits']:,} fits stopped before they converged",
         "from tables": counted(others=("imported",)),
         "best so far": spell(facts["best"]) if informed else "none yet: nothing has converted",
         "shipped": spell(facts["shipped"] or {}),
@@ -101,7 +152,10 @@ def _describe(facts: dict[str, Any]) -> str:
         "": counted(others=("foreign", "rejected")) + " (see `dead-letters`)" * bool(facts["rejected"]),
     }
     heading = f"{facts['name']} (revision {facts['revision']}, group {facts['group']})"
-    return "\n".join([heading, *(f"  {label:<14}{text}" for label, text in lines.items() if text)])
+    rows = [
+        (label * (not n), line) for label, text in lines.items() for n, line in enumerate((text or "").splitlines())
+    ]
+    return "\n".join([heading, *(f"  {label:<14}{_printable(line)}" for label, line in rows)])
 
 
 def _printable(text: str) -> str:

@@ -1,25 +1,28 @@
-"""What the learners have published."""
+"""What the learners have published: snapshots, and the trials that those name."""
 
 import logging
+from collections.abc import Iterator, Sequence
 
-from stream.errors import UnknownExperiment, suggest
+from stream.errors import FormatError, UnknownExperiment, suggest
+from stream.kafka.addressed import Fetcher, MissingRecord
 from stream.kafka.cluster import reach
 from stream.kafka.log import Log, latest
 from stream.kafka.settings import Settings
-from stream.records.latest import LatestSnapshots
+from stream.records.latest import latest_snapshots
+from stream.records.pages import Page, read_tallies, tallies_prefix
 from stream.records.snapshot import Origin, Snapshot
+from stream.records.trial_index import Address, TrialIndex, key_of_record, page_records
 from stream.records.trials import Trials
 
 logger = logging.getLogger(__name__)
 
+_UNMERGED_ROWS = 1_000_000
+
 
 def read_published(settings: Settings) -> dict[str, tuple[Origin, Snapshot | None]]:
     """The latest good record of each experiment. Its snapshot is None if it was deleted."""
-    snapshots = LatestSnapshots(lambda snapshot: snapshot)
     with Log(settings, settings.snapshots) as log:
-        for message in log.to_end():
-            snapshots.add(message.value())
-    published, skipped = snapshots.take()
+        published, skipped = latest_snapshots(message.value() for message in log.to_end())
     for (reason, detail), count in skipped.items():
         if reason == "unreadable":
             logger.warning("skipped %d of the snapshots: %s", count, detail)
@@ -41,15 +44,52 @@ def read_experiment(settings: Settings, name: str) -> Snapshot:
     return snapshots[name]
 
 
-def read_tallies(settings: Settings, snapshot: Snapshot) -> Trials:
-    """Every settled and imported outcome since the experiment was started or reset."""
-    sizes = [len(column.values) for column in snapshot.catalog.columns]
-    pages = latest(settings, settings.tallies, tally_key(snapshot.origin.name, snapshot.origin.era))
-    tallies = Trials.merged([Trials.empty(len(sizes)), *map(Trials.from_bytes, pages.values())])
+def read_trials(settings: Settings, snapshot: Snapshot) -> Iterator[Trials]:
+    """The trials that count, as of this snapshot, a page at a time. Raises FormatError if any are gone."""
+    from stream.learn.selection import counted_trials
+
+    if snapshot.trials is None:
+        yield _tallies_of_first_release(settings, snapshot)
+        return
+    pages = _pages(settings, snapshot.origin.name, snapshot.trials.index)
+    for trials in counted_trials(pages, snapshot.trials.ignored, snapshot.trials.outages):
+        yield trials.with_codes(snapshot.catalog.padded(trials.codes))
+
+
+def read_summed(settings: Settings, snapshot: Snapshot) -> Trials:
+    """The same, summed by hour, arm, layout and context."""
+    parts, rows, most = [Trials.empty(len(snapshot.catalog.columns))], 0, _UNMERGED_ROWS
+    for trials in read_trials(settings, snapshot):
+        parts.append(trials.by_period())
+        if (rows := rows + len(parts[-1])) > most:
+            parts = [Trials.concatenated(parts).summed()]
+            rows, most = len(parts[0]), max(most, 2 * len(parts[0]))
+    return Trials.merged(parts)
+
+
+def _pages(settings: Settings, name: str, index: TrialIndex) -> Iterator[Page]:
+    with Fetcher(settings, settings.trials) as fetcher:
+
+        def fetch(addresses: Sequence[Address]) -> Iterator[bytes]:
+            return (fetcher.fetch(address.offset, key_of_record(name, address.id)) for address in addresses)
+
+        try:
+            recent = list(fetch(index.recent))  # first, since the learner will soon merge and delete these
+            yield from (Page.from_bytes(data) for _, data in page_records(index.sealed, fetch))
+            yield from map(Page.from_bytes, recent)
+        except MissingRecord as error:
+            raise FormatError(
+                f"trials of {name!r} are missing: {error}. Try again; if the topic was deleted or cut, "
+                f"only `mvt-stream reset {name}` gives it a whole record again"
+            ) from None
+
+
+def _tallies_of_first_release(settings: Settings, snapshot: Snapshot) -> Trials:
+    name, sizes = snapshot.origin.name, snapshot.catalog.sizes
+    records = latest(settings, settings.tallies, tallies_prefix(name, snapshot.origin.era))
+    tallies = Trials.merged([Trials.empty(len(sizes)), *map(read_tallies, records.values())])
     if tallies.codes.shape[1] > len(sizes) or (tallies.codes > sizes).any():
-        raise UnknownExperiment(f"{snapshot.origin.name!r} was edited while it was being read; try again")
+        raise UnknownExperiment(f"{name!r} was edited while it was being read; try again")
+    if (missing := snapshot.counts.tallied - int(tallies.impressions.sum())) > 0:
+        raise FormatError(f"{missing:,} trials of {name!r} are missing from {settings.tallies}; was the topic deleted?")
     return tallies
-
-
-def tally_key(name: str, era: str, page: int | str = "") -> str:
-    return f"{name}/{era}/{page}"

@@ -9,10 +9,10 @@ import msgspec
 from stream.errors import InputError, suggest
 from stream.experiment.catalog import Catalog, context_text
 from stream.experiment.file import Experiment
+from stream.experiment.spans import MAX_TIME_MS as MAX_TIME_MS
+from stream.experiment.spans import MIN_TIME_MS as MIN_TIME_MS
 
 MAX_ID_LENGTH = 512
-# 1973 to 5138. Seconds fall below this range and microseconds above it.
-MIN_TIME_MS, MAX_TIME_MS = 10**11, 10**14
 
 Id: TypeAlias = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)] | int
 Visitor: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)] | int | None  # "" is no visitor

@@ -5,7 +5,7 @@ k-th name. Edits only append columns and names, so a row coded long ago keeps it
 with zeros. Which names are served today is the experiment's business.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import msgspec
 import numpy as np
@@ -45,6 +45,16 @@ class Catalog(msgspec.Struct, frozen=True):
         if self.columns:
             catalog._check_room(experiment)
         return catalog
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """How many names each column has. Since names are only appended, this identifies a revision's catalog."""
+        return tuple(len(column.values) for column in self.columns)
+
+    def as_of(self, sizes: Sequence[int]) -> "Catalog":
+        """The earlier catalog that had these sizes."""
+        columns = zip(self.columns, sizes, strict=False)
+        return Catalog(tuple(Column(c.name, c.is_slot, c.values[:size], c.required) for c, size in columns))
 
     def continues(self, earlier: "Catalog") -> bool:
         """Whether rows coded with `earlier` mean the same here."""

@@ -47,7 +47,7 @@ class Holdout(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     layout: Layout | None = None
 
 
-class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True):
+class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True, omit_defaults=True):
     """A checked experiment. Building one from bad parts raises InputError."""
 
     name: str

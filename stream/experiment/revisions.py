@@ -11,34 +11,48 @@ from msgspec.structs import replace
 
 from stream.errors import InputError, UnknownExperiment
 from stream.experiment.catalog import Catalog
+from stream.experiment.durations import format_duration
 from stream.experiment.file import Experiment, Layout, spell
+from stream.experiment.spans import Span, format_span, without
+
+MAX_IGNORED_SPANS = 1_000
+MAX_IMPORTS = 10_000
 
 
-class Apply(msgspec.Struct, frozen=True, tag=True):
+class Apply(msgspec.Struct, frozen=True):
     experiment: Experiment
     last_sequence: int = 0  # of a deleted experiment with this name
+    names_only: bool = False  # refuse it unless it changes only names, rules and the holdout
 
 
-class Ship(msgspec.Struct, frozen=True, tag=True):
+class Ship(msgspec.Struct, frozen=True):
     layout: Layout | None  # None goes back to learning
 
 
-class Import(msgspec.Struct, frozen=True, tag=True):
+class Import(msgspec.Struct, frozen=True):
     digest: str
     catalog: Catalog  # the one that the table was coded with
     totals: tuple[int, int] = (0, 0)  # impressions and conversions
-    parts: tuple[int, int] = (0, 0)  # where its rows begin in the log, and in how many records
 
 
-class Reset(msgspec.Struct, frozen=True, tag=True):
+class Ignore(msgspec.Struct, frozen=True):
+    span: Span
+    undo: bool = False
+
+
+class Relearn(msgspec.Struct, frozen=True):
     pass
 
 
-class Delete(msgspec.Struct, frozen=True, tag=True):
+class Reset(msgspec.Struct, frozen=True):
     pass
 
 
-Action: TypeAlias = Apply | Ship | Import | Reset | Delete
+class Delete(msgspec.Struct, frozen=True):
+    pass
+
+
+Action: TypeAlias = Apply | Ship | Import | Ignore | Relearn | Reset | Delete
 
 
 class Command(msgspec.Struct, frozen=True):
@@ -46,6 +60,8 @@ class Command(msgspec.Struct, frozen=True):
     action: Action
     id: str = ""
     group: str = ""
+    by: str = ""  # who asked
+    reason: str = ""
 
 
 class Definition(msgspec.Struct, frozen=True):
@@ -58,7 +74,8 @@ class Definition(msgspec.Struct, frozen=True):
     era: str  # the command that started it, or last reset it
     revision: int = 1
     shipped: Layout | None = None
-    imported: tuple[str, ...] = ()
+    imported: tuple[str, ...] = ()  # the tables' digests
+    ignored: tuple[Span, ...] = ()  # as they were asked for, so they may overlap
 
 
 def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tuple[Definition | None, list[str]]:
@@ -71,7 +88,9 @@ def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tup
         return new, [f"start with {', '.join(f'{k} ({len(v)})' for k, v in action.experiment.slots.items())}"]
     check_owner(command, old.group)
     match action:
-        case Apply(experiment):
+        case Apply(experiment, _, names_only):
+            if names_only and not changes_only_names(old.experiment, experiment):
+                raise InputError(f"{command.name!r} was edited by someone else meanwhile; apply the file again")
             return _revise(old, experiment)
         case Ship(None):
             return replace(old, shipped=None), ["go back to learning"] if old.shipped else []
@@ -84,10 +103,16 @@ def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tup
                 return old, []
             if not old.catalog.continues(catalog):
                 raise InputError(f"{command.name!r} was replaced while the table was read; import it again")
+            if len(old.imported) >= MAX_IMPORTS:
+                raise InputError(f"{command.name!r} has had {MAX_IMPORTS:,} tables, which is the limit")
             change = f"import {impressions:,} impressions with {conversions:,} conversions"
             return replace(old, imported=(*old.imported, digest)), [change]
+        case Ignore(span, undo):
+            return _stop_ignoring(old, span) if undo else _ignore(old, span)
+        case Relearn():
+            return old, ["learn again from the stored trials"]
         case Reset():
-            return replace(old, era=command.id, shipped=None, imported=()), ["forget all that was learned"]
+            return replace(old, era=command.id, shipped=None, imported=(), ignored=()), ["forget all that was learned"]
     return None, ["delete"]
 
 
@@ -96,30 +121,62 @@ def check_owner(command: Command, owner: str) -> None:
         raise InputError(f"{command.name!r} belongs to group {owner!r}; pass --group {owner}, or delete it first")
 
 
+def changes_only_names(old: Experiment, new: Experiment) -> bool:
+    return not any(_setting_changes(old, new))
+
+
+def _ignore(old: Definition, span: Span) -> tuple[Definition, list[str]]:
+    if not without([span], old.ignored):
+        return old, []
+    return _with_ignored(old, [*old.ignored, span]), [f"ignore the trials {format_span(*span)}"]
+
+
+def _stop_ignoring(old: Definition, span: Span) -> tuple[Definition, list[str]]:
+    """A span that was ignored as one is taken back as one, so another that overlaps it stays whole."""
+    kept = [each for each in old.ignored if each != span] if span in old.ignored else without(old.ignored, [span])
+    if kept == list(old.ignored):
+        return old, []
+    return _with_ignored(old, kept), [f"stop ignoring the trials {format_span(*span)}"]
+
+
+def _with_ignored(old: Definition, spans: list[Span]) -> Definition:
+    if len(spans) > MAX_IGNORED_SPANS:
+        raise InputError(f"--from: an experiment may ignore {MAX_IGNORED_SPANS:,} spans; undo some, and ignore fewer")
+    return replace(old, ignored=tuple(spans))
+
+
 def _revise(old: Definition, new: Experiment) -> tuple[Definition, list[str]]:
     before = old.experiment
-    for key, changed, reason in (
-        ("window", before.window_ms != new.window_ms, "past outcomes were counted in the old window"),
-        ("grace", before.grace_ms != new.grace_ms, "open windows were accepted under the old one"),
-        ("attribution", before.attribution != new.attribution, "a trial would mean something else"),
-        ("model", before.model != new.model, "what one model has learned does not fit another"),
-    ):
-        if changed:
-            raise InputError(
-                f"{key}: cannot change while {new.name!r} runs, since {reason}; use a new name, or delete it first"
-            )
+    if before.attribution != new.attribution:
+        raise InputError(
+            f"attribution: cannot change while {new.name!r} runs, since a trial would mean something else; "
+            "use a new name, or delete it first"
+        )
     if old.shipped is not None:
         try:
             new.check_layout(old.shipped, "the shipped layout")
         except InputError as error:
             raise InputError(f"{error} (or first run `mvt-stream ship {new.name} --undo`)") from None
-    changes = list(_changes(before, new))
+    changes = [*_setting_changes(before, new), *_name_changes(before, new)]
     if not changes:
         return old, []
     return replace(old, experiment=new, catalog=old.catalog.extended(new), revision=old.revision + 1), changes
 
 
-def _changes(old: Experiment, new: Experiment) -> Iterator[str]:
+def _setting_changes(old: Experiment, new: Experiment) -> Iterator[str]:
+    if old.window_ms != new.window_ms:
+        yield f"set window to {new.window}, for trials from now on"
+    if old.grace_ms != new.grace_ms:
+        yield f"set grace to {new.grace}"
+    if old.clock_skew_ms != new.clock_skew_ms:
+        yield f"set clock_skew to {new.clock_skew or format_duration(new.clock_skew_ms)}"
+    if old.model != new.model:
+        yield f"relearn with the {new.model.preset} model, {'with' if new.model.interactions else 'without'} pairs"
+    if old.propensities != new.propensities:
+        yield f"{'start' if new.propensities else 'stop'} recording propensities"
+
+
+def _name_changes(old: Experiment, new: Experiment) -> Iterator[str]:
     for kind, item, before, after in (
         ("slot", "variant", old.slots, new.slots),
         ("context key", "value", old.context, new.context),

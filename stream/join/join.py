@@ -1,254 +1,369 @@
-"""Joins impressions with conversions, for any number of experiments at once. W is a window and G its grace.
+"""Joins impressions with conversions, for any number of experiments at once, and hands on trials.
+
+W is an experiment's window, G its grace and S its clock skew.
 
 1. An impression is one trial. Copies of its key dated within W of the earliest belong to that trial.
-2. It converted if a conversion has its key and a time from G before it to W after it, both ends included.
+2. It converted if a conversion has its key and a time from S before it to W after it, both ends included.
 3. It settles when the watermark is beyond its time + W + G, whether it converted or not.
-4. Joined settle in order of time and key, so arrival order and batch size leave no trace.
+4. Trials settle in order of their window's end and their key, so arrival order and batch size leave no trace.
 5. An impression that arrives after it would have settled is late.
-6. If conversions were lost, every trial that one of them could have converted is left out.
+6. When too many conversions are kept only in case an impression still comes for them, the oldest are forgotten. An
+   impression that one of those could have converted is then late too. Trials that are already open lose nothing.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import pairwise
+from typing import NamedTuple, TypeAlias
 
-import msgspec
 import numpy as np
 
 from stream.arrays import Array, Codes, Flags, Hashes, Ints
 from stream.events.arrays import Conversions, Impressions
-from stream.join.journal import Entry, Journal
-from stream.join.matching import DELAY_STEPS, NO_DELAY, match
+from stream.join.journal import Journal
+from stream.join.matching import match
 from stream.join.rows import (
     ARM,
     CONVERTED,
     COPY,
-    ECHO,
+    DELAY_STEPS,
     GONE,
     LATE,
     MATCHED,
-    NEVER,
-    NUMBER,
+    MAX_LANE,
+    NO_DELAY,
     OPEN,
-    ROW,
+    SECOND_KEY,
     SETTLED,
     SHARED,
     WAITING,
     Rows,
+    distinct,
+    lane_of,
+    new_rows,
+    stamp_of,
+    time_of,
 )
 from stream.join.settled import Settled, until_ms
-from stream.join.trials import UNCONVERTED, Joined
+from stream.join.timing import EXPERIMENT, GRACE, SKEW, WINDOW, Lanes
+from stream.records.checkpoint import JoinState
+from stream.records.journal import WAS_CONVERTED, Entry
+from stream.records.trials import Trials
 
-MAX_WAITING = 5_000_000  # conversions that have matched nothing yet: about 200 MB
+MAX_SPARE_ROWS = 5_000_000  # conversions and settled trials that no open trial needs: about 200 MB
 _CHUNK = 250_000  # rows handled at once, so that temporary arrays stay small beside the table
+_AS_ARRIVED = np.array([GONE, OPEN, OPEN, OPEN, SETTLED, WAITING, WAITING, LATE], np.uint8)  # by state
+
+OpenTrials: TypeAlias = Callable[[], Iterator[Trials]]
 
 
-class JoinState(msgspec.Struct):
-    """The part of a join that its journal does not hold."""
+class Stragglers(NamedTuple):
+    """Conversions that came after the windows of their time had closed."""
 
-    watermark_ms: int = 0
-    conversions: int = 0
-    matched: int = 0
-    late_conversions: int = 0
-    floods: int = 0  # batches of conversions dropped because too many were waiting
-    blind: list[tuple[int, int]] = []  # spans of time from which conversions were lost
+    time_ms: Ints
+    missed_ms: Ints  # the times of trials that had settled as unconverted, and that one of them would have converted
+    missed_by: Ints  # and each one's experiment
 
 
 class Join:
-    def __init__(self, journal: Journal | None = None) -> None:
-        self.state = JoinState()
-        self._journal = journal
-        self._spans = np.zeros((NUMBER + 1, 2), np.int64)
-        self._hold = np.full((NUMBER + 1, LATE + 1), -NEVER)
-        self._remember = np.full(NUMBER + 1, -NEVER)
-        self._census = np.zeros((NUMBER + 1, LATE + 1), np.int64)  # rows by state; conversions under 0
-        self._numbers: list[int] = []
-        self._table = Rows(self._hold)
+    def __init__(self, state: JoinState, journal: Journal | None = None) -> None:
+        self._state, self._journal = state, journal
+        self._lanes = Lanes(state)
+        self._census = np.zeros((MAX_LANE + 1, LATE + 1), np.int64)  # see matching.py
+        self._table = Rows(self._lanes.hold)
         self._settled = Settled()
+        self._retimed = True
+        self._unchecked = 0  # conversions since the spare rows were last counted
+
+    def start(self, window_ms: int, grace_ms: int, skew_ms: int) -> int:
+        """Adds an experiment, and returns the number by which events are to name it."""
+        self._retimed = True
+        return self._lanes.start(window_ms, grace_ms, skew_ms)
+
+    def drop(self, number: int) -> None:
+        """Removes an experiment with its open trials."""
+        self._census[self._lanes.of(number)] = 0
+        del self._state.timings[number]
+        self._retimed = True
+
+    def retime(self, number: int, window_ms: int, grace_ms: int, skew_ms: int, from_ms: int) -> None:
+        """The window holds for impressions dated from `from_ms` on; the others hold for open trials too.
+
+        Call `advance` next: a shorter grace may have closed some windows.
+        """
+        state, timing = self._state, self._state.timings[number]
+        raised, new_skew = grace_ms > timing.grace_ms or skew_ms > timing.skew_ms, skew_ms != timing.skew_ms
+        self._lanes.change(number, window_ms, grace_ms, skew_ms, from_ms)
+        self._retimed = True
+        self._refresh()
+        if raised:
+            state.keep_journal_until_ms = state.latest_ms + self._lanes.longest_hold_ms()
+        if new_skew:
+            rows = self._table.rows[: self._table.size]
+            self._match(rows["key"][rows["flags"] & SHARED != 0], self._table.size)
+
+    def add_impressions(self, batch: Impressions) -> Flags:
+        """Returns which of them were late."""
+        self._refresh()
+        lanes = self._lanes.for_impressions(batch.experiment, batch.time_ms)
+        rows = new_rows(batch.key, stamp_of(batch.time_ms, lanes), OPEN)
+        rows["visitor"], rows["flags"] = batch.visitor, batch.arm
+        late = ~self._lanes.current(rows)
+        if self._state.forgotten_ms:
+            late |= batch.time_ms - self._lanes.rules[lanes, SKEW] < self._state.forgotten_ms
+        parts = rows, batch.codes, _decision_words(batch)
+        self._add(*((part[~late] for part in parts) if late.any() else parts))
+        return late
+
+    def add_conversions(self, batch: Conversions) -> Stragglers:
+        self._refresh()
+        rows = new_rows(batch.key, stamp_of(batch.time_ms, batch.experiment), WAITING)
+        rows["flags"] = np.where(batch.second_key, SECOND_KEY, 0)
+        counted, current = rows["flags"] == 0, self._lanes.current(rows)
+        self._state.conversions += int(counted.sum())
+        self._state.late_conversions += int((counted & ~current).sum())
+        stragglers = self._stragglers(rows[self._straggling(rows)])
+        self._add(rows[current])
+        self._unchecked += len(rows)
+        if self._unchecked >= MAX_SPARE_ROWS // 8:
+            self._limit_spare_rows()
+        return stragglers
+
+    def advance(self, watermark_ms: int) -> Iterator[tuple[int, Trials]]:
+        """Yields an experiment's number with its next settled trials, in order."""
+        self._refresh()
+        state = self._state
+        watermark_ms = max(watermark_ms, state.watermark_ms)
+        while True:
+            state.watermark_ms = max(state.watermark_ms, self._table.next_stop(watermark_ms, 256))
+            yield from self._settle(self._table.expire(state.watermark_ms, self._census))
+            self._settled.expire(state.watermark_ms, self._lanes.remember)
+            if state.watermark_ms == watermark_ms:
+                break
+        if watermark_ms > self._lanes.next_retirement_ms:  # an earlier window is done with, so conversions wait less
+            self._retimed = True
+            yield from self.advance(watermark_ms)
 
     @property
     def waiting(self) -> int:
         return int(self._census[0, WAITING])
 
-    @property
-    def longest_hold_ms(self) -> int:
-        """For how long after its time anything is remembered."""
-        return int(self._hold[self._numbers, SETTLED].max(initial=0))
-
     def open(self, number: int) -> tuple[int, int]:
         """How many of an experiment's trials are open, and how many of those have converted."""
-        unconverted, converted = self._census[number, OPEN : CONVERTED + 1].tolist()
-        return unconverted + converted, converted
+        unconverted = converted = 0
+        for lane in self._lanes.of(number):
+            unconverted, converted = unconverted + self._census[lane, OPEN], converted + self._census[lane, CONVERTED]
+        return int(unconverted + converted), int(converted)
 
-    def configure(self, spans: Mapping[int, tuple[int, int]]) -> None:
-        """Sets the experiments: each number's window and grace. The trials of any other are dropped."""
-        dropped = list(set(self._numbers) - spans.keys())
-        self._numbers = sorted(spans)
-        self._hold[dropped, :WAITING] = self._remember[dropped] = -NEVER
-        self._census[dropped] = 0
-        # A conversion waits for as long as an impression that it could convert might still be accepted.
-        wait = max((window + 2 * grace for window, grace in spans.values()), default=0)
-        self._hold[:, WAITING:] = wait
-        for number, (window, grace) in spans.items():
-            self._spans[number] = window, grace
-            self._hold[number, OPEN : COPY + 1] = window + grace
-            self._hold[number, SETTLED] = window + wait
-            self._hold[number, WAITING:] = window + 2 * grace
-            self._remember[number] = 2 * (window + grace)
-        self._spans[0] = self._spans[self._numbers].min(axis=0) if spans else 0
-        self._table.rebuild()
-
-    def add_impressions(self, batch: Impressions) -> Flags:
-        """Returns which of them were late."""
-        rows = _rows(batch.key, batch.time_ms << 16 | batch.experiment, OPEN)
-        rows["visitor"], rows["flags"] = batch.visitor, batch.arm
-        late = ~self._current(rows)
-        self._add(*((rows[~late], batch.codes[~late]) if late.any() else (rows, batch.codes)))
-        return late
-
-    def add_conversions(self, batch: Conversions) -> None:
-        rows = _rows(batch.key, batch.time_ms << 16 | batch.experiment, WAITING)
-        rows["flags"] = np.where(batch.second_key, ECHO, 0)
-        counted, current = rows["flags"] == 0, self._current(rows)
-        self.state.conversions += int(counted.sum())
-        self.state.late_conversions += int((counted & ~current).sum())
-        if self.waiting < MAX_WAITING:
-            self._add(rows[current], None)
-        elif current.any():
-            self.state.floods += 1
-            self.lose(int(batch.time_ms[current].min()), int(batch.time_ms[current].max()))
-
-    def lose(self, from_ms: int, to_ms: int) -> None:
-        """Conversions dated in this span, ends included, may be missing."""
-        merged: list[tuple[int, int]] = []
-        for start, end in sorted([*self.state.blind, (from_ms, to_ms)]):
-            if merged and start <= merged[-1][1] + self._spans[0, 0]:  # no window fits between them
-                start, end = merged[-1][0], max(end, merged.pop()[1])
-            merged.append((start, end))
-        self.state.blind = merged
-
-    def advance(self, watermark_ms: int) -> Iterator[tuple[int, Joined, int]]:
-        """Yields an experiment's number, its next settled trials in order, and how many were left out."""
-        watermark_ms = max(watermark_ms, self.state.watermark_ms)
-        while True:
-            self.state.watermark_ms = max(self.state.watermark_ms, self._table.next_stop(watermark_ms, 256))
-            yield from self._settle(self._table.expire(self.state.watermark_ms, self._census))
-            self._settled.expire(self.state.watermark_ms, self._remember)
-            if self.state.watermark_ms == watermark_ms:
-                break
-        self.state.blind = [span for span in self.state.blind if span[1] + self._hold[0, WAITING] >= watermark_ms]
-
-    def open_trials(self) -> dict[int, Callable[[], Iterator[Joined]]]:
+    def open_trials(self) -> dict[int, OpenTrials]:
         """For each experiment, a way to go through its open trials. Void after the next change to the join."""
-        counts = self._census[: max(self._numbers, default=0) + 1, OPEN : CONVERTED + 1].sum(axis=1)
+        self._refresh()
+        counts = self._census[: max(self._lanes.in_use, default=0) + 1, OPEN : CONVERTED + 1].sum(axis=1)
         starts = np.concatenate([[0], np.cumsum(counts)])
-        found = self._table.open_by_experiment(starts)
+        found = self._table.open_by_lane(starts)
 
-        def chunks(number: int) -> Iterator[Joined]:
-            for start in range(starts[number], starts[number + 1], _CHUNK):
-                places = found[start : min(start + _CHUNK, starts[number + 1])]
-                yield self._trials(number, self._table.rows.take(places), self._table.codes.take(places, axis=0))
+        def chunks(number: int) -> Iterator[Trials]:
+            for lane in self._lanes.of(number):
+                for start in range(starts[lane], starts[lane + 1], _CHUNK):
+                    places = found[start : min(start + _CHUNK, starts[lane + 1])]
+                    yield self._trials(self._table.rows.take(places), self._table.codes.take(places, axis=0))
 
-        return {number: partial(chunks, number) for number in self._numbers}
+        return {number: partial(chunks, number) for number in self._state.timings}
 
-    def restore(self, state: JoinState, entries: Iterable[Entry]) -> None:
-        """Rebuilds a join, configured as it was, from its state and its journal."""
-        self.state = state
-        shared = [np.zeros(0, np.uint64)]
-        for rows, codes, settled in entries:
-            settled = settled[until_ms(settled["stamp"], self._remember) >= state.watermark_ms]
-            self._settled.add(settled["key"].copy(), settled["stamp"].copy(), self._remember)
-            current = np.flatnonzero(self._current(rows))
-            rows = rows.take(current)
-            rows["state"], rows["delay"] = _AS_ARRIVED[rows["state"]], NO_DELAY
-            shared.append(self._append(rows, codes.take(current, axis=0)))
+    def journal_needs(self) -> tuple[int, int]:
+        """Bounds on the watermark until which anything journalled so far is needed, whatever it said at the time."""
+        self._refresh()
+        longest_ms = self._state.latest_ms + self._lanes.longest_hold_ms()
+        return min(self._state.keep_journal_until_ms, longest_ms), longest_ms
+
+    def restore(self, entries: Callable[[], Iterable[Entry]]) -> None:
+        """Fills a new join, which was given an earlier one's state, from that one's journal."""
+        self._refresh()
+        shared, skipped = [np.zeros(0, np.uint64)], False
+        for entry in entries():
+            settled = entry.settled[until_ms(entry.settled["stamp"], self._lanes.remember) >= self._state.watermark_ms]
+            self._settled.add(settled["key"].copy(), settled["stamp"].copy(), self._lanes.remember)
+            current, old = self._lanes.current(entry.rows), self._forgettable(entry.rows)
+            skipped |= bool((current & old).any())
+            shared.append(self._append_again(entry, current & ~old))
+        if skipped:  # of those old enough to have been forgotten, only the ones that open trials have are taken
+            rows = self._table.rows[: self._table.size]
+            open_keys = distinct(rows["key"][rows["state"] < SETTLED])
+            for entry in entries():
+                wanted = self._lanes.current(entry.rows) & self._forgettable(entry.rows)
+                shared.append(self._append_again(entry, wanted & _among(entry.rows["key"], open_keys)))
         # Only now: a row's state can depend on one from later in the journal.
-        match(self._table, np.concatenate(shared), self._spans, state.watermark_ms, self._table.size, self._census)
+        table = self._table
+        match(table, np.concatenate(shared), self._lanes.rules, self._state.watermark_ms, table.size, self._census)
         self._census[0, MATCHED] = 0
 
-    def _current(self, rows: Array) -> Flags:
-        return self._until_ms(rows) >= self.state.watermark_ms
+    def _refresh(self) -> None:
+        """Brings the tables up to date, once however many experiments have changed."""
+        if self._retimed:
+            self._retimed = False
+            self._lanes.refresh()
+            self._table.rebuild()
 
-    def _until_ms(self, rows: Array) -> Ints:
-        stamps = rows["stamp"]
-        until: Ints = (stamps >> 16) + self._hold.take((stamps & NUMBER) * (LATE + 1) + rows["state"])
-        return until
-
-    def _add(self, rows: Array, codes: Codes | None) -> None:
+    def _add(self, rows: Array, codes: Codes | None = None, decisions: Array | None = None) -> None:
         if not len(rows):
             return
-        # Only an event that missed its grace can belong to a trial that has settled.
-        straggling = (rows["stamp"] >> 16) + self._spans[0, 1] < self.state.watermark_ms
+        self._state.latest_ms = max(self._state.latest_ms, int(time_of(rows["stamp"].max())))
+        straggling = self._straggling(rows)
         shared = [self._keep_settled(*self._settled.find(rows["key"][straggling]))] if straggling.any() else []
-        shared.append(self._append(rows, codes))
-        table, fresh = self._table, self._table.size - len(rows)
-        match(table, np.concatenate(shared), self._spans, self.state.watermark_ms, fresh, self._census)
-        self.state.matched += int(self._census[0, MATCHED])
-        self.state.late_conversions += int(self._census[0, LATE])
-        self._census[0, MATCHED:] = 0
-        self._note(fresh)
+        shared.append(self._append(rows, codes, decisions))
+        first_new = self._table.size - len(rows)
+        self._match(np.concatenate(shared), first_new)
+        self._note(first_new)
 
-    def _append(self, rows: Array, codes: Codes | None) -> Hashes:
-        trials = np.bincount(rows["stamp"][rows["state"] == OPEN] & NUMBER)
+    def _straggling(self, rows: Array) -> Flags:
+        """Only an event that missed its grace can belong to a trial that has settled."""
+        closed_ms = max(self._state.watermark_ms - self._lanes.rules[0, GRACE], self._lanes.closed_ms)
+        return time_of(rows["stamp"]) < closed_ms
+
+    def _append(self, rows: Array, codes: Codes | None, decisions: Array | None) -> Hashes:
+        trials = np.bincount(lane_of(rows["stamp"][rows["state"] == OPEN]))
         self._census[: len(trials), OPEN] += trials
-        self._census[0, WAITING] += np.count_nonzero((rows["state"] == WAITING) & (rows["flags"] & ECHO == 0))
-        return self._table.append(rows, codes)
+        self._census[0, WAITING] += _count_waiting(rows)
+        return self._table.append(rows, codes, decisions)
 
-    def _keep_settled(self, keys: Hashes, stamps: Ints) -> Hashes:
+    def _append_again(self, entry: Entry, wanted: Flags) -> Hashes:
+        rows, codes, decisions = (part.take(np.flatnonzero(wanted), axis=0) for part in entry[:3])
+        rows["state"], rows["delay"] = _AS_ARRIVED[rows["state"]], NO_DELAY
+        return self._append(rows, codes, decisions)
+
+    def _match(self, keys: Hashes, first_new: int) -> None:
+        match(self._table, keys, self._lanes.rules, self._state.watermark_ms, first_new, self._census)
+        self._state.matched += int(self._census[0, MATCHED])
+        self._state.late_conversions += int(self._census[0, LATE])
+        self._census[0, MATCHED:] = 0
+
+    def _keep_settled(self, keys: Hashes, stamps: Ints, flags: Array | int = 0) -> Hashes:
         """Puts settled trials in the table, where the other rows of their keys can meet them."""
-        rows = _rows(keys, stamps, SETTLED)
-        rows = rows[self._current(rows)]
-        shared = self._table.append(rows, None)
+        rows = new_rows(keys, stamps, SETTLED)
+        rows["flags"] = flags
+        rows = rows[self._lanes.current(rows)]
+        shared = self._table.append(rows)
         self._note(self._table.size - len(rows))
         return shared
 
     def _note(self, first: int) -> None:
-        if self._journal is not None and first < self._table.size:
-            places = first + np.flatnonzero(self._table.rows["state"][first : self._table.size] != GONE)
-            rows = self._table.rows.take(places)
-            needed_ms = int(self._until_ms(rows).max(initial=0))
-            self._journal.note_rows(rows, self._table.codes.take(places, axis=0), needed_ms)
+        """Journals the table's rows from this one on."""
+        table = self._table
+        if self._journal is not None and first < table.size:
+            places = first + np.flatnonzero(table.rows["state"][first : table.size] != GONE)
+            rows, codes, decisions = (part.take(places, axis=0) for part in (table.rows, table.codes, table.decisions))
+            self._journal.note_rows(rows, codes, decisions, int(self._lanes.until_ms(rows).max(initial=0)))
 
-    def _settle(self, places: Ints) -> Iterator[tuple[int, Joined, int]]:
+    def _settle(self, places: Ints) -> Iterator[tuple[int, Trials]]:
         if not len(places):
             return
-        rows = self._table.rows.take(places)
-        numbers = (rows["stamp"] & NUMBER).astype(np.uint16)
-        order = np.argsort(rows["key"])
-        for column in (rows["stamp"], numbers):
+        table, rules = self._table, self._lanes.rules
+        stamps = table.rows["stamp"][places]
+        lanes = lane_of(stamps)
+        numbers = rules[:, EXPERIMENT].take(lanes).astype(np.uint16)
+        order = np.argsort(table.rows["key"][places])
+        for column in (time_of(stamps) + rules[:, WINDOW].take(lanes), numbers):
             order = order[np.argsort(column[order], kind="stable")]
-        rows, numbers, codes = rows.take(order), numbers[order], self._table.codes.take(places[order], axis=0)
+        rows, codes, decisions = (
+            part.take(places[order], axis=0) for part in (table.rows, table.codes, table.decisions)
+        )
+        self._remember(rows)
+        numbers = numbers[order]
+        for start, end in pairwise([0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(rows)]):
+            yield int(numbers[start]), self._trials(rows[start:end], codes[start:end], decisions[start:end])
 
+    def _remember(self, rows: Array) -> None:
+        """Keeps trials that have just settled for a while, so that a straggling copy is not learned again."""
         keys, stamps, shared = rows["key"], rows["stamp"], rows["flags"] & SHARED != 0
-        self._keep_settled(keys[shared], stamps[shared])
+        self._keep_settled(keys[shared], stamps[shared], np.where(rows["delay"][shared] != NO_DELAY, WAS_CONVERTED, 0))
         keys, stamps = keys[~shared], stamps[~shared]
-        self._settled.add(keys, stamps, self._remember)
+        self._settled.add(keys, stamps, self._lanes.remember)
         if self._journal is not None:
-            needed_ms = int(until_ms(stamps, self._remember).max(initial=0))
-            self._journal.note_settled(keys, stamps, (codes.shape[1], codes.itemsize), needed_ms)
+            self._journal.note_settled(keys, stamps, int(until_ms(stamps, self._lanes.remember).max(initial=0)))
 
-        starts = [0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(rows)]
-        for start, end in pairwise(starts):
-            trials = self._trials(int(numbers[start]), rows[start:end], codes[start:end])
-            yield int(numbers[start]), trials, end - start - len(trials.time_ms)
+    def _trials(self, rows: Array, codes: Array, decisions: Array | None = None) -> Trials:
+        converted, delay_ms = rows["delay"] != NO_DELAY, np.zeros(len(rows), np.int64)
+        places = np.flatnonzero(converted)
+        window_ms = self._lanes.rules[lane_of(rows["stamp"][places]), WINDOW]
+        delay_ms[places] = np.rint((rows["delay"][places] / DELAY_STEPS) ** 2 * window_ms)
+        words = [] if decisions is None else list(decisions.T)
+        return Trials(
+            time_ms=time_of(rows["stamp"]),
+            arm=rows["flags"] & ARM,
+            codes=codes.astype(np.uint16),
+            impressions=np.ones(len(rows), np.int64),
+            conversions=converted.astype(np.int64),
+            visitor=rows["visitor"].copy(),
+            delay_ms=delay_ms,
+            snapshot=words[0].copy() if len(words) > 0 else None,
+            propensity=words[1].copy().view(np.float32) if len(words) > 1 else None,
+        )
 
-    def _trials(self, number: int, rows: Array, codes: Array) -> Joined:
-        """The rows whose outcome can be known."""
-        window, grace = self._spans[number]
-        time_ms = rows["stamp"] >> 16
-        delay_ms = np.full(len(rows), UNCONVERTED)
-        converted = np.flatnonzero(rows["delay"] != NO_DELAY)
-        delay_ms[converted] = np.rint((rows["delay"][converted] / DELAY_STEPS) ** 2 * window)
-        trials = Joined(time_ms, codes.astype(np.uint16), delay_ms, rows["visitor"].copy(), rows["flags"] & ARM)
-        for start, end in self.state.blind:
-            trials = trials.take((trials.time_ms + window < start) | (trials.time_ms - grace > end))
-        return trials
+    def _stragglers(self, conversions: Array) -> Stragglers:
+        """Looks for the unconverted trials that these missed. Of each key's conversions it tries only one."""
+        if not len(conversions):
+            return Stragglers(*np.zeros((3, 0), np.int64))
+        conversions = conversions[np.argsort(conversions["key"])]
+        held = self._table.rows[self._table.with_keys(distinct(conversions["key"]))]
+        held = held[(held["state"] == SETTLED) & (held["flags"] & WAS_CONVERTED == 0)]
+        keys, stamps = self._settled.find(conversions["key"])
+        keys, stamps = np.r_[keys, held["key"]], np.r_[stamps, held["stamp"]]
+        own = conversions["stamp"][np.searchsorted(conversions["key"], keys)]
+        rules, delay_ms = self._lanes.rules[lane_of(stamps)], time_of(own) - time_of(stamps)
+        fits = (-rules[:, SKEW] <= delay_ms) & (delay_ms <= rules[:, WINDOW])
+        fits &= (lane_of(own) == 0) | (lane_of(own) == rules[:, EXPERIMENT])
+        fits &= self._lanes.remember[lane_of(stamps)] >= 0  # or its experiment has been dropped
+        missed = distinct(stamps[fits].view(np.uint64)).view(np.int64)
+        counted = conversions["stamp"][conversions["flags"] == 0]
+        return Stragglers(time_of(counted), time_of(missed), self._lanes.rules[lane_of(missed), EXPERIMENT])
+
+    def _limit_spare_rows(self) -> None:
+        """Rule 6."""
+        self._unchecked = 0
+        if self._table.size - self._census[1:, OPEN : CONVERTED + 1].sum() <= MAX_SPARE_ROWS:
+            return
+        rows = self._table.rows[: self._table.size]
+        states = rows["state"]
+        needed_keys = distinct(rows["key"][(states >= OPEN) & (states <= COPY) & (rows["flags"] & SHARED != 0)])
+        spare = np.flatnonzero(states >= SETTLED)
+        spare = spare[~_among(rows["key"][spare], needed_keys)]
+        if len(spare) > MAX_SPARE_ROWS:
+            ends_ms, excess = self._last_use_ms(rows[spare]), len(spare) - MAX_SPARE_ROWS * 3 // 4
+            self._state.forgotten_ms = max(self._state.forgotten_ms, int(np.partition(ends_ms, excess)[excess]) + 1)
+            self._state.floods += 1
+            forgotten = spare[ends_ms < self._state.forgotten_ms]
+            self._census[0, WAITING] -= _count_waiting(rows[forgotten])
+            states[forgotten] = GONE
+
+    def _forgettable(self, rows: Array) -> Flags:
+        if not self._state.forgotten_ms:
+            return np.zeros(len(rows), np.bool_)
+        return (rows["state"] >= SETTLED) & (self._last_use_ms(rows) < self._state.forgotten_ms)
+
+    def _last_use_ms(self, rows: Array) -> Ints:
+        """A conversion's time, or the end of a settled trial's window."""
+        stamps = rows["stamp"]
+        return time_of(stamps) + np.where(rows["state"] == SETTLED, self._lanes.rules[lane_of(stamps), WINDOW], 0)
 
 
-_AS_ARRIVED = np.array([GONE, OPEN, OPEN, OPEN, SETTLED, WAITING, WAITING, LATE], np.uint8)
+def _decision_words(batch: Impressions) -> Array:
+    """The snapshot's number and the propensity's bits, as far as the batch has them."""
+    words = np.zeros(
+        (len(batch.key), 2 if batch.propensity is not None else int(batch.snapshot is not None)), np.uint32
+    )
+    if batch.snapshot is not None:
+        words[:, 0] = batch.snapshot
+    if batch.propensity is not None:
+        words[:, 1] = batch.propensity.astype(np.float32).view(np.uint32)
+    return words
 
 
-def _rows(keys: Hashes, stamps: Ints, state: int) -> Array:
-    rows = np.zeros(len(keys), ROW)
-    rows["key"], rows["stamp"], rows["state"], rows["delay"] = keys, stamps, state, NO_DELAY
-    return rows
+def _count_waiting(rows: Array) -> int:
+    return int(np.count_nonzero((rows["state"] == WAITING) & (rows["flags"] & SECOND_KEY == 0)))
+
+
+def _among(keys: Hashes, sorted_keys: Hashes) -> Flags:
+    if not len(sorted_keys):
+        return np.zeros(len(keys), np.bool_)
+    found: Flags = sorted_keys.take(np.searchsorted(sorted_keys, keys), mode="clip") == keys
+    return found

@@ -4,55 +4,81 @@ Rows lie in order of arrival. Each hash bucket is a chain through `link`, and ea
 first is due. A row that is finished with is only marked; space is reclaimed when the table fills.
 """
 
+from typing import TypeVar
+
 import numpy as np
 
 from stream.arrays import Array, Codes, Flags, Hashes, Ints
-from stream.jit import kernel
+from stream.jit import inlined, kernel
+from stream.records.journal import ROW
 
-# A row's state. Impressions come first, then conversions.
+T = TypeVar("T", int, Ints)
+
+# A row (records/journal.py has its layout) holds:
+#   key      the hash of the id or the visitor
+#   stamp    its time and its lane, packed by `stamp_of`. A lane is one experiment with one length of window.
+#            A conversion's is the number of the experiment that it names, or 0 if it names none.
+#   visitor  32 bits of the visitor's hash
+#   link     the next row in its hash bucket
+#   delay    the square root of delay / window in DELAY_STEPS, so that short delays are the most exact; or NO_DELAY
+#   state    one of these, with impressions before conversions:
 GONE, OPEN, CONVERTED, COPY, SETTLED, WAITING, MATCHED, LATE = range(8)
-# Its flags: the arm; whether another row has had its key; whether it is a conversion's second key.
-ARM, SHARED, ECHO = 3, 4, 8
+#   flags    the arm; whether another row has had its key; whether it is a conversion's second key, which is not
+#            counted again; and WAS_CONVERTED
+ARM, SHARED, SECOND_KEY = 3, 4, 8
 
-# The journal stores rows as they are, so a change here is a change of its format.
-ROW = np.dtype(
-    [
-        ("key", "<u8"),
-        ("stamp", "<i8"),  # time_ms << 16 | the experiment's number
-        ("visitor", "<u4"),
-        ("link", "<i4"),
-        ("delay", "<u2"),  # the square root of delay / window, in 65535ths
-        ("state", "u1"),
-        ("flags", "u1"),
-    ]
-)
-NUMBER = 0xFFFF
+DELAY_STEPS, NO_DELAY = 65_534, 65_535
+MAX_LANE = 0xFFFF
 NEVER = 1 << 62
 BLOCK = 512
 _SPARE = 1 / 8  # more room means fewer rebuilds, and more bytes for each open impression
 _LEAST_SPARE = 32_768
 
 
+def stamp_of(time_ms: Ints, lane: Array | int) -> Ints:
+    """Stamps sort by time."""
+    return time_ms << 16 | lane
+
+
+@inlined
+def time_of(stamp: T) -> T:
+    return stamp >> 16
+
+
+@inlined
+def lane_of(stamp: T) -> T:
+    return stamp & MAX_LANE
+
+
+def new_rows(keys: Hashes, stamps: Ints, state: int) -> Array:
+    rows = np.zeros(len(keys), ROW)
+    rows["key"], rows["stamp"], rows["state"], rows["delay"] = keys, stamps, state, NO_DELAY
+    return rows
+
+
 class Rows:
-    """`hold[experiment, state]` says for how long after its time a row is kept; -NEVER drops it."""
+    """`hold[lane, state]` says for how long after its time a row is kept; -NEVER drops it."""
 
     def __init__(self, hold: Ints) -> None:
         self.hold = hold
         self.size = 0
         self.rows = np.zeros(0, ROW)
+        # Beside each impression. Both are only as wide as some row has needed.
         self.codes: Array = np.zeros((0, 0), np.uint8)
+        self.decisions: Array = np.zeros((0, 0), np.uint32)
         self.rebuild()
 
-    def append(self, rows: Array, codes: Codes | None) -> Hashes:
+    def append(self, rows: Array, codes: Codes | None = None, decisions: Array | None = None) -> Hashes:
         """Returns the keys that are now held more than once. Row numbers from before the call are void."""
         if self.size + len(rows) > len(self.rows):
             self.rebuild(len(rows))
         first, self.size = self.size, self.size + len(rows)
         self.rows.view("V28")[first : self.size] = rows.view("V28")  # as bytes, not field by field
         if codes is not None and len(codes):
-            self._widen(codes)
-            self.codes[first : self.size, : codes.shape[1]] = codes
-            self.codes[first : self.size, codes.shape[1] :] = 0
+            if self.codes.itemsize == 1 and codes.max(initial=0) > 255:
+                self.codes = self.codes.astype(np.uint16)
+            self.codes = _filled(self.codes, first, codes)
+            self.decisions = _filled(self.decisions, first, codes[:, :0] if decisions is None else decisions)
         shared = np.zeros(len(rows), np.bool_)
         _link(self.rows, first, self.size, self._heads, self._due, self.hold, shared)
         return rows["key"][shared]
@@ -75,28 +101,32 @@ class Rows:
         trials = np.empty(len(blocks) * BLOCK, np.int64)
         return trials[: _expire(self.rows, self.size, blocks, self._due, self.hold, watermark_ms, census, trials)]
 
-    def open_by_experiment(self, starts: Ints) -> Array:
-        """The open trials, with each experiment's beginning at its entry in `starts`, whose last is the total."""
+    def open_by_lane(self, starts: Ints) -> Array:
+        """The open trials, with each lane's beginning at its entry in `starts`, whose last is the total."""
         found = np.empty(starts[-1], np.int32)
         _list_open(self.rows, self.size, starts.copy(), found)
         return found
 
     def rebuild(self, room: int = 0) -> None:
-        self.size = _compact(self.rows, self.codes.view(np.uint8), self.size, self.hold)
+        self.size = _compact(self.rows, self.codes.view(np.uint8), self.decisions, self.size, self.hold)
         capacity = self.size + room + max(int(self.size * _SPARE), _LEAST_SPARE)
         # In place, so that the old and the new never both take up memory.
         self.rows.resize(capacity, refcheck=False)
-        self.codes.resize((capacity, self.codes.shape[1]), refcheck=False)
-        self._heads = self._due = np.zeros(0, np.int64)
+        for side in (self.codes, self.decisions):
+            side.resize((capacity, side.shape[1]), refcheck=False)
+        self._heads = self._due = np.zeros(0, np.int64)  # frees the old ones first
         self._heads = np.full(capacity, -1, np.int32)
         self._due = np.full(capacity // BLOCK + 1, NEVER)
         _link(self.rows, 0, self.size, self._heads, self._due, self.hold, np.zeros(0, np.bool_))
 
-    def _widen(self, codes: Codes) -> None:
-        if self.codes.itemsize == 1 and codes.max(initial=0) > 255:
-            self.codes = self.codes.astype(np.uint16)
-        if (missing := codes.shape[1] - self.codes.shape[1]) > 0:
-            self.codes = np.pad(self.codes, ((0, 0), (0, missing)))
+
+def _filled(table: Array, first: int, values: Array) -> Array:
+    """The table with these values from row `first` on, widened if they need it."""
+    if (missing := values.shape[1] - table.shape[1]) > 0:
+        table = np.pad(table, ((0, 0), (0, missing)))
+    table[first : first + len(values), : values.shape[1]] = values
+    table[first : first + len(values), values.shape[1] :] = 0
+    return table
 
 
 def distinct(keys: Hashes) -> Hashes:
@@ -118,7 +148,7 @@ def _link(rows: Array, first: int, end: int, heads: Array, due: Ints, hold: Ints
         bucket = _bucket(row["key"], len(heads))
         row["link"] = heads[bucket]
         heads[bucket] = at
-        until = (row["stamp"] >> 16) + hold[row["stamp"] & NUMBER, row["state"]]
+        until = time_of(row["stamp"]) + hold[lane_of(row["stamp"]), row["state"]]
         due[at // BLOCK] = min(due[at // BLOCK], until)
     for index in range(len(shared)):
         row = rows[first + index]
@@ -156,18 +186,18 @@ def _expire(
         earliest = NEVER
         for at in range(block * BLOCK, min(size, (block + 1) * BLOCK)):
             row = rows[at]
-            state, number = row["state"], row["stamp"] & NUMBER
+            state, lane = row["state"], lane_of(row["stamp"])
             if state == GONE:
                 continue
-            until = (row["stamp"] >> 16) + hold[number, state]
+            until = time_of(row["stamp"]) + hold[lane, state]
             if until >= watermark_ms:
                 earliest = min(earliest, until)
                 continue
             if OPEN <= state <= CONVERTED:
-                census[number, state] -= 1
+                census[lane, state] -= 1
                 trials[count] = at
                 count += 1
-            elif state == WAITING and not row["flags"] & ECHO:
+            elif state == WAITING and not row["flags"] & SECOND_KEY:
                 census[0, WAITING] -= 1
             row["state"] = GONE
         due[block] = earliest
@@ -178,18 +208,20 @@ def _expire(
 def _list_open(rows: Array, size: int, next_place: Ints, found: Array) -> None:
     for at in range(size):
         if OPEN <= rows[at]["state"] <= CONVERTED:
-            number = rows[at]["stamp"] & NUMBER
-            found[next_place[number]] = at
-            next_place[number] += 1
+            lane = lane_of(rows[at]["stamp"])
+            found[next_place[lane]] = at
+            next_place[lane] += 1
 
 
 @kernel
-def _compact(rows: Array, codes: Array, size: int, hold: Ints) -> int:
+def _compact(rows: Array, codes: Array, decisions: Array, size: int, hold: Ints) -> int:
     kept = 0
     for at in range(size):
-        if hold[rows[at]["stamp"] & NUMBER, rows[at]["state"]] >= 0:
+        if hold[lane_of(rows[at]["stamp"]), rows[at]["state"]] >= 0:
             rows[kept] = rows[at]
             for column in range(codes.shape[1]):
                 codes[kept, column] = codes[at, column]
+            for column in range(decisions.shape[1]):
+                decisions[kept, column] = decisions[at, column]
             kept += 1
     return kept

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from stream.arrays import Hashes, Ints
-from stream.join.rows import NUMBER, distinct
+from stream.join.rows import distinct, lane_of, time_of
 
 _RUNS = 16
 _LEAST_RUN = 65_536
@@ -18,16 +18,18 @@ _LEAST_RUN = 65_536
 class _Run:
     keys: Hashes
     stamps: Ints
-    half_gone_ms: int
-    in_order: bool = False
+    half_gone_ms: int  # once the watermark passes this, half of the run has expired and is worth clearing out
+    in_order: bool = False  # sorted by key, which is done at the first look-up
 
 
 class Settled:
+    """Trials are kept in runs. Small runs are merged, so there are few, and none is large beside the whole."""
+
     def __init__(self) -> None:
         self._runs: list[_Run] = []
 
     def add(self, keys: Hashes, stamps: Ints, hold: Ints) -> None:
-        """`hold[experiment]` is how long after its time a trial is remembered."""
+        """`hold[lane]` is how long after its time a trial is remembered."""
         if not len(keys):
             return
         runs = [*self._runs, _run(keys, stamps, hold)]
@@ -66,7 +68,7 @@ class Settled:
 
 
 def until_ms(stamps: Ints, hold: Ints) -> Ints:
-    until: Ints = (stamps >> 16) + hold.take(stamps & NUMBER)
+    until: Ints = time_of(stamps) + hold.take(lane_of(stamps))
     return until
 
 

@@ -12,6 +12,8 @@ from stream.kafka.settings import Settings
 
 T = TypeVar("T")
 
+KAFKA_FAULTS = (KafkaException, Unavailable)  # for callers that retry; `explain` takes their first argument
+
 _DENIED = (
     KafkaError.TOPIC_AUTHORIZATION_FAILED,
     KafkaError.GROUP_AUTHORIZATION_FAILED,

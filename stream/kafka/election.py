@@ -26,6 +26,7 @@ class Election:
 
     def __init__(self, settings: Settings) -> None:
         self.leading = threading.Event()
+        self.joined = False  # whether the group has taken it in, as leader or standby
         self._settings = settings
         self._stop = threading.Event()
         self._offsets: list[TopicPartition] = []
@@ -87,6 +88,7 @@ class Election:
         consumer.pause(partitions)
         if any(each.partition == 0 for each in partitions):
             self.leading.set()
+        self.joined = True
 
     def _lost(self, _: Consumer, partitions: list[TopicPartition]) -> None:
         if any(each.partition == 0 for each in partitions):

@@ -4,13 +4,15 @@ import time
 from collections.abc import Iterator
 from typing import Self
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, Message, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, Message, TopicPartition
 
 from stream.errors import Unavailable
 from stream.kafka.connect import answering, client, explain
 from stream.kafka.settings import Settings
 
-_SILENCE_SECONDS = 15.0
+__all__ = ["OFFSET_END", "SILENCE_SECONDS", "Log", "Message", "key_of", "latest", "reading"]
+
+SILENCE_SECONDS = 15.0
 
 
 def reading(settings: Settings) -> dict[str, object]:
@@ -36,7 +38,7 @@ class Log:
         self._consumer = client(Consumer, settings, reading(settings) | own)
         try:
             with answering(settings, f"read {topic}"):
-                found = self._consumer.list_topics(topic, _SILENCE_SECONDS / 3).topics[topic]
+                found = self._consumer.list_topics(topic, SILENCE_SECONDS / 3).topics[topic]
             if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
                 raise Unavailable(f"cannot read {topic}: {explain(settings, found.error)}")
         except Unavailable:
@@ -54,7 +56,7 @@ class Log:
             if messages := self._consumer.consume(1000, 0.01):
                 yield from self._records(messages)
                 heard = time.monotonic()
-            elif time.monotonic() > heard + _SILENCE_SECONDS:
+            elif time.monotonic() > heard + SILENCE_SECONDS:
                 raise Unavailable(f"cannot read {self._topic}: Kafka did not answer")
 
     def more(self, seconds: float = 0.0) -> list[Message]:

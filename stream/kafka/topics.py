@@ -47,7 +47,6 @@ def _plans(settings: Settings, partitions: int) -> dict[str, _Plan]:
         settings.snapshots: _Plan(1, (_COMPACTED,), _SMALL_SEGMENTS),
         settings.checkpoints: _Plan(1, (_COMPACTED,), _SMALL_SEGMENTS),
         settings.trials: _Plan(1, (_COMPACTED,), _SMALL_SEGMENTS),
-        settings.tallies: _Plan(1, (_COMPACTED,), _SMALL_SEGMENTS),
     }
 
 

@@ -4,13 +4,24 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from confluent_kafka import KafkaException, Producer
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from stream.kafka.connect import client
 from stream.kafka.settings import Settings
 
 _PATIENCE_SECONDS = 20.0
 _PARTING_SECONDS = 2.0  # once asked to stop
+
+
+class Delivery:
+    """Where a record was written. Known once the writer has been flushed, or has committed."""
+
+    def __init__(self, offset: int = -1) -> None:
+        self.offset = offset
+
+    def __call__(self, error: KafkaError | None, message: Message) -> None:
+        if error is None:
+            self.offset = message.offset() or 0
 
 
 class Writer:
@@ -54,6 +65,17 @@ class Writer:
             except BufferError:
                 self._producer.poll(0.05)  # the queue empties, or its records time out and fail the transaction
 
+    def put_tracked(self, topic: str, key: str, value: bytes) -> Delivery:
+        self.put(topic, key, value, on_delivery=(delivery := Delivery()))
+        return delivery
+
+    def flush(self) -> None:
+        """Waits for what has been put. If any of it failed, the commit will."""
+        started = time.monotonic()
+        while self._producer.flush(1.0):
+            if self._out_of_patience(started):
+                raise KafkaException(KafkaError(KafkaError._TIMED_OUT, "Kafka did not confirm the learner's records"))
+
     def commit(self) -> None:
         self._until_done(self._producer.commit_transaction)
 
@@ -67,6 +89,8 @@ class Writer:
             try:
                 return call(1.0)
             except KafkaException as error:
-                patience = _PARTING_SECONDS if self._stopping() else _PATIENCE_SECONDS
-                if not error.args[0].retriable() or time.monotonic() > started + patience:
+                if not error.args[0].retriable() or self._out_of_patience(started):
                     raise
+
+    def _out_of_patience(self, started: float) -> bool:
+        return time.monotonic() > started + (_PARTING_SECONDS if self._stopping() else _PATIENCE_SECONDS)

@@ -1,88 +1,187 @@
-"""The commands topic as a learner sees it: one log for all groups, so that they agree on who owns what."""
+"""Carries out the commands topic: one log for all groups, so that they agree on who owns what."""
 
 import logging
-from collections.abc import Iterable
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import islice
+from typing import NamedTuple
 
-import msgspec
-from confluent_kafka import Message
+from msgspec.structs import replace
 
-from stream.errors import FormatError, InputError
-from stream.experiment.revisions import Apply, Command, Delete, Import, check_owner
-from stream.kafka.log import Log, key_of
+from stream.errors import InputError, NewerFormat, Unavailable
+from stream.experiment.revisions import Apply, Command, Definition, Delete, Import, check_owner
+from stream.kafka.log import Log, Message, key_of
+from stream.kafka.probe import now_ms
 from stream.kafka.settings import Settings
-from stream.leader.checkpoint import CommandsState
-from stream.learn.engine import Engine
-from stream.learn.study import Study
-from stream.records.envelope import unseal
+from stream.leader.attempts import MAX_DEATHS, Attempts
+from stream.leader.trial_store import KafkaLog
+from stream.learn.pipeline import Pipeline
+from stream.records.checkpoint import CommandsState
+from stream.records.commands import STEP_KEY, TALLIES_KEY, Answer, Queued, Step
+from stream.records.pages import read_tallies, table_pages
+from stream.records.trial_index import key_of_record
 from stream.records.trials import Trials
 
 log = logging.getLogger(__name__)
 
-TABLE_KEY = "table/"  # then the id of the command that follows these rows
+_BATCH = 50  # commands in one commit, so that their answers and snapshots fit in it
+_BATCH_SECONDS = 1.0
+_REFUSAL_LENGTH = 500
+_NOTICE_MS = 86_400_000  # how long a command stays on show after it was set aside
+_MOST_NOTICES = 5
 
 
-class Answer(msgspec.Struct):
-    changes: list[str] = []
-    refusal: str | None = None
+class _Pending(NamedTuple):
+    offset: int
+    time_ms: int
+    queued: Queued | None  # None for a record that is no command
+
+    @property
+    def label(self) -> str:
+        return f"command {self.offset}"
+
+
+class Outcome(NamedTuple):
+    """What became of one of this group's commands."""
+
+    command: Command
+    answer: Answer
+    ended: Definition | None = None  # what it reset or deleted
+    unwanted_pages: tuple[str, ...] = ()  # keys in the trials topic
 
 
 class Commands:
-    def __init__(self, settings: Settings, state: CommandsState, topic_id: str) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        state: CommandsState,
+        topic_id: str,
+        pipeline: Pipeline[KafkaLog],
+        attempts: Attempts,
+        note: Callable[[Step], None],
+    ) -> None:
         if state.topic_id != topic_id:
             state.topic_id, state.offset = topic_id, 0
-        self.answers: dict[str, Answer] = {}  # by command id; the caller empties it, and `ended` too
-        self.ended: list[Study] = []  # reset or deleted
-        self._settings, self._state = settings, state
-        self.log = Log(settings, settings.commands, state.offset)
+        self.blocked: str | None = None  # why no more are read
+        self._settings, self._state, self._pipeline, self._attempts, self._note = (
+            settings,
+            state,
+            pipeline,
+            attempts,
+            note,
+        )
+        self._pending: deque[_Pending] = deque()
+        self._batch: list[_Pending] = []
+        # Commands are written outside transactions, and must not wait for another learner's open one.
+        self.log = Log(settings, settings.commands, state.offset, committed=False)
 
-    def run(self, engine: Engine, messages: Iterable[Message]) -> None:
+    @property
+    def pending(self) -> bool:
+        return bool(self._pending)
+
+    def read(self, messages: Iterable[Message]) -> None:
         for message in messages:
-            if message.partition() != 0:
-                continue
-            self._state.offset = (message.offset() or 0) + 1
-            if (command := command_in(message)) is None:
-                continue
-            owners = self._state.owners
-            if command.group == self._settings.group:
-                self.answers[command.id] = self._answer(engine, command, message.timestamp()[1])
+            if message.partition() == 0 and not self.blocked:
+                offset, queued = message.offset() or 0, None
+                try:
+                    if not key_of(message).startswith((STEP_KEY, TALLIES_KEY)):
+                        queued = Queued.from_bytes(message.value())
+                except NewerFormat as error:
+                    self.blocked = f"commands wait at offset {offset} of {message.topic()}, which is {error}"
+                    log.error("%s", self.blocked)
+                    return
+                except InputError as error:
+                    log.error("skipped offset %d of %s: %s", offset, message.topic(), error)
+                self._pending.append(_Pending(offset, message.timestamp()[1], queued))
+
+    def announce(self) -> bool:
+        """Chooses the next batch. Returns whether there is one; if so, commit and then `run` it."""
+        while self._pending and not self._is_own(self._pending[0]):
+            self._pass(self._pending.popleft())
+        own = list(islice(filter(self._is_own, self._pending), _BATCH))
+        self._batch = own[: self._attempts.may_run_together([pending.label for pending in own])]
+        for pending in self._batch:
+            self._attempts.begin(pending.label)
+        return bool(self._batch)
+
+    def run(self) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        deadline = time.monotonic() + _BATCH_SECONDS
+        while len(outcomes) < len(self._batch) and (not outcomes or time.monotonic() < deadline):
+            pending = self._pending.popleft()
+            if pending.queued and self._is_own(pending):
+                outcomes.append(self._outcome(pending, pending.queued))
+                self._attempts.finish(pending.label)
+            self._pass(pending, refused=bool(self._is_own(pending) and outcomes[-1].answer.refusal))
+        return outcomes
+
+    def set_aside(self) -> dict[str, str]:
+        """By experiment, why its last command was not carried out."""
+        state = self._state
+        state.set_aside = {name: note for name, note in state.set_aside.items() if note[0] > now_ms() - _NOTICE_MS}
+        return {name: why for name, (_, why) in state.set_aside.items()}
+
+    def notices(self) -> list[str]:
+        notices = [f"{name}: {why}" for name, why in self.set_aside().items()][-_MOST_NOTICES:]
+        return [*notices, self.blocked] if self.blocked else notices
+
+    def _is_own(self, pending: _Pending) -> bool:
+        return pending.queued is not None and pending.queued.command.group == self._settings.group
+
+    def _pass(self, pending: _Pending, *, refused: bool = False) -> None:
+        """Moves beyond a record, noting who owns its experiment."""
+        self._state.offset, owners = pending.offset + 1, self._state.owners
+        if pending.queued and not refused:
+            command = pending.queued.command
             if isinstance(command.action, Apply):
                 owners.setdefault(command.name, command.group)
             elif isinstance(command.action, Delete) and owners.get(command.name) == command.group:
                 del owners[command.name]
 
-    def _answer(self, engine: Engine, command: Command, time_ms: int) -> Answer:
-        before = engine.studies.get(command.name)
+    def _outcome(self, pending: _Pending, queued: Queued) -> Outcome:
+        command, experiments = queued.command, self._pipeline.experiments
+        pages = tuple(key_of_record(command.name, address.id) for address in queued.pages)
+        before = experiments.get(command.name)
+        if self._attempts.deaths(pending.label) >= MAX_DEATHS:
+            return Outcome(command, self._set_aside(command, f"the learner died on it {MAX_DEATHS} times"), None, pages)
         try:
             check_owner(command, self._state.owners.get(command.name, command.group))
-            salted = msgspec.structs.replace(command, id=command.id + self._state.salt)
-            changes = engine.run(salted, time_ms, partial(self._table, command))
+            salted = replace(command, id=command.id + self._state.salt)
+            changes = self._pipeline.run(salted, pending.time_ms, partial(self._add_table, queued))
         except InputError as error:
-            log.warning("%s: refused: %s", command.name, error)
-            return Answer(refusal=str(error))
-        if before is not None and before is not engine.studies.get(command.name):
-            self.ended.append(before)
-        log.info("%s: %s", command.name, "; ".join(changes) or "no change")
-        return Answer(changes[:100])
+            return Outcome(command, self._refuse(command, f"refused: {error}", str(error)), None, pages)
+        except Unavailable:
+            raise
+        except Exception as error:  # one command must not stop those after it
+            log.exception("%s: a command failed", command.name)
+            return Outcome(command, self._set_aside(command, f"{type(error).__name__}: {error}"), None, pages)
+        self._state.set_aside.pop(command.name, None)
+        log.info("%s: %s", command.name, "; ".join(changes)[:1_000] or "no change")
+        if before is not None and before is not experiments.get(command.name):
+            return Outcome(command, Answer(), before.definition, tuple(before.log.all_keys()))
+        return Outcome(command, Answer(), None, () if changes else pages)
 
-    def _table(self, command: Command) -> Trials:
+    def _set_aside(self, command: Command, why: str) -> Answer:
+        text = f"`{type(command.action).__name__.lower()}` was set aside, and changed nothing: {why}"[:_REFUSAL_LENGTH]
+        self._state.set_aside[command.name] = now_ms(), text
+        return self._refuse(command, text, text)
+
+    def _refuse(self, command: Command, step: str, refusal: str) -> Answer:
+        self._note(Step(command.name, step[:_REFUSAL_LENGTH], refused=command.id))
+        return Answer(refusal[:_REFUSAL_LENGTH])
+
+    def _add_table(self, queued: Queued, trials: KafkaLog) -> None:
+        command, (offset, count) = queued.command, queued.tallies
         assert isinstance(command.action, Import)
-        offset, count = command.action.parts
-        with Log(self._settings, self._settings.commands, offset) as commands:
-            own = (message for message in commands.to_end() if key_of(message) == TABLE_KEY + command.id)
-            parts = [Trials.from_bytes(message.value()) for message in islice(own, count)]
+        if not count:
+            trials.link(queued.pages)
+            return
+        with Log(self._settings, self._settings.commands, offset, committed=False) as commands:
+            own = (message for message in commands.to_end() if key_of(message) == TALLIES_KEY + command.id)
+            parts = [read_tallies(message.value()) for message in islice(own, count)]
         if len(parts) < count:
             raise InputError("part of the table is missing from the commands topic; import it again")
-        return Trials.merged(parts)
-
-
-def command_in(message: Message) -> Command | None:
-    """None for a table's rows, and for a record that cannot be read."""
-    if key_of(message).startswith(TABLE_KEY):
-        return None
-    try:
-        return unseal("command", message.value(), Command)
-    except FormatError as error:
-        log.error("skipped offset %s of %s: %s", message.offset(), message.topic(), error)
-        return None
+        for page in table_pages(Trials.merged(parts), command.action.catalog.sizes, command.action.digest):
+            trials.append(page)

@@ -4,6 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from typing import TYPE_CHECKING, TypeAlias, get_args
 from wsgiref.simple_server import WSGIRequestHandler, make_server
 from wsgiref.types import StartResponse, WSGIEnvironment
@@ -20,24 +21,41 @@ from stream.experiment.arm import Arm
 from stream.records.counts import Counts
 
 if TYPE_CHECKING:
-    from stream.leader.term import Term
+    from stream.kafka.election import Election
+    from stream.leader.leader import Leader
 
 log = logging.getLogger(__name__)
 
 Sample: TypeAlias = tuple[metrics.Metric, tuple[str, ...], float]
 
 _AGES = (metrics.WATERMARK_DELAY, metrics.PUBLISHED_AGE)  # kept as times, so that they grow while the loop is stuck
+_STUCK_SECONDS = 60.0
 
 
 class Monitor(Collector):
     def __init__(self) -> None:
-        self.ready = False
+        self.election: Election | None = None  # once the learner has started up
         self.faults = 0
         self._samples: list[Sample] | None = None
         self._highest: dict[str, int] = {}
+        self._committed_at = float("-inf")
+        self._blocked: str | None = None
 
-    def show(self, term: "Term | None") -> None:
-        self._samples = None if term is None else [*self._of_stream(term), *_of_experiments(term)]
+    def show(self, leader: "Leader | None") -> None:
+        """Call after each commit, and with None when the lead is lost."""
+        self._samples = None if leader is None else [*self._of_group(leader), *_of_experiments(leader)]
+        if leader is not None:
+            self._committed_at, self._blocked = time.monotonic(), leader.commands.blocked
+
+    def not_ready(self) -> str | None:
+        """Why not. A standby is ready once it is in the group, and a leader for as long as it commits."""
+        if self.election is None or not self.election.joined:
+            return "not in its consumer group"
+        if self.election.leading.is_set() and (
+            self._samples is None or time.monotonic() > self._committed_at + _STUCK_SECONDS
+        ):
+            return "elected, but not committing"
+        return "stopped at a command from a newer release" if self._blocked else None
 
     def collect(self) -> Iterable[Metric]:
         samples = self._samples
@@ -59,7 +77,8 @@ class Monitor(Collector):
         def app(environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
             if environ["PATH_INFO"] == "/metrics":
                 return exposition(environ, start)  # type: ignore[no-any-return]
-            status = {"/healthz": "200 OK", "/readyz": "200 OK" if self.ready else "503 Starting"}
+            why = self.not_ready()
+            status = {"/healthz": "200 OK", "/readyz": f"503 Not ready: {why}" if why else "200 OK"}
             start(line := status.get(environ["PATH_INFO"], "404 Not Found"), [("Content-Type", "text/plain")])
             return [line.encode()]
 
@@ -73,9 +92,9 @@ class Monitor(Collector):
         threading.Thread(target=server.serve_forever, name="mvt-metrics", daemon=True).start()
         log.info("metrics are at http://%s:%d/metrics", host, server.server_port)
 
-    def _of_stream(self, term: "Term") -> Iterator[Sample]:
-        engine, progress = term.engine, term.inputs.progress
-        counts = engine.stream_counts(Counts())
+    def _of_group(self, leader: "Leader") -> Iterator[Sample]:
+        group, progress = leader.head.group, leader.inputs.progress
+        counts = leader.pipeline.group_counts(Counts())
         for fate, count in (
             ("matched", counts.matched),
             ("unmatched", counts.unmatched),
@@ -85,39 +104,44 @@ class Monitor(Collector):
             self._highest[fate] = max(count, self._highest.get(fate, 0))
             yield metrics.CONVERSIONS, (fate,), self._highest[fate]
         for reason in get_args(Reason):
-            yield metrics.DEAD_LETTERS, (reason,), engine.state.rejected.get(reason, 0)
+            yield metrics.DEAD_LETTERS, (reason,), group.rejected.get(reason, 0)
         for kind, (name, topic) in zip(("impressions", "conversions"), progress.state.topics.items(), strict=True):
             yield metrics.LAG, (kind,), progress.lag(name)
             yield metrics.GAPS, (kind,), topic.gaps
             yield metrics.RECORDS_LOST, (kind,), topic.records_lost
-        yield metrics.GAPS, ("journal",), term.head.journal_gaps
-        yield metrics.GAPS, ("flood",), engine.join.state.floods
+        yield metrics.GAPS, ("journal",), leader.head.journal.gaps
+        yield metrics.GAPS, ("flood",), group.join.floods
         yield metrics.WAITING, (), counts.waiting
         yield metrics.FOREIGN, (), counts.foreign
-        yield metrics.LEARNER_CONNECTED, (), term.prober.trouble is None
-        yield metrics.TRIM_FAILURES, (), term.prober.cluster.trim_failures
-        yield metrics.COMMIT_SECONDS, (), term.commit_seconds
-        if engine.join.state.watermark_ms:
-            yield metrics.WATERMARK_DELAY, (), engine.join.state.watermark_ms
+        yield metrics.LEARNER_CONNECTED, (), leader.prober.trouble is None
+        yield metrics.TRIM_FAILURES, (), leader.prober.cluster.trim_failures
+        yield metrics.COMMIT_SECONDS, (), leader.commit_seconds
+        yield metrics.COMMANDS_BLOCKED, (), leader.commands.blocked is not None
+        yield from ((metrics.SET_ASIDE, (name, "command"), 1) for name in leader.commands.set_aside())
+        if group.join.watermark_ms:
+            yield metrics.WATERMARK_DELAY, (), group.join.watermark_ms
 
 
-def _of_experiments(term: "Term") -> Iterator[Sample]:
-    for name, study in term.engine.studies.items():
-        counts, definition = term.engine.counts(name), study.definition
-        outcomes = {"converted": counts.converted, "unconverted": counts.unconverted, "unknown": counts.unknown}
-        fates = {"opened": counts.open + sum(outcomes.values()), "duplicate": counts.duplicate, "late": counts.late}
-        yield from ((metrics.IMPRESSIONS, (name, fate), count) for fate, count in fates.items())
-        yield from ((metrics.OUTCOMES, (name, outcome), count) for outcome, count in outcomes.items())
-        for arm in Arm:
-            for outcome, count in zip(("unconverted", "converted"), study.by_arm[arm].tolist(), strict=True):
-                yield metrics.ARM_OUTCOMES, (name, arm.name.lower(), outcome), count
+def _of_experiments(leader: "Leader") -> Iterator[Sample]:
+    for name, live in leader.pipeline.experiments.items():
+        counts, counters, definition = leader.pipeline.counts(name), live.counters(), live.definition
+        opened = counts.open + counts.converted + counts.unconverted + counts.unknown
+        for fate, count in (("opened", opened), ("duplicate", counts.duplicate), ("late", counts.late)):
+            yield metrics.IMPRESSIONS, (name, fate), count
+        for outcome in ("converted", "unconverted", "unknown"):
+            yield metrics.OUTCOMES, (name, outcome), counters[outcome]
+        for arm, outcome in product(Arm, ("unconverted", "converted")):
+            yield metrics.ARM_OUTCOMES, (name, arm.name.lower(), outcome), counters[f"{arm.name.lower()} {outcome}"]
         holdout = definition.experiment.holdout
         yield metrics.HOLDOUT_SHARE, (name,), holdout.share if holdout and not definition.shipped else 0
         yield metrics.OPEN, (name,), counts.open
-        yield metrics.CAPPED, (name,), counts.capped
+        yield metrics.CAPPED, (name,), counters["capped"]
         yield metrics.WITHOUT_CONTEXT, (name,), counts.without_context
-        if name in term.published_ms:
-            yield metrics.PUBLISHED_AGE, (name,), term.published_ms[name]
+        yield metrics.UNCONVERGED, (name,), counters["unconverged"]
+        yield metrics.RELEARNING, (name,), live.has_work
+        yield metrics.SET_ASIDE, (name, "model"), live.fault is not None
+        if name in leader.publisher.published_ms:
+            yield metrics.PUBLISHED_AGE, (name,), leader.publisher.published_ms[name]
 
 
 class _Quiet(WSGIRequestHandler):

@@ -5,18 +5,17 @@ import logging
 import threading
 from contextlib import ExitStack
 
-from confluent_kafka import KafkaException
 from threadpoolctl import threadpool_limits
 
-from stream.errors import FormatError, InputError, Unavailable
+from stream.errors import FormatError, InputError
 from stream.kafka import topics
 from stream.kafka.cluster import Cluster, reach
-from stream.kafka.connect import explain
+from stream.kafka.connect import KAFKA_FAULTS, explain
 from stream.kafka.election import Election, check_group_is_free
 from stream.kafka.inputs import Moved
 from stream.kafka.settings import Settings
+from stream.leader.leader import Leader
 from stream.leader.monitor import Monitor
-from stream.leader.term import Term
 from stream.learn.learner import warm_up
 
 log = logging.getLogger(__name__)
@@ -34,7 +33,7 @@ def run_learner(settings: Settings, monitor: Monitor, stop: threading.Event) -> 
     gc.freeze()
     gc.set_threshold(100_000)
     election = Election(settings)
-    monitor.ready = True
+    monitor.election = election
     log.info("standing by in group %s", settings.group)
     try:
         while not stop.is_set():
@@ -49,24 +48,25 @@ def _lead(settings: Settings, cluster: Cluster, election: Election, monitor: Mon
         with ExitStack() as stack, threadpool_limits(1):
             # A missing input topic is left to whoever is recreating it.
             topics.prepare(cluster, spare=(settings.impressions, settings.conversions))
-            term = Term(settings, cluster, stop.is_set, stack)
-            open_trials = sum(term.engine.counts(name).open for name in term.engine.studies)
-            log.info("leading: %d experiments, %d open impressions", len(term.engine.studies), open_trials)
+            leader = Leader(cluster, stop.is_set, stack)
+            names = leader.pipeline.experiments
+            open_trials = sum(leader.pipeline.counts(name).open for name in names)
+            log.info("leading: %d experiments, %d open impressions", len(names), open_trials)
             trouble = None
             while election.leading.is_set() and not stop.is_set():
-                if term.step():
-                    monitor.show(term)
-                    election.show_progress(term.inputs.offsets())
-                if term.prober.trouble != trouble and (trouble := term.prober.trouble):
+                if leader.step():
+                    monitor.show(leader)
+                    election.show_progress(leader.inputs.offsets())
+                if leader.prober.trouble != trouble and (trouble := leader.prober.trouble):
                     log.warning("cannot see where the input topics end, so no window closes: %s", trouble)
             if stop.is_set():
-                term.commit(last=True)
-                election.show_progress(term.inputs.offsets())
+                leader.commit(last=True)
+                election.show_progress(leader.inputs.offsets())
             else:
                 log.warning("no longer the leader; standing by")
     except FormatError:
         raise
-    except (KafkaException, Unavailable, InputError, Moved) as error:
+    except (*KAFKA_FAULTS, InputError, Moved) as error:
         monitor.faults += 1
         log.warning("standing by, to go on from the last checkpoint: %s", explain(settings, error.args[0]))
         stop.wait(_RETRY_SECONDS)

@@ -13,8 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from stream.arrays import Array, Codes, Flags, Floats, Ints, Packed
-from stream.join.trials import UNCONVERTED, Joined
-from stream.records.trials import Trials
+from stream.records.trials import Trials, padded
 
 _BINS_PER_DOUBLING = 4
 _DOUBLINGS = 20
@@ -24,10 +23,12 @@ _MOST_CELLS = 100_000
 _PIECE = 32_768
 _MOST_PERIODS = 32
 _PERIOD = 1024  # impressions that share a base rate, at the least
+_GRACE_BINS = 1024
+_CLEAR_SHORTFALL = 4  # conversions
 _BANDS = (0.5, 0.8)  # values of F that part short, middling and long delays
 
 
-class Delays:
+class DelayModel:
     def __init__(self, window_ms: int) -> None:
         doublings = np.arange(-_DOUBLINGS * _BINS_PER_DOUBLING, 1) / _BINS_PER_DOUBLING
         self._ends_ms: Ints = np.unique(np.ceil(window_ms * 2.0**doublings).astype(np.int64))
@@ -35,15 +36,15 @@ class Delays:
         self._codes: Codes = np.zeros((0, 0), np.uint16)
         self._delay_ms: Ints = np.zeros(0, np.int64)
 
-    def learn(self, settled: Joined) -> None:
+    def learn(self, settled: Trials) -> None:
         """However they are split into calls, the state is the same."""
-        rows = np.flatnonzero(settled.delay_ms != UNCONVERTED)
+        rows, delay_ms = np.flatnonzero(settled.conversions), _delays(settled)
         if len(rows):
-            self._counts += np.bincount(self._bin(settled.delay_ms[rows]), minlength=len(self._counts))
+            self._counts += np.bincount(self._bin(delay_ms[rows]), minlength=len(self._counts))
             self._codes = _stacked([self._codes, settled.codes[rows[-_RECENT:]]])[-_RECENT:]
-            self._delay_ms = np.concatenate([self._delay_ms, settled.delay_ms[rows[-_RECENT:]]])[-_RECENT:]
+            self._delay_ms = np.concatenate([self._delay_ms, delay_ms[rows[-_RECENT:]]])[-_RECENT:]
 
-    def early(self, open_trials: Callable[[], Iterable[Joined]], watermark_ms: int) -> Trials:
+    def early(self, open_trials: Callable[[], Iterable[Trials]], watermark_ms: int) -> Trials:
         """The open trials as they stood at the watermark, each unconverted one weighted by what its age tells.
 
         Reads the trials twice. Past 100,000 distinct cells the remaining trials are left to settle.
@@ -57,7 +58,7 @@ class Delays:
             kept = rows[:: 1 + (conversions + len(rows)) // _MOST_CONVERSIONS]
             conversions += len(rows)
             codes.append(chunk.codes[kept])
-            delay_ms.append(chunk.delay_ms[kept])
+            delay_ms.append(_delays(chunk)[kept])
             age_ms.append(watermark_ms - chunk.time_ms[kept])
         seen = _stacked(codes)
         cells = Trials.empty(seen.shape[1])
@@ -99,6 +100,25 @@ class Delays:
         return np.searchsorted(self._ends_ms[:-1], delay_ms)
 
 
+def reported_until_ms(open_trials: Iterable[Trials], watermark_ms: int, grace_ms: int) -> int:
+    """The time up to which conversions have been reported.
+
+    Those of the last grace may still be on their way, as when orders are sent in one batch each night. Later trials
+    would then look like failures. So this finds the point after which conversions run at under half of their usual
+    rate, and gives the watermark if there is clearly none.
+    """
+    start_ms, step_ms = watermark_ms - grace_ms, grace_ms // _GRACE_BINS + 1
+    counts = np.zeros((2, _GRACE_BINS + 1))  # trials and conversions by time; bin 0 has all before the last grace
+    for piece in _pieces(open_trials, watermark_ms):
+        converted_ms = (piece.time_ms + _delays(piece))[_converted(piece, watermark_ms)]
+        for own, time_ms in zip(counts, (piece.time_ms, converted_ms), strict=True):
+            own += np.bincount(np.maximum((time_ms - start_ms) // step_ms + 1, 0), minlength=len(own))
+    trials, conversions = counts.cumsum(axis=1)
+    surplus = conversions - trials * conversions[-1] / max(trials[-1], 1) / 2
+    last = int(surplus.argmax())
+    return start_ms + max(last - 1, 0) * step_ms if surplus[last] > surplus[-1] + _CLEAR_SHORTFALL else watermark_ms
+
+
 class _Curves:
     """F for every layout, from conversions that each had `age_ms` in which to arrive."""
 
@@ -128,12 +148,13 @@ class _Band:
             hazard = _hazards(first, past, slowness, size)
             hazard[:low] = hazard[high:] = 0
             edges = np.r_[hazard[::-1].cumsum()[::-1], 0]
-            # Up to the band's edge, this is exponential with the layout's slowness as its rate.
+            # How much of the band's hazard each conversion went through before it arrived. Times the layout's
+            # slowness, that is how many arrivals were to be expected of it.
             waited = (edges[:-1] - hazard * (0.5 + hazard / 12))[first] - edges[past]
             for column, factors in zip(columns, self._factors, strict=True):
                 slowness /= factors[column]
                 found, expected = (np.bincount(column, part, len(factors)) for part in (arrived, waited * slowness))
-                # They differ only as far as chance cannot explain.
+                # A factor is found / expected, drawn towards 1 unless the variants differ by more than chance.
                 chance = np.count_nonzero(expected) + 1
                 excess = max(0, ((found - expected) ** 2 / (expected + 1)).sum() - chance)
                 variance = min(1, excess / (expected.sum() + 1))
@@ -159,21 +180,25 @@ def _hazards(first: Ints, past: Ints, slowness: Floats, size: int) -> Floats:
     return hazards
 
 
-def _pieces(chunks: Iterable[Joined], watermark_ms: int) -> Iterator[Joined]:
+def _pieces(chunks: Iterable[Trials], watermark_ms: int) -> Iterator[Trials]:
     """The trials up to the watermark, in pieces that stay in the cache."""
     for chunk in chunks:
         for start in range(0, len(chunk.time_ms), _PIECE):
-            piece = chunk.take(slice(start, start + _PIECE))
-            yield piece.take(piece.time_ms <= watermark_ms) if piece.time_ms.max() > watermark_ms else piece
+            piece = chunk[start : start + _PIECE]
+            yield piece[piece.time_ms <= watermark_ms] if piece.time_ms.max() > watermark_ms else piece
 
 
-def _converted(trials: Joined, watermark_ms: int) -> Flags:
+def _converted(trials: Trials, watermark_ms: int) -> Flags:
     """Conversions beyond the watermark are left out: some partitions have not been read that far."""
-    converted: Flags = (trials.delay_ms != UNCONVERTED) & (trials.time_ms + trials.delay_ms <= watermark_ms)
+    converted: Flags = (trials.conversions > 0) & (trials.time_ms + _delays(trials) <= watermark_ms)
     return converted
+
+
+def _delays(trials: Trials) -> Ints:
+    return np.zeros(len(trials), np.int64) if trials.delay_ms is None else trials.delay_ms
 
 
 def _stacked(parts: list[Codes]) -> Codes:
     """Rows of earlier revisions are narrower."""
     width = max(part.shape[1] for part in parts)
-    return np.concatenate([np.pad(p, ((0, 0), (0, width - p.shape[1]))) if p.shape[1] < width else p for p in parts])
+    return np.concatenate([padded(part, width) for part in parts])

@@ -1,18 +1,25 @@
 """The learner for one experiment, with no broker and no clock."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 
 import msgspec
 
 from stream.errors import InputError
 from stream.events.arrays import Conversions, Impressions
-from stream.events.wire import MAX_TIME_MS, MIN_TIME_MS, Conversion, Impression
+from stream.events.wire import Conversion, Impression
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment, ModelSettings
-from stream.experiment.revisions import Action, Apply, Command, Import, Ship
-from stream.learn.engine import Engine
+from stream.experiment.revisions import Action, Apply, Command, Ignore, Import, Relearn, Ship
+from stream.experiment.spans import MAX_TIME_MS, MIN_TIME_MS, Time, parse_span
+from stream.learn.live import Host
+from stream.learn.pipeline import Pipeline
+from stream.learn.selection import counted_trials
+from stream.learn.trial_log import MemoryLog
+from stream.records.checkpoint import GroupState
+from stream.records.commands import Event
 from stream.records.counts import Counts
+from stream.records.pages import table_pages
 from stream.records.snapshot import Snapshot
 from stream.records.trials import Trials
 
@@ -20,41 +27,60 @@ _BATCH = 20_000
 
 
 class Learner:
+    """It keeps its settled trials in memory, at about 12 bytes each, so that it can learn them again."""
+
     def __init__(self, experiment: Experiment) -> None:
         if not isinstance(experiment, Experiment):
             raise InputError("experiment: give an Experiment, such as Experiment.load(path)")
-        self._engine = Engine()
-        self._name = experiment.name
+        self._name, self._state = experiment.name, GroupState()
+        self._history = _History(self._state)
+        self._pipeline = Pipeline(self._state, lambda _: MemoryLog(), self._history, None)
         self._run(Apply(experiment))
+        self._live = self._pipeline.experiments[self._name]
 
     @property
     def counts(self) -> Counts:
-        return self._engine.counts(self._name)
+        self._catch_up()
+        return self._pipeline.counts(self._name)
 
     @property
     def catalog(self) -> Catalog:
-        return self._engine.studies[self._name].definition.catalog
+        return self._live.definition.catalog
 
     def add(self, impressions: Iterable[bytes | None] = (), conversions: Iterable[bytes | None] = ()) -> list[str]:
         """Takes records as they are on the topics. Bad ones are counted, and the reasons returned."""
-        reasons = []
-        for records, add in ((impressions, self._engine.add_impressions), (conversions, self._engine.add_conversions)):
+        reasons, pipeline = [], self._pipeline
+        for records, add in ((impressions, pipeline.add_impressions), (conversions, pipeline.add_conversions)):
             for batch in _batches(records):
                 reasons += [str(error) for _, error in sorted(add(batch).rejected.items())]
         return reasons
 
     def add_decoded(self, impressions: Impressions | None = None, conversions: Conversions | None = None) -> None:
         """As `add`, for events that are arrays already. Keys must be well-mixed hashes."""
-        self._engine.add_decoded(impressions, conversions)
+        if impressions is not None:
+            self._pipeline.join_impressions(impressions)
+        if conversions is not None:
+            self._pipeline.join_conversions(conversions)
 
     def advance(self, watermark_ms: int) -> None:
         """Settles every window that this watermark is beyond. An earlier one than before does nothing."""
         if MIN_TIME_MS // 1000 <= watermark_ms < MIN_TIME_MS:
             raise InputError("watermark_ms: looks like epoch seconds; give epoch milliseconds")
-        self._engine.advance(int(min(watermark_ms, 10 * MAX_TIME_MS)))
+        self._pipeline.advance(int(min(watermark_ms, 10 * MAX_TIME_MS)))
 
     def snapshot(self) -> Snapshot:
-        return self._engine.snapshots([self._name])[0]
+        self._catch_up()
+        return next(self._pipeline.snapshots([self._name]))
+
+    def trials(self) -> Trials:
+        """The settled and imported trials that count, as `export --trials` gives them."""
+        record = self._live.record()
+        parts = counted_trials(self._live.log.pages(0), record.ignored, record.outages)
+        return Trials.concatenated([Trials.empty(len(self.catalog.columns)), *parts])
+
+    def history(self) -> list[Event]:
+        """What was asked of it and what it did by itself, each at the watermark of the time."""
+        return list(self._history.events)
 
     def apply(self, experiment: Experiment) -> list[str]:
         """Moves to an edited experiment, keeping what was learned. Returns the changes, or raises InputError."""
@@ -66,16 +92,49 @@ class Learner:
         """Pins later snapshots to this layout. None undoes that."""
         self._run(Ship(None if layout is None else dict(layout)))
 
+    def ignore(self, start: Time, end: Time, *, undo: bool = False) -> list[str]:
+        """Leaves out the trials dated from `start` until just before `end`, or takes them back."""
+        return self._run(Ignore(parse_span(start, end), undo))
+
+    def relearn(self) -> None:
+        self._run(Relearn())
+
     def warm_start(self, tallies: Trials) -> bool:
         """Folds in a past test, unless it was folded in before."""
         if not isinstance(tallies, Trials):
             raise InputError("tallies: give stream.read_table(path, learner.catalog)")
-        table = tallies.without_arms()
-        command = Command(self._name, Import(table.digest(self.catalog), self.catalog))
-        return bool(self._engine.run(command, table=lambda: table))
+        table = tallies.with_codes(self.catalog.padded(tallies.codes)).without_arms()
+        action = Import(
+            table.digest(self.catalog), self.catalog, (int(table.impressions.sum()), int(table.conversions.sum()))
+        )
 
-    def _run(self, action: Action) -> list[str]:
-        return self._engine.run(Command(self._name, action))
+        def add_table(log: MemoryLog) -> None:
+            for page in table_pages(table, self.catalog.sizes, action.digest):
+                log.append(page)
+
+        return bool(self._run(action, add_table))
+
+    def _run(self, action: Action, add_table: Callable[[MemoryLog], None] | None = None) -> list[str]:
+        changes = self._pipeline.run(Command(self._name, action), self._state.join.watermark_ms, add_table)
+        if changes:
+            self._history.note("caller", "; ".join(changes))
+        return changes
+
+    def _catch_up(self) -> None:
+        while self._live.has_work:
+            self._pipeline.work(self._name)
+
+
+class _History(Host):
+    def __init__(self, state: GroupState) -> None:
+        self.events: list[Event] = []
+        self._state = state
+
+    def took_step(self, name: str, text: str) -> None:
+        self.note("learner", text)
+
+    def note(self, by: str, what: str) -> None:
+        self.events.append(Event(self._state.join.watermark_ms, by, what))
 
 
 def _batches(records: Iterable[bytes | None]) -> Iterator[list[bytes | None]]:

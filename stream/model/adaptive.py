@@ -16,6 +16,7 @@ from stream.model.observations import Level, Observations
 from stream.model.pieces import earliest, most_rows, pieces
 from stream.model.priors import Priors
 from stream.model.quadratic import Quadratic
+from stream.model.serving import WIDTHS, with_probe
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
 
@@ -28,8 +29,6 @@ _LEVEL_MEMORY = 50_000.0  # information; the base rate is then known to about 1%
 # Early on, plain Thompson sampling explores more than pays. Later, wide draws are cheap and dislodge a wrong leader.
 _WIDTH_BY_DECADE = ([1.5, 3.0, 4.0], [0.7, 0.82, 1.2])
 _PAIR_WIDTH = 0.78  # pairs are many, and trying them all costs more than it finds
-_PROBE_WIDTH = 5.0  # during a probe (see change.py), some visitors get draws this much wider
-_PROBED = 3  # how many visitors in 16
 
 
 class Belief(NamedTuple):
@@ -166,9 +165,9 @@ def _published(belief: Belief, fit: Fit, detector: ChangeDetector) -> Posterior:
         factor[0, 0] = np.sqrt(variance[0])
         variance[0] = (factor[0] ** 2).sum()
     mean = np.r_[belief.overall.at(fit.mean), fit.mean[1:]]
-    widths = np.full(16, np.interp(np.log10(1 + belief.seen / len(mean)), *_WIDTH_BY_DECADE), np.float32)
-    widths[: _PROBED if detector.probing else 0] = _PROBE_WIDTH
-    return Posterior(mean.astype(np.float32), np.sqrt(variance).astype(np.float32), factor, widths, _PAIR_WIDTH)
+    widths = np.full(WIDTHS, np.interp(np.log10(1 + belief.seen / len(mean)), *_WIDTH_BY_DECADE), np.float32)
+    posterior = Posterior(mean.astype(np.float32), np.sqrt(variance).astype(np.float32), factor, widths, _PAIR_WIDTH)
+    return with_probe(posterior) if detector.probing else posterior
 
 
 def _in_periods(codes: Codes, converted: Flags) -> Trials:

@@ -12,7 +12,7 @@ class Counts(msgspec.Struct, kw_only=True):
     unconverted: int = 0
     duplicate: int = 0  # copies and reloads that belong to another's trial
     late: int = 0
-    unknown: int = 0  # left out, because conversions were lost during their window
+    unknown: int = 0  # left out, because conversions were lost, stopped or came too late
 
     # Conversions, over all of a learner's experiments
     waiting: int = 0
@@ -27,5 +27,11 @@ class Counts(msgspec.Struct, kw_only=True):
     # Remarks on an experiment's impressions that are counted above, and rows that came from tables
     open_converted: int = 0
     capped: int = 0  # settled, but beyond their visitor's daily weight
+    ignored: int = 0  # settled or imported, but in a span that `ignore` leaves out
     without_context: int = 0
     imported: int = 0
+
+    @property
+    def tallied(self) -> int:
+        """How many impressions the tallies of 0.1.0 held."""
+        return self.converted + self.unconverted - self.capped + self.imported

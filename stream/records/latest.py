@@ -103,3 +103,11 @@ class LatestSnapshots(Generic[T]):
 @cmp_to_key
 def _by_origin(one: Origin, other: Origin) -> int:
     return one.follows(other) - other.follows(one)
+
+
+def latest_snapshots(records: Iterable[bytes | None]) -> Changes[Snapshot]:
+    """For a reader that goes through the topic once."""
+    snapshots = LatestSnapshots(lambda snapshot: snapshot)
+    for record in records:
+        snapshots.add(record)
+    return snapshots.take()

@@ -1,4 +1,7 @@
-"""All that passes from the learner to the workers."""
+"""All that passes from the learner to the workers, and to the commands that only read.
+
+A snapshot is stored as version 1, which workers of 0.1.0 serve, unless its experiment asks for propensities.
+"""
 
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
@@ -9,9 +12,13 @@ from stream.errors import FormatError, InputError, suggest
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
 from stream.experiment.file import Experiment, Layout
+from stream.experiment.spans import Span
+from stream.records.checkpoint import Outage
 from stream.records.counts import Counts
-from stream.records.envelope import seal, unseal
+from stream.records.definitions import Additions, StoredCatalog, StoredExperiment
+from stream.records.envelope import read, seal
 from stream.records.posterior import Posterior, StoredPosterior
+from stream.records.trial_index import TrialIndex
 
 
 class Origin(msgspec.Struct, frozen=True, kw_only=True):
@@ -22,7 +29,7 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True):
     group: str = ""
     started_ms: int = 0  # when the experiment was first applied; orders snapshots should Kafka be wiped
     published_ms: int = 0
-    era: str = ""  # changes when the experiment is reset; names its tallies
+    era: str = ""  # changes when the experiment is reset; tells its trials from those before
 
     def follows(self, other: "Origin") -> bool:
         return (self.started_ms, self.sequence) > (other.started_ms, other.sequence)
@@ -35,15 +42,30 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     watermark_ms: int | None = None
     context_seen: dict[str, dict[str, int]] = {}  # impressions by context key and value; "" is "none"
     delays: list[tuple[int, int]] = []  # settled conversions by delay: (bin's upper end in ms, how many)
+    dropped_context: list[tuple[str, str | None, int]] = []  # key, value (None if the key is undeclared), how often
+    unconverged: int = 0  # fits that stopped at their limit of steps
+    relearned: float | None = None  # while the posterior is behind the trials, the share of them that has been read
+    set_aside: str | None = None  # why the learner has stopped work on the experiment
+    notices: list[str] = []  # what is wrong with the group's commands
+
+
+class TrialRecord(msgspec.Struct, frozen=True):
+    """Where the experiment's trials are, and which of them do not count."""
+
+    index: TrialIndex = TrialIndex()
+    ignored: tuple[Span, ...] = ()
+    outages: tuple[Outage, ...] = ()
 
 
 class _Body(msgspec.Struct, frozen=True):
-    experiment: Experiment
-    catalog: Catalog
+    experiment: StoredExperiment
+    catalog: StoredCatalog
     posterior: StoredPosterior
     revision: int
     shipped: Layout | None
     summary: Summary
+    additions: Additions = Additions()
+    trials: TrialRecord | None = None
 
 
 class _Head(msgspec.Struct, frozen=True):
@@ -63,6 +85,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
     revision: int = 1
     shipped: Layout | None = None
     summary: Summary = msgspec.field(default_factory=Summary)
+    trials: TrialRecord | None = None  # None if a learner of 0.1.0 published it
 
     @property
     def sequence(self) -> int:
@@ -92,9 +115,17 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
         return float(self.posterior.rates(self.features.active(codes[None]))[0])
 
     def to_bytes(self) -> bytes:
-        stored = self.posterior.stored()
-        body = _Body(self.experiment, self.catalog, stored, self.revision, self.shipped, self.summary)
-        return seal("snapshot", _Record(self.origin, body))
+        body = _Body(
+            experiment=StoredExperiment.of(self.experiment),
+            catalog=StoredCatalog.of(self.catalog),
+            posterior=self.posterior.stored(),
+            revision=self.revision,
+            shipped=self.shipped,
+            summary=self.summary,
+            additions=Additions.of(self.experiment),
+            trials=self.trials,
+        )
+        return seal("snapshot", 2 if self.experiment.propensities else 1, _Record(self.origin, body))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Snapshot":
@@ -107,36 +138,37 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
 
 def read_origin(data: bytes | None) -> Origin:
     """Whose record it is, at a small part of the cost of `read_record`. Raises FormatError."""
-    return unseal("snapshot", data, _Head).origin
+    return read("snapshot", data, _Head).origin
 
 
 def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:
     """A record of the snapshot topic: a snapshot, or None for a deleted experiment. Raises FormatError."""
-    record = unseal("snapshot", data, _Record)
+    record = read("snapshot", data, _Record)
     body = record.body
     if body is None:
         return record.origin, None
     try:
-        if body.catalog.extended(body.experiment) != body.catalog or record.origin.name != body.experiment.name:
+        experiment, catalog = body.experiment.opened(body.additions), body.catalog.opened()
+        if catalog.extended(experiment) != catalog or record.origin.name != experiment.name:
             raise InputError("its names do not fit its experiment")
         if body.shipped is not None:
-            body.experiment.check_layout(body.shipped, "shipped")
+            experiment.check_layout(body.shipped, "shipped")
     except InputError as error:
         raise FormatError(f"not a readable snapshot: {error}") from None
-    size = _features(body.catalog, body.experiment.model.interactions).size
     return record.origin, Snapshot(
         origin=record.origin,
-        experiment=body.experiment,
-        catalog=body.catalog,
-        posterior=Posterior.restore(body.posterior, size),
+        experiment=experiment,
+        catalog=catalog,
+        posterior=Posterior.restore(body.posterior, _features(catalog, experiment.model.interactions).size),
         revision=body.revision,
         shipped=body.shipped,
         summary=body.summary,
+        trials=body.trials,
     )
 
 
 def deletion_record(origin: Origin) -> bytes:
-    return seal("snapshot", _Record(origin, None))
+    return seal("snapshot", 1, _Record(origin, None))
 
 
 # Snapshots arrive every second and their names seldom change.

@@ -1,6 +1,6 @@
 """Trials: the one table type of the join, the models, the analysis and CSV files."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
@@ -9,16 +9,14 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from stream.arrays import Array, Codes, Ints, Packed, Singles
+from stream.arrays import Array, Codes, Ints, Singles
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
 from stream.grouping import group_rows
 from stream.hashing import hash_rows
-from stream.records.envelope import seal, unseal
 
 PERIOD_MS = 3_600_000
 UNDATED = "undated"
-_PAGE_BYTES = 700_000
 
 
 class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
@@ -67,8 +65,15 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
     @classmethod
     def merged(cls, parts: Sequence["Trials"]) -> "Trials":
         """One row with a count for each period, arm, layout and context, in an order that depends on those alone."""
-        rows = cls.concatenated([cls(p.period, p.arm, p.codes, p.impressions, p.conversions) for p in parts]).summed()
+        rows = cls.concatenated([part._in_periods() for part in parts]).summed()
         return rows[np.argsort(hash_rows([rows.time_ms, rows.arm, *rows.codes.T]))]
+
+    def by_period(self) -> "Trials":
+        """As `merged`, but in order of first appearance."""
+        return self._in_periods().summed()
+
+    def _in_periods(self) -> "Trials":
+        return Trials(self.period, self.arm, self.codes, self.impressions, self.conversions)
 
     def summed(self) -> "Trials":
         """One row with a count for each exact `time_ms`, arm, layout and context, in order of first appearance."""
@@ -80,6 +85,9 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
     def period(self) -> Ints:
         """Each row's time, cut to the hour if it is a date."""
         return np.where(self.time_ms > 0, self.time_ms // PERIOD_MS * PERIOD_MS, self.time_ms)
+
+    def with_codes(self, codes: Codes) -> "Trials":
+        return msgspec.structs.replace(self, codes=codes)
 
     def without_arms(self) -> "Trials":
         """As imported: learned from, and left out of lift."""
@@ -104,20 +112,6 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
         """Whether both have the same layout and context in the same period."""
         apart = [part.without_arms() for part in (self, other)]
         return len(Trials.merged(apart)) < sum(map(len, apart))
-
-    def pages(self) -> Iterator["Trials"]:
-        """Parts that each fit in one Kafka record."""
-        step = _PAGE_BYTES // (32 + 2 * self.codes.shape[1])
-        return (self[start : start + step] for start in range(0, len(self), step))
-
-    def to_bytes(self) -> bytes:
-        return seal("tallies", [Packed.of(column) for column in msgspec.structs.astuple(self)[:5]])
-
-    @classmethod
-    def from_bytes(cls, data: bytes | None) -> "Trials":
-        packed = unseal("tallies", data, list[Packed])
-        types = (np.int64, np.int64, np.uint16, np.int64, np.int64)
-        return cls(*(column.unpack(dtype) for column, dtype in zip(packed, types, strict=True)))
 
 
 def padded(codes: Codes, width: int) -> Codes:

@@ -29,21 +29,21 @@ def product(settings, records):
     """`mvt-stream learn`, until a commit covers every record. That includes joining the group and restoring."""
     stop, result = threading.Event(), {}
 
-    class Watch(Monitor):
+    class Timer(Monitor):
         def __setattr__(self, name, value):
-            if name == "ready" and value:
+            if name == "election" and value:
                 result.update(start=clocks(), idle_bytes=peak_bytes())
             super().__setattr__(name, value)
 
-        def show(self, term):
-            super().show(term)
-            if term is not None and sum(offset.offset for offset in term.inputs.offsets()) >= records:
-                counts = [term.engine.counts(name) for name in term.engine.studies]
+        def show(self, leader):
+            super().show(leader)
+            if leader is not None and sum(offset.offset for offset in leader.inputs.offsets()) >= records:
+                counts = list(map(leader.pipeline.counts, leader.pipeline.experiments))
                 assert not any(each.late or each.rejected for each in counts)
                 result.update(open=sum(each.open for each in counts), restored=clocks()[1] - result["start"][1])
                 stop.set()
 
-    run_learner(settings, Watch(), stop)  # which ends by committing the last snapshots
+    run_learner(settings, Timer(), stop)  # which ends by committing the last snapshots
     return clocks() - result.pop("start"), result | {"peak_bytes": peak_bytes()}
 
 

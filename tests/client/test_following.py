@@ -27,7 +27,7 @@ def numbered(sequence, name="checkout", **origin):
 
 def hollow(sequence):
     """Its checksum and origin are good, so only a full parse finds it out."""
-    return seal("snapshot", {"origin": Origin(name="checkout", sequence=sequence), "body": {"experiment": 1}})
+    return seal("snapshot", 1, {"origin": Origin(name="checkout", sequence=sequence), "body": {"experiment": 1}})
 
 
 class Reader:

@@ -201,4 +201,4 @@ def test_a_well_sealed_snapshot_with_any_one_part_wrong_is_refused_or_safe(data)
             parent[key] = value * 2
         case _:
             parent[key] = data.draw(JUNK)
-    decides_or_is_refused(seal("snapshot", body))
+    decides_or_is_refused(seal("snapshot", 1, body))

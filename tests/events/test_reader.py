@@ -7,9 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stream import Learner
-from stream.experiment.revisions import Apply, Command
-from stream.learn.engine import Engine
 from tests.support.events import LAYOUT, T0, conversion, experiment, impression
+from tests.support.group import Group
 
 PAGE = experiment(context={"device": ["mobile", "desktop"], "member": ["true", "false"]}, model={"preset": "paper"})
 MOBILE = {"device": "mobile", "member": "true"}
@@ -112,8 +111,7 @@ def test_visitor_attribution_needs_a_visitor():
 
 
 def test_a_mixed_batch_reads_the_same_before_and_after_the_other_experiments_are_known():
-    engine, frame = Engine(), b"\0\0\0\0\1"
-    engine.run(Command("page", Apply(PAGE)))
+    group, frame = Group(PAGE), b"\0\0\0\0\1"
     others = [impression("x", T0 + 1, experiment="other", layout=None), impression("y", 5, experiment="other")]
     records = [
         others[0],
@@ -125,15 +123,14 @@ def test_a_mixed_batch_reads_the_same_before_and_after_the_other_experiments_are
         impression("c"),
     ]
     for _ in range(2):
-        reading = engine.add_impressions(records)
+        reading = group.add_impressions(records)
         assert reading.time_ms.tolist() == [T0 + 1, T0, T0, -1, -1, -1, T0]
-        assert (reading.foreign, list(reading.rejected), engine.counts("page").open) == (2, [3, 5], 3)
+        assert (reading.foreign, list(reading.rejected), group.counts("page").open) == (2, [3, 5], 3)
 
 
 def test_an_event_more_than_the_grace_ahead_of_its_append_time_is_refused():
-    engine = Engine()
-    engine.run(Command("page", Apply(PAGE)))
-    for add, event in ((engine.add_impressions, impression), (engine.add_conversions, conversion)):
+    group = Group(PAGE)
+    for add, event in ((group.add_impressions, impression), (group.add_conversions, conversion)):
         reading = add([event("a", T0 + 2000), event("b", T0 + 2001)], np.array([T0, T0]))
         assert {place: error.reason for place, error in reading.rejected.items()} == {1: "future_time"}
         assert reading.time_ms.tolist() == [T0 + 2000, -1]

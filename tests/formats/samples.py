@@ -6,59 +6,54 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from stream.experiment.revisions import Apply, Command, Delete, Import, Reset, Ship
-from stream.join.journal import Journal
-from stream.kafka.progress import Partition, ProgressState, Topic
-from stream.leader.checkpoint import CommandsState, Head
-from stream.leader.commands import Answer
-from stream.learn.engine import Engine
-from stream.records.envelope import VERSIONS, seal
+from stream.experiment.revisions import Apply, Command, Delete, Ignore, Import, Relearn, Reset, Ship
+from stream.records.checkpoint import checkpoint_record
+from stream.records.commands import Answer, Queued, Step, answers_record
+from stream.records.envelope import VERSIONS
+from stream.records.pages import Page
 from stream.records.snapshot import deletion_record
+from stream.records.trial_index import Address, directory_record
+from stream.records.trials import Trials
 from tests.support.events import LAYOUT, SLOTS, T0, conversion, experiment, impression
+from tests.support.group import Group
 
 HERE = Path(__file__).parent
 
 
 def records():
     """Two experiments, half-way through their traffic: each record's bytes by file name, and what they should say."""
-    rng, engine, files = random.Random(0), Engine(Journal()), {}
     pages = [
         experiment(name="adaptive", context={"device": ["mobile", "desktop"]}, holdout={"share": 0.1}),
-        experiment(name="paper", attribution="visitor", model={"preset": "paper"}),
+        experiment(name="paper", attribution="visitor", model={"preset": "paper"}, clock_skew="1s", propensities=True),
     ]
-    for page in pages:
-        engine.run(Command(page.name, Apply(page), "first", "mvt"), T0)
+    rng, group, files, expected = random.Random(0), Group(*pages), {}, {}
     for n in range(2400):
         layout = {slot: rng.choice(names) for slot, names in SLOTS.items()}
         fields = {"visitor": n // 2, "layout": layout, "context": {"device": "mobile"}, "arm": "bandit"}
-        engine.add_impressions([impression(n, T0 + n * 100, experiment=pages[n % 3 // 2].name, **fields)])
-        engine.add_conversions([conversion(n, T0 + n * 100 + 500, visitor=n // 2)] * (rng.random() < 0.2))
+        decided = {"snapshot": n // 100, "propensity": 0.25}
+        group.add_impressions([impression(n, T0 + n * 100, experiment=pages[n % 3 // 2].name, **fields, **decided)])
+        group.add_conversions([conversion(n, T0 + n * 100 + 500, visitor=n // 2)] * (rng.random() < 0.2))
         if n % 100 == 99:
-            engine.advance(T0 + n * 100)
-            noted = list(engine.journal.drain())
-            files |= {
-                f"journal-{n}-{k}": value for k, (value, until_ms) in enumerate(noted) if until_ms >= T0 + 239_900
-            }
-    expected = {}
-    for snapshot in engine.snapshots(list(engine.studies), T0):
-        name, study = snapshot.origin.name, engine.studies[snapshot.origin.name]
-        ((_, page),) = study.ledger.drain()
-        files |= {f"snapshot-{name}": snapshot.to_bytes(), f"tallies-{name}": page.to_bytes()}
-        files[f"checkpoint-study-{name}"] = seal("checkpoint", study.state(snapshot.counts))
+            group.advance(T0 + n * 100)
+            noted = enumerate(group.journal.drain())
+            files |= {f"journal-{n}-{k}": value for k, (value, until_ms) in noted if until_ms >= T0 + 239_900}
+    for name, live in group.experiments.items():
+        snapshot = group.snapshot(name)
+        trials = Trials.concatenated([page.trials for page in live.log.pages(0)])
+        files[f"snapshot-{name}"] = snapshot.to_bytes()
+        files[f"trials-{name}"] = Page(trials, snapshot.catalog.sizes).to_bytes()
+        files[f"checkpoint-experiment-{name}"] = checkpoint_record(group.state_of(name))
+        files[f"checkpoint-model-{name}"] = checkpoint_record(live.trainer_state())
         expected[name] = {"counts": asdict(snapshot.counts), "rate": snapshot.probability(LAYOUT, {"device": "mobile"})}
-    progress = ProgressState({"mvt.impressions": Topic("id", [Partition(2400, T0, T0, [(T0, T0 + 1)])])})
-    head = Head(engine.state, progress, CommandsState("id", 2, {"paper": "mvt"}), journal_writers=[(0, "term")])
-    files["checkpoint-head"] = seal("checkpoint", head)
-    files["checkpoint-answers"] = seal("checkpoint", {"first": Answer(["delete"])})
+    files["checkpoint-head"] = checkpoint_record(group.head)
+    files["checkpoint-answers"] = answers_record({"first": Answer()})
     files["snapshot-deleted"] = deletion_record(snapshot.origin)
-    for action in (
-        Apply(pages[0]),
-        Ship(LAYOUT),
-        Import("digest", snapshot.catalog, (9, 2), (3, 1)),
-        Reset(),
-        Delete(),
-    ):
-        files[f"command-{type(action).__name__}"] = seal("command", Command("adaptive", action, "id", "mvt"))
+    files["directory"] = directory_record([Address(1, 2, 3)])
+    files["step"] = Step("adaptive", "refused", "id").to_bytes()
+    table = Import("digest", snapshot.catalog, (9, 2))
+    for action in (Apply(pages[1]), Ship(LAYOUT), table, Ignore((T0, T0 + 1)), Relearn(), Reset(), Delete()):
+        queued = Queued(Command("paper", action, "id", "mvt", "who", "why"), (Address(1, 2, 3),))
+        files[f"command-{type(action).__name__}"] = queued.to_bytes()
     return files, expected
 
 

@@ -3,29 +3,50 @@
 import json
 
 import msgspec
+import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from stream import Policy, Snapshot
-from stream.errors import FormatError
-from stream.experiment.revisions import Command
+from stream.errors import NewerFormat
+from stream.experiment.revisions import Apply, Command, Ignore, Ship
 from stream.join.journal import read_entries
-from stream.leader.checkpoint import Head
-from stream.leader.commands import Answer
-from stream.learn.engine import Engine
-from stream.learn.study import StudyState
+from stream.learn.live import Host
+from stream.learn.pipeline import Pipeline
+from stream.learn.trial_log import MemoryLog
+from stream.records.checkpoint import ExperimentState, Head, TrainerState, read_checkpoint
+from stream.records.checkpoint_v1 import translated
+from stream.records.commands import Queued, Step, read_answers
 from stream.records.envelope import VERSIONS, seal, unseal
+from stream.records.pages import Page, read_tallies
 from stream.records.snapshot import read_record
+from stream.records.trial_index import Address, read_directory
 from stream.records.trials import Trials
 from tests.formats.samples import HERE, folder_of
-from tests.support.events import LAYOUT, T0, conversion, impression
+from tests.support.events import LAYOUT, T0, conversion, experiment, impression
+from tests.support.group import Group
 
+FIRST = HERE / "snapshot1-checkpoint1-journal1-command1-tallies1"
 RELEASES = pytest.mark.parametrize(
     "folder", [path.parent for path in HERE.glob("*/expected.json")], ids=lambda f: f.name
 )
+NAMES = ("adaptive", "paper")
 
 
 def stored(folder, pattern):
     return [path.read_bytes() for path in sorted(folder.glob(f"{pattern}.bin"))]
+
+
+def checkpoint_in(folder):
+    (head,) = stored(folder, "checkpoint-head")
+    if folder == FIRST:  # its sample head does not list the experiments
+        body = msgspec.msgpack.decode(unseal("checkpoint", head)[1]) | {"parts": dict.fromkeys(NAMES, 1)}
+        studies = {f"study/{name}/0": stored(folder, f"checkpoint-study-{name}")[0] for name in NAMES}
+        return translated({"head": seal("checkpoint", 1, body), **studies})
+    experiments = [read_checkpoint(data, ExperimentState) for data in stored(folder, "checkpoint-experiment-*")]
+    trainers = [read_checkpoint(data, TrainerState) for data in stored(folder, "checkpoint-model-*")]
+    return read_checkpoint(head, Head), experiments, dict(zip(NAMES, trainers, strict=True))
 
 
 def test_todays_formats_have_samples():
@@ -33,40 +54,74 @@ def test_todays_formats_have_samples():
 
 
 @RELEASES
-def test_snapshots_checkpoints_and_tallies_say_what_they_said(folder):
-    head = unseal("checkpoint", *stored(folder, "checkpoint-head"), Head)
-    assert head.progress.topics["mvt.impressions"].partitions[0].offset == 2400
-    studies = [unseal("checkpoint", data, StudyState) for data in stored(folder, "checkpoint-study-*")]
-    engine = Engine.restored(head.engine, studies, read_entries(stored(folder, "journal-*")))
+def test_snapshots_checkpoints_and_trials_say_what_they_said(folder):
+    head, experiments, trainers = checkpoint_in(folder)
+    pipeline = Pipeline(head.group, lambda _: MemoryLog(), Host(), None)
+    pipeline.restore(experiments, trainers.get, lambda: read_entries(stored(folder, "journal-*")))
     for name, expected in json.loads((folder / "expected.json").read_text()).items():
         snapshot = Snapshot.from_bytes(*stored(folder, f"snapshot-{name}"))
-        for each in (snapshot, *engine.snapshots([name])):
+        for each in (snapshot, *pipeline.snapshots([name])):
             assert expected["counts"].items() <= msgspec.structs.asdict(each.counts).items()
             assert each.probability(LAYOUT, {"device": "mobile"}) == pytest.approx(expected["rate"], rel=0.01)
             assert Policy(each).decide().layout.keys() == LAYOUT.keys()
-        assert Trials.from_bytes(*stored(folder, f"tallies-{name}")).conversions.sum() == snapshot.counts.converted
+        pages = [Page.from_bytes(data).trials for data in stored(folder, f"trials-{name}")]
+        (trials,) = *pages, *map(read_tallies, stored(folder, f"tallies-{name}"))
+        assert trials.conversions.sum() == snapshot.counts.converted
 
     # Ids must still hash as they did, or open windows would be orphaned.
-    before = engine.counts("adaptive")
-    engine.add_impressions([impression(2397, T0 + 239_700, experiment="adaptive")])
-    engine.add_conversions([conversion(2397, T0 + 239_800)])
-    assert (engine.counts("adaptive").duplicate, engine.counts("adaptive").matched) == (
-        before.duplicate + 1,
-        before.matched + 1,
-    )
+    before = pipeline.counts("adaptive")
+    pipeline.add_impressions([impression(2397, T0 + 239_700, experiment="adaptive")])
+    pipeline.add_conversions([conversion(2397, T0 + 239_800)])
+    after = pipeline.counts("adaptive")
+    assert (after.duplicate, after.matched) == (before.duplicate + 1, before.matched + 1)
 
 
 @RELEASES
 def test_commands_and_deletions_are_understood(folder):
-    actions = [type(unseal("command", data, Command).action).__name__ for data in stored(folder, "command-*")]
-    assert actions == ["Apply", "Delete", "Import", "Reset", "Ship"]
-    assert unseal("checkpoint", *stored(folder, "checkpoint-answers"), dict[str, Answer])["first"].changes == ["delete"]
+    for path in folder.glob("command-*.bin"):
+        action = Queued.from_bytes(path.read_bytes()).command.action
+        assert path.stem == f"command-{type(action).__name__}"
+    queued = Queued.from_bytes(*stored(folder, "command-Import"))
+    assert (queued.tallies, queued.pages) == (((3, 1), ()) if folder == FIRST else ((0, 0), (Address(1, 2, 3),)))
+    assert read_answers(*stored(folder, "checkpoint-answers"))["first"].refusal is None
     assert read_record(*stored(folder, "snapshot-deleted"))[1] is None
+    assert all(read_directory(data) == [Address(1, 2, 3)] for data in stored(folder, "directory"))
+    assert all(Step.from_bytes(data).refused == "id" for data in stored(folder, "step"))
 
 
-def test_a_later_format_is_refused_by_name(monkeypatch):
-    with monkeypatch.context() as later:
-        later.setitem(VERSIONS, "checkpoint", 99)
-        data = seal("checkpoint", Head())
-    with pytest.raises(FormatError, match=r"its format is 99.*upgrade"):
-        unseal("checkpoint", data, Head)
+def test_a_later_format_is_refused_by_name():
+    with pytest.raises(NewerFormat, match=r"its format is 99.*upgrade"):
+        read_checkpoint(seal("checkpoint", 99, Head()), Head)
+    with pytest.raises(NewerFormat, match="upgrade"):
+        Queued.from_bytes(seal("command", 2, {"name": "page", "action": {"type": "Unheard"}}))
+
+
+def test_only_what_uses_something_new_gets_the_new_version():
+    def version(action):
+        return unseal("command", Queued(Command("page", action)).to_bytes())[0]
+
+    assert [version(Ship(LAYOUT)), version(Apply(experiment(), names_only=True))] == [1, 1]
+    skewed = Apply(experiment(clock_skew="1s"), names_only=True)
+    assert [version(Apply(experiment())), version(skewed), version(Ignore((T0, T0 + 1)))] == [2, 2, 2]
+    for fields, expected in (({}, 1), ({"clock_skew": "1s"}, 1), ({"propensities": True}, 2)):
+        data = Group(experiment(**fields)).snapshot().to_bytes()
+        assert unseal("snapshot", data)[0] == expected
+        assert Snapshot.from_bytes(data).experiment == experiment(**fields)
+
+
+@given(st.integers(0, 999), st.integers(0, 40), st.sampled_from([1, 200, 70_000, 2**33]), st.booleans())
+def test_a_page_reads_back_as_it_was_written(seed, rows, reach, counted):
+    rng = np.random.default_rng(seed)
+    time_ms, codes = T0 + rng.integers(-reach, reach, rows), rng.integers(min(reach, 1000), size=(rows, 3))
+    conversions = rng.integers(reach if counted else 2, size=rows)
+    trials = Trials(time_ms, rng.integers(3, size=rows), codes.astype(np.uint16), conversions * 0 + 1, conversions)
+    if counted:
+        trials = msgspec.structs.replace(trials, impressions=conversions + rng.integers(reach, size=rows))
+    else:
+        words = rng.integers(min(reach, 2**32), size=(2, rows), dtype=np.uint32)
+        own = {"visitor": words[0], "snapshot": words[1], "propensity": rng.random(rows, np.float32)}
+        trials = msgspec.structs.replace(trials, delay_ms=conversions * rng.integers(reach, size=rows), **own)
+    page = Page.from_bytes(Page(trials, (2, 3, 4), "table" * counted).to_bytes())
+    assert (page.sizes, page.table) == ((2, 3, 4), "table" * counted)
+    for found, given_column in zip(*map(msgspec.structs.astuple, (page.trials, trials)), strict=True):
+        assert np.all((0 if found is None else found) == (0 if given_column is None else given_column))

@@ -6,10 +6,10 @@ import pytest
 from stream import Learner
 from stream.events.arrays import Conversions, Impressions
 from stream.events.ids import hash_ids
-from stream.experiment.revisions import Apply, Command, Delete, Reset
+from stream.experiment.revisions import Apply, Delete, Reset
 from stream.join import join
-from stream.learn.engine import Engine
 from tests.support.events import T0, conversion, experiment, impression
+from tests.support.group import Group
 
 W, G = 10_000, 2_000
 END = T0 + 100 * W
@@ -79,23 +79,16 @@ def test_a_conversion_after_its_trial_settled_is_late():
     assert (learner.counts.late_conversions, learner.counts.matched, learner.counts.unmatched) == (2, 0, 0)
 
 
-def engine_of(*experiments):
-    engine = Engine()
-    for each in experiments:
-        engine.run(Command(each.name, Apply(each), id="first"))
-    return engine
-
-
 def test_a_visitors_conversion_counts_in_each_experiment_that_they_saw():
-    engine = engine_of(
+    group = Group(
         experiment(name="long", attribution="visitor"),
         experiment(name="short", attribution="visitor", window="1s"),
         experiment(name="other", attribution="visitor"),
         experiment(name="by-id"),
     )
     names = ["long", "short", "other", "by-id"]
-    engine.add_impressions([impression(f"{name}{n}", experiment=name, visitor=n) for name in names for n in (1, 2, 3)])
-    engine.add_conversions(
+    group.add_impressions([impression(f"{name}{n}", experiment=name, visitor=n) for name in names for n in (1, 2, 3)])
+    group.add_conversions(
         [
             conversion(visitor=1, time=T0 + 5000),
             conversion(visitor="2", experiment="other"),
@@ -103,51 +96,107 @@ def test_a_visitors_conversion_counts_in_each_experiment_that_they_saw():
             conversion(visitor=2, experiment="elsewhere"),
         ]
     )
-    engine.advance(END)
-    assert [engine.counts(name).converted for name in names] == [2, 1, 3, 1]
-    assert (engine.counts("long").matched, engine.counts("long").foreign) == (3, 1)
+    group.advance(END)
+    assert [group.counts(name).converted for name in names] == [2, 1, 3, 1]
+    assert (group.counts("long").matched, group.counts("long").foreign) == (3, 1)
 
 
 @pytest.mark.parametrize("action", [Reset(), Delete()])
 def test_dropping_one_experiment_leaves_the_others_windows_alone(action):
-    engine = engine_of(experiment(), experiment(name="kept"))
-    engine.add_impressions([impression("a"), impression("a", experiment="kept")])
-    engine.run(Command("page", action, id="second"))
-    engine.add_conversions([conversion("a")])
-    engine.advance(END)
-    assert {name: engine.counts(name).converted for name in engine.studies if engine.studies[name].received} == {
-        "kept": 1
-    }
+    group = Group(experiment(), experiment(name="kept"))
+    group.add_impressions([impression("a"), impression("a", experiment="kept")])
+    group.do("page", action)
+    group.add_conversions([conversion("a")])
+    group.advance(END)
+    assert [group.counts(name).converted for name in sorted(group.experiments)] == [1, 0][: len(group.experiments)]
 
 
 def test_a_conversion_that_names_its_experiment_waits_only_for_that_one():
-    engine = engine_of(experiment(), experiment(name="long", window="30d"))
-    engine.add_conversions([conversion("a", experiment="page"), conversion("b")])
-    engine.advance(END)
-    assert (engine.counts("page").waiting, engine.counts("page").unmatched) == (1, 1)
+    group = Group(experiment(), experiment(name="long", window="30d"))
+    group.add_conversions([conversion("a", experiment="page"), conversion("b")])
+    group.advance(END)
+    assert (group.counts("page").waiting, group.counts("page").unmatched) == (1, 1)
 
 
 def test_lost_conversions_leave_out_every_trial_that_they_could_have_converted():
-    engine = engine_of(experiment())
-    times = {"before": T0 - W - 1, "reaches": T0 - W, "converted": T0, "trails": T0 + 5 + G, "after": T0 + 6 + G}
-    engine.add_impressions([impression(*pair) for pair in times.items()])
-    engine.add_conversions([conversion("converted", T0 + W)])
-    engine.join.lose(T0, T0 + 5)
-    engine.advance(END)
-    counts = engine.counts("page")
+    group = Group(experiment(clock_skew="1s"))
+    first, last = T0 - G - W, T0 + 5 + 2000
+    times = {"before": first - 1, "reaches": first, "converted": T0, "trails": last, "after": last + 1}
+    group.add_impressions([impression(*pair) for pair in times.items()])
+    group.add_conversions([conversion("converted", T0 + W)])
+    group.lose_conversions(T0, T0 + 5)
+    group.advance(END)
+    counts = group.counts("page")
     assert (counts.unknown, counts.converted, counts.unconverted, counts.duplicate) == (3, 0, 2, 0)
 
 
-def test_a_flood_of_unmatched_conversions_is_a_gap_and_not_failures(monkeypatch):
-    monkeypatch.setattr(join, "MAX_WAITING", 100)
-    learner = Learner(experiment())
-    learner.add([impression("a")], [conversion(f"noise{n}") for n in range(100)])
-    learner.add(conversions=[conversion("a")])
-    assert learner.counts.waiting == 100
-    learner.advance(T0 + 3 * W)
-    learner.add([impression("b", T0 + 3 * W)], [conversion("b", T0 + 3 * W)])
-    assert outcome(learner) == (1, 0)
-    assert learner.counts.unknown == 1
+@pytest.mark.parametrize("restarts", [False, True])
+def test_conversions_that_wait_for_a_long_experiment_cost_a_short_one_nothing(monkeypatch, restarts):
+    monkeypatch.setattr(join, "MAX_SPARE_ROWS", 800)
+    group = Group(experiment(), experiment(name="long", window="7d"))
+    group.add_impressions([impression("patient", experiment="long")])
+    group.add_conversions([conversion("patient")])
+    for second in range(300):
+        now = T0 + 1000 * second
+        group.add_conversions([conversion(f"noise {second} {n}", now) for n in range(20)])
+        group.add_conversions([conversion(f"{second} {n}", now) for n in range(5)])  # before their impressions
+        group.add_impressions([impression(f"{second} {n}", now) for n in range(10)])
+        group.advance(now)
+        if restarts and second % 60 == 59:
+            group.restart()
+    assert group.counts("page").waiting < 1000
+    assert np.count_nonzero(group.pipeline._join._table.rows["state"]) < 1300
+    group.add_impressions([impression("patient", T0 + 300_000, experiment="long")])  # a reload, which rematches it
+    group.add_impressions([impression("noise 0 0", experiment="long")])  # its conversion has been forgotten
+    group.advance(T0 + 10**10)
+    short, long = group.counts("page"), group.counts("long")
+    assert (short.converted, short.unconverted, short.unknown, short.late) == (1500, 1500, 0, 0)
+    assert (long.converted, long.unconverted, long.duplicate, long.late) == (1, 0, 1, 1)
+
+
+@pytest.mark.parametrize(("skew", "converted"), [(None, [0, 0, 1]), ("5m", [0, 1, 1]), ("0s", [0, 0, 0])])
+def test_a_long_grace_does_not_credit_a_purchase_made_before_the_impression(skew, converted):
+    for early_ms, expected in zip((20 * 3_600_000, 60_001, 60_000), converted, strict=True):
+        learner = Learner(experiment(grace="24h", clock_skew=skew))
+        learner.add([impression("a")], [conversion("a", T0 - early_ms)])
+        learner.advance(T0 + 10**9)
+        assert learner.counts.converted == expected
+
+
+@pytest.mark.parametrize("restarts", [False, True])
+def test_a_raised_grace_keeps_open_windows_longer_and_reopens_none(restarts):
+    group = Group(experiment())
+    group.add_impressions([impression("settled"), impression("open", T0 + 5 * W)])
+    group.advance(T0 + 5 * W)
+    group.do("page", Apply(experiment(grace="1h")))
+    group.advance(T0 + 50 * W)
+    if restarts:
+        group.restart()
+    group.add_impressions([impression("settled"), impression("delayed", T0 + 6 * W)])
+    group.add_conversions([conversion("open", T0 + 6 * W)])
+    group.advance(T0 + 10**9)
+    counts = group.counts("page")
+    assert (counts.converted, counts.unconverted, counts.late) == (1, 2, 1)
+
+
+def test_a_shorter_grace_and_a_new_skew_hold_for_open_trials():
+    learner = Learner(experiment(grace="1h", clock_skew="0s"))
+    learner.add([impression("a"), impression("b", T0 + 2 * W)], [conversion("b", T0 + 2 * W - 500)])
+    learner.advance(T0 + 2 * W)
+    learner.apply(experiment(grace="2s", clock_skew="1s"))
+    counts = learner.counts
+    assert (counts.unconverted, counts.open, counts.open_converted, counts.matched) == (1, 1, 1, 1)
+
+
+def test_a_trial_keeps_the_snapshot_and_propensity_of_its_decision():
+    group, codes = Group(experiment(propensities=True)), np.ones((2, 2), np.uint16)
+    group.join_impressions(Impressions(hash_ids("ab"), T0 + np.arange(2), codes))
+    decided = {"snapshot": np.array([7, 2**31], np.uint32), "propensity": np.array([0.25, 1], np.float32)}
+    group.join_impressions(Impressions(hash_ids("cd"), T0 + 2 + np.arange(2), codes, **decided))
+    group.restart()
+    group.advance(END)
+    (page,) = group.experiments["page"].log.pages(0)
+    assert (page.trials.snapshot.tolist(), page.trials.propensity.tolist()) == ([0, 0, 7, 2**31], [0, 0, 0.25, 1])
 
 
 def test_memory_follows_the_window_and_not_the_stream():
@@ -159,5 +208,5 @@ def test_memory_follows_the_window_and_not_the_stream():
         times = T0 + second * 1000 + np.arange(20_000) // 20
         learner.add_decoded(Impressions(keys, times, codes), Conversions(keys[::5], times[::5]))
         learner.advance(T0 + second * 1000)
-    assert len(learner._engine.join._table.rows) < 1.8 * learner.counts.open
+    assert len(learner._pipeline._join._table.rows) < 1.8 * learner.counts.open
     assert outcome(learner) == (60 * 2000 + 6, 60 * 16_000)

@@ -3,14 +3,14 @@
 import random
 
 import msgspec
+import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stream.experiment.revisions import Apply, Command
-from stream.join.journal import Journal, read_entries
-from stream.learn.engine import Engine, EngineState
-from stream.learn.study import StudyState
+from stream.experiment.revisions import Apply
 from tests.support.events import SLOTS, T0, conversion, experiment, impression, reference_counts, reference_trials
+from tests.support.group import Group
 
 W, G = 6, 2
 EVENTS = st.lists(
@@ -18,39 +18,35 @@ EVENTS = st.lists(
 )
 
 
-class Run:
-    """An engine that can be thrown away and rebuilt from what it would have stored."""
+class Run(Group):
+    def __init__(self, attribution, preset="paper", window=W, grace=G, skew=G):
+        self.fields = {"attribution": attribution, "model": {"preset": preset}}
+        super().__init__(self.page(window, grace, skew))
 
-    def __init__(self, attribution, preset="paper"):
-        self.attribution = attribution
-        self.engine = Engine(Journal())
-        page = experiment(window=f"{W}ms", grace=f"{G}ms", attribution=attribution, model={"preset": preset})
-        self.engine.run(Command("page", Apply(page)))
-        self.stored = []
+    def page(self, window, grace, skew):
+        return experiment(window=f"{window}ms", grace=f"{grace}ms", clock_skew=f"{skew}ms", **self.fields)
 
     def add(self, events):
         layouts = {image: {"title": "plain", "image": image} for image in SLOTS["image"]}
         shown = [
             impression(k, T0 + t, visitor=k, layout=layouts[image]) for is_shown, k, t, image in events if is_shown
         ]
-        self.engine.add_impressions(shown)
-        self.engine.add_conversions([conversion(k, T0 + t, visitor=k) for is_shown, k, t, _ in events if not is_shown])
+        self.add_impressions(shown)
+        self.add_conversions([conversion(k, T0 + t, visitor=k) for is_shown, k, t, _ in events if not is_shown])
 
     def restart(self):
-        engine, before = self.engine, self.counts()
-        self.stored += engine.journal.drain()
-        self.stored = [(value, until) for value, until in self.stored if until >= engine.join.state.watermark_ms]
-        stored = msgspec.msgpack.encode((engine.state, engine.studies["page"].state(before)))
-        state, study = msgspec.msgpack.decode(stored, type=tuple[EngineState, StudyState])
-        self.engine = Engine.restored(state, [study], read_entries(value for value, _ in self.stored))
-        assert self.counts() == before
+        before, after = super().restart()["page"], self.counts()
+        if self.head.group.join.keep_journal_until_ms:  # under a raised grace, conversions that had given up wait again
+            after.waiting, after.unmatched = before.waiting, after.unmatched + after.waiting - before.waiting
+        assert after == before
 
-    def counts(self):
-        return self.engine.counts("page")
+    def counts(self, name="page"):
+        return self.pipeline.counts(name)
 
     def finish(self):
-        self.engine.advance(T0 + 10_000)
-        return self.counts(), self.engine.studies["page"].model.state()
+        self.advance(T0 + 10**9)
+        model = self.model()
+        return self.counts(), model
 
 
 def pairs(events, shown):
@@ -58,22 +54,28 @@ def pairs(events, shown):
 
 
 @settings(max_examples=400)
-@given(EVENTS, st.sampled_from(["impression", "visitor"]), st.sampled_from(["paper", "adaptive"]), st.integers(0, 999))
-def test_on_time_events_give_one_result_however_they_come(events, attribution, preset, seed):
-    at_once = Run(attribution, preset)
+@given(
+    EVENTS,
+    st.sampled_from(["impression", "visitor"]),
+    st.sampled_from(["paper", "adaptive"]),
+    st.sampled_from([0, G, 2 * G]),
+    st.integers(0, 999),
+)
+def test_on_time_events_give_one_result_however_they_come(events, attribution, preset, skew, seed):
+    at_once = Run(attribution, preset, skew=skew)
     at_once.add(events)
     assert at_once.counts().open == len(reference_trials(pairs(events, True), [], W, G))
     counts, model = at_once.finish()
-    expected = reference_counts(pairs(events, True), pairs(events, False), W, G)
+    expected = reference_counts(pairs(events, True), pairs(events, False), W, skew)
     assert {name: getattr(counts, name) for name in expected} == expected
 
     rng = random.Random(seed)
     arrivals = sorted((event[2] + rng.randint(-8, G), rng.random(), event) for event in events)
-    run = Run(attribution, preset)
+    run = Run(attribution, preset, skew=skew)
     while arrivals:
         size = rng.randint(1, 5)
         batch, arrivals = arrivals[:size], arrivals[size:]
-        run.engine.advance(T0 + batch[0][0])
+        run.advance(T0 + batch[0][0])
         if rng.random() < 0.2:
             run.restart()
         run.add([event for _, _, event in batch])
@@ -93,7 +95,7 @@ def test_stragglers_are_late_or_learned_once(events, seed):
                 outcomes.setdefault((key, time), converted)
 
     for arrival, _, event in sorted((event[2] + rng.randint(0, 2 * W), rng.random(), event) for event in events):
-        run.engine.advance(T0 + arrival)
+        run.advance(T0 + arrival)
         settle(arrival)
         if rng.random() < 0.15:
             run.restart()
@@ -123,3 +125,46 @@ def test_a_key_with_hundreds_of_conversions_converts_the_same_trials(seed):
     run.add(shown)
     counts, _ = run.finish()
     assert counts.converted == reference_counts(pairs(shown, True), pairs(events, False), W, G)["converted"]
+
+
+@settings(max_examples=300)
+@given(EVENTS, st.sampled_from([2, W, 15]), st.sampled_from([G, 9]), st.sampled_from([0, G, 5]), st.integers(0, 999))
+def test_an_edit_to_window_and_grace_holds_from_then_on(events, window, grace, skew, seed):
+    rng, run, edit_ms, edited = random.Random(seed), Run("visitor", skew=skew), 12, False
+    arrivals = [(e[2] + rng.randint(0, G if e[2] < edit_ms else grace), rng.random(), e) for e in events]
+    for arrival, _, event in sorted(arrivals):
+        if arrival >= edit_ms and not edited:
+            run.advance(T0 + edit_ms - 1)
+            edited = run.do("page", Apply(run.page(window, grace, skew)), T0 + edit_ms) or True
+        run.advance(T0 + arrival)
+        if rng.random() < 0.2:
+            run.restart()
+        run.add([event])
+    counts, _ = run.finish()
+    expected = reference_counts(pairs(events, True), pairs(events, False), lambda t: W if t < edit_ms else window, skew)
+    assert {name: getattr(counts, name) for name in expected} == expected
+
+
+@pytest.mark.parametrize(("attribution", "preset"), [("impression", "adaptive"), ("visitor", "paper")])
+def test_enough_events_to_fill_tables_and_take_model_steps_give_one_result(attribution, preset):
+    rng, window, grace, events = random.Random(3), 4_000, 1_000, []
+    for number in range(120_000):
+        key, time, image = rng.randrange(number // 2, number + 1), number // 4, rng.choice(SLOTS["image"])
+        events.append((True, key, time, image))
+        if rng.random() < 0.05 + 0.05 * (image == "people"):
+            events.append((False, key, time + rng.randint(-grace - 1, window + 1), image))
+    at_once = Run(attribution, preset, window, grace, grace)
+    at_once.add(events)
+    counts, model = at_once.finish()
+    expected = reference_counts(pairs(events, True), pairs(events, False), window, grace)
+    assert {name: getattr(counts, name) for name in expected} == expected
+
+    arrival_ms = np.array([event[2] + rng.randint(-300, grace) for event in events])
+    order, run = np.argsort(arrival_ms), Run(attribution, preset, window, grace, grace)
+    for part in np.split(order, sorted(rng.sample(range(1, len(order)), 60))):
+        run.advance(T0 + int(arrival_ms[part[0]]))
+        if rng.random() < 0.1:
+            run.restart()
+        run.add([events[index] for index in part])
+    assert run.finish() == (counts, model)
+    assert counts.converted + counts.unconverted > 8 * 8192

@@ -17,6 +17,7 @@ from stream.control.admin import Admin
 from stream.control.read import read_published
 from stream.experiment.revisions import Apply, Command
 from stream.kafka.log import latest
+from stream.records.commands import Queued
 from tests.support.broker import free_port
 from tests.support.events import conversion, experiment, impression
 from tests.support.processes import Site, until
@@ -113,7 +114,7 @@ def test_reset_and_delete_ask_first_and_snapshot_numbers_never_restart(site):
     assert snapshot_of(site).counts.unconverted == 5
     site.run("reset", "page", stdin="y\n")
     assert counted(site, unconverted=0).sequence > sequence
-    assert latest(site.settings, site.settings.tallies) == {}
+    assert latest(site.settings, site.settings.trials) == {}
 
     def status():
         return httpx.post(f"{worker.url}/v1/decide", json={"experiment": "page"}).status_code
@@ -142,7 +143,7 @@ def test_groups_share_the_topics_and_never_an_experiment(site):
     site.apply(page_toml(window="1h", name="second"), *other)
     assert "belongs to group" in site.apply(page_toml(window="1h"), *other, check=False).stderr
     # Two `apply`s at the same moment both pass that check; the log's order decides.
-    Admin(site.settings)._ask([Command("page", Apply(experiment()), "raced", other[1])])
+    Admin(site.settings)._ask([Queued(Command("page", Apply(experiment()), "raced", other[1]))])
     _, second = site.learner(), site.learner(*other)
     send(site, [impression(n, now(), experiment=name) for n, name in enumerate(["page", "page", "second"])])
     assert counted(site, open=2, foreign=1).origin.group == site.settings.group

@@ -7,7 +7,7 @@ import pytest
 from confluent_kafka import OFFSET_END, TopicPartition
 from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource, NewTopic
 
-from stream.control.read import read_tallies
+from stream.control.read import read_summed
 from stream.kafka.log import Log, key_of, latest
 from tests.support import chaos
 from tests.support.events import conversion, impression
@@ -152,7 +152,7 @@ def test_a_deleted_checkpoint_topic_starts_the_group_afresh_with_nothing_doubled
     after = counted(site, unconverted=11)
     assert after.origin.era != before.origin.era, learner.log()
     assert after.sequence > before.sequence
-    assert read_tallies(site.settings, after).impressions.sum() == 11
+    assert read_summed(site.settings, after).impressions.sum() == 11
 
 
 def test_the_journal_is_cut_once_a_long_experiment_is_deleted(site):

@@ -3,9 +3,10 @@ import itertools
 import msgspec
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
-from stream.join.trials import UNCONVERTED, Joined
-from stream.learn.delays import Delays
+from stream.learn.delays import DelayModel
+from stream.records.trials import Trials
 
 HOUR = 3_600_000
 WINDOW = 24 * HOUR
@@ -21,9 +22,9 @@ def trials(start_ms, end_ms, first, second=None, count=200_000):
     rng = np.random.default_rng(0)
     codes = rng.integers(1, 3, (count, 1)).astype(np.uint16)
     delay_ms = np.minimum(np.where(codes[:, 0] == 1, first(rng, count), (second or first)(rng, count)), WINDOW)
-    delay_ms = np.where(rng.random(count) < 0.1, delay_ms, UNCONVERTED).astype(np.int64)
-    nothing = np.zeros(count, np.uint32)
-    return Joined(np.sort(rng.integers(start_ms, end_ms, count)), codes, delay_ms, nothing, nothing)
+    converted, ones = (rng.random(count) < 0.1).astype(np.int64), np.ones(count, np.int64)
+    time_ms = np.sort(rng.integers(start_ms, end_ms, count))
+    return Trials(time_ms, ones, codes, ones, converted, delay_ms=delay_ms.astype(np.int64) * converted)
 
 
 def rates(cells):
@@ -32,19 +33,19 @@ def rates(cells):
 
 @pytest.mark.parametrize("curve", CURVES)
 def test_open_trials_give_the_rate_that_will_settle(curve):
-    delays, open_trials = Delays(WINDOW), trials(0, WINDOW, CURVES[curve])
+    delays, open_trials = DelayModel(WINDOW), trials(0, WINDOW, CURVES[curve])
     delays.learn(trials(-WINDOW, 0, CURVES[curve]))
     assert rates(delays.early(lambda: [open_trials], WINDOW)) == pytest.approx([0.1, 0.1], rel=0.05)
 
 
 def test_it_works_before_anything_has_settled():
     open_trials = trials(0, 12 * HOUR, CURVES["exponential"])
-    assert rates(Delays(WINDOW).early(lambda: [open_trials], 12 * HOUR)) == pytest.approx([0.1, 0.1], rel=0.06)
+    assert rates(DelayModel(WINDOW).early(lambda: [open_trials], 12 * HOUR)) == pytest.approx([0.1, 0.1], rel=0.06)
 
 
 def test_a_variant_that_converts_quickly_is_not_favoured():
     quick, slow = (lambda rng, n: rng.exponential(HOUR, n)), (lambda rng, n: rng.exponential(8 * HOUR, n))
-    delays, open_trials = Delays(WINDOW), trials(0, WINDOW, quick, slow)
+    delays, open_trials = DelayModel(WINDOW), trials(0, WINDOW, quick, slow)
     delays.learn(trials(-WINDOW, 0, quick, slow))
     cells = delays.early(lambda: [open_trials], WINDOW)
     counted, (first, second) = np.bincount(cells.codes[:, 0], cells.conversions), rates(cells)
@@ -54,43 +55,47 @@ def test_a_variant_that_converts_quickly_is_not_favoured():
 
 def test_nothing_beyond_the_watermark_is_used():
     given = trials(0, WINDOW, CURVES["exponential"], count=20_000)
-    known = given.take(given.time_ms <= 6 * HOUR)
-    known = known._replace(delay_ms=np.where(known.time_ms + known.delay_ms > 6 * HOUR, UNCONVERTED, known.delay_ms))
-    found, expected = (Delays(WINDOW).early(lambda part=part: [part], 6 * HOUR) for part in (given, known))
+    known = given[given.time_ms <= 6 * HOUR]
+    known = replace(known, conversions=known.conversions * (known.time_ms + known.delay_ms <= 6 * HOUR))
+    found, expected = (DelayModel(WINDOW).early(lambda part=part: [part], 6 * HOUR) for part in (given, known))
     assert all(map(np.array_equal, *map(msgspec.structs.astuple, (found, expected))))
 
 
 def test_no_trials_give_no_cells():
     future = trials(HOUR, WINDOW, CURVES["exponential"], count=100)
-    for chunks in ([], [future], [future.take(slice(0))]):
-        assert len(Delays(WINDOW).early(chunks.copy, 0).codes) == 0
+    for chunks in ([], [future], [future[:0]]):
+        assert len(DelayModel(WINDOW).early(chunks.copy, 0).codes) == 0
 
 
 def test_the_state_does_not_depend_on_calls_or_restarts():
-    settled, whole, delays = trials(0, WINDOW, CURVES["heavy tail"], count=50_000), Delays(WINDOW), Delays(WINDOW)
+    settled, whole, delays = (
+        trials(0, WINDOW, CURVES["heavy tail"], count=50_000),
+        DelayModel(WINDOW),
+        DelayModel(WINDOW),
+    )
     whole.learn(settled)
     for start, end in itertools.pairwise([0, 0, 1, 700, 45_000, 49_999, 50_000]):
-        delays.learn(settled.take(slice(start, end)))
-        state, delays = delays.state(), Delays(WINDOW)
+        delays.learn(settled[start:end])
+        state, delays = delays.state(), DelayModel(WINDOW)
         delays.restore(state)
     assert delays.state() == whole.state()
 
 
 def test_a_slot_or_variant_added_since_is_taken():
-    delays, open_trials = Delays(WINDOW), trials(0, WINDOW, CURVES["exponential"])
+    delays, open_trials = DelayModel(WINDOW), trials(0, WINDOW, CURVES["exponential"])
     delays.learn(trials(-WINDOW, 0, CURVES["exponential"]))
-    wider = open_trials._replace(codes=np.hstack([open_trials.codes, open_trials.codes]))
-    wider.codes[wider.delay_ms == UNCONVERTED, 1] = 9
+    wider = replace(open_trials, codes=np.hstack([open_trials.codes, open_trials.codes]))
+    wider.codes[wider.conversions == 0, 1] = 9
     assert delays.early(lambda: [wider], WINDOW).codes.max() == 9
 
 
 @pytest.mark.parametrize("window_ms", [1, 2_000, WINDOW])
 def test_the_histogram_counts_each_conversion_up_to_its_bins_end(window_ms):
     settled = trials(0, 1, CURVES["heavy tail"], count=5_000)
-    settled = settled._replace(delay_ms=np.minimum(settled.delay_ms, window_ms))
-    delays = Delays(window_ms)
+    settled = replace(settled, delay_ms=np.minimum(settled.delay_ms, window_ms))
+    delays = DelayModel(window_ms)
     delays.learn(settled)
     ends, counts = np.array(delays.histogram()).T
-    arrived = settled.delay_ms[settled.delay_ms != UNCONVERTED]
+    arrived = settled.delay_ms[settled.conversions > 0]
     assert ends[-1] == window_ms
     assert counts.cumsum().tolist() == [np.count_nonzero(arrived <= end) for end in ends]

@@ -78,10 +78,7 @@ def test_a_slot_can_grow_past_what_one_byte_holds():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"window": "1h"}, "window: cannot change"),
-        ({"grace": "1h"}, "grace: cannot change"),
         ({"attribution": "visitor"}, "attribution: cannot change"),
-        ({"model": {"interactions": False}}, "model: cannot change"),
         ({"slots": {"title": ["plain"], "image": ["none"]}}, "the shipped layout"),
         ({"forbid": [WINNER]}, "the shipped layout"),
     ],

@@ -11,7 +11,7 @@ from stream.analysis.analysis import analyse
 from stream.events.arrays import Conversions, Impressions
 from stream.experiment.arm import Arm
 from stream.experiment.file import Holdout
-from stream.learn.visitors import DAILY_WEIGHT
+from stream.learn.visitor_cap import DAILY_WEIGHT
 from stream.records.trials import PERIOD_MS, Trials
 from stream.simulate.reactions import react
 from stream.simulate.worlds import World

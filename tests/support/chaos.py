@@ -16,7 +16,7 @@ import msgspec
 import numpy as np
 
 from stream import Experiment, Learner
-from stream.control.read import read_tallies
+from stream.control.read import read_summed
 from stream.kafka.log import Log
 from stream.records.snapshot import read_record
 from tests.support.broker import Broker
@@ -124,7 +124,7 @@ def _check(site, traffic, experiment):
     unbroken.advance(now())
     assert np.array_equal(snapshot.posterior.mean, unbroken.snapshot().posterior.mean)
     assert snapshot.counts.capped == unbroken.counts.capped
-    tallies = read_tallies(site.settings, snapshot)
+    tallies = read_summed(site.settings, snapshot)
     assert tallies.impressions.sum() == expected["converted"] + expected["unconverted"] - snapshot.counts.capped
 
     with Log(site.settings, site.settings.dead_letters) as log:

@@ -22,23 +22,24 @@ def conversion(id=None, time=T0, **fields):
     return json.dumps({"impression": id, "time": time, **fields}).encode()
 
 
-def reference_trials(impressions, conversions, window, grace):
-    """{(key, time): converted} for (key, time) pairs that were all accepted."""
+def reference_trials(impressions, conversions, window, skew):
+    """{(key, time): converted} for (key, time) pairs that were all accepted. `window` may depend on the time."""
+    window_at = window if callable(window) else lambda _: window
     starts = defaultdict(list)
     for key, time in sorted(impressions):
-        if not starts[key] or time > starts[key][-1] + window:
+        if not starts[key] or time > starts[key][-1] + window_at(starts[key][-1]):
             starts[key].append(time)
     trials = {(key, time): False for key, times in starts.items() for time in times}
     for key, time in conversions:
         for start in starts.get(key, ()):
-            if start - grace <= time <= start + window:
+            if start - skew <= time <= start + window_at(start):
                 trials[key, start] = True
                 break
     return trials
 
 
-def reference_counts(impressions, conversions, window, grace):
-    outcomes = Counter(reference_trials(impressions, conversions, window, grace).values())
+def reference_counts(impressions, conversions, window, skew):
+    outcomes = Counter(reference_trials(impressions, conversions, window, skew).values())
     return {
         "converted": outcomes[True],
         "unconverted": outcomes[False],

@@ -8,31 +8,33 @@ import numpy as np
 
 from stream.arrays import Array, Flags, Ints, Packed
 from stream.jit import kernel
-from stream.join.trials import Joined
+from stream.records.trials import Trials
 
 DAILY_WEIGHT = 5
 _DAY_MS = 86_400_000
 _BUCKETS, _WAYS = 256, 8
 
 
-class Visitors:
+class VisitorCap:
     def __init__(self) -> None:
         self._table = np.zeros((_BUCKETS, 2, _WAYS), np.uint32)  # visitors, then their counts
         self._day = np.zeros(1, np.int64)
 
-    def admit(self, trials: Joined) -> Joined:
+    def admit(self, trials: Trials) -> Trials:
         """Counts the trials, and returns those within their visitor's weight."""
+        if trials.visitor is None:
+            return trials
         admitted = _admit(trials.visitor, trials.time_ms, self._table, self._day)
-        return trials if admitted.all() else trials.take(admitted)
+        return trials if admitted.all() else trials[admitted]
 
     def state(self) -> dict[str, Packed]:
         return {"table": Packed.of(self._table), "day": Packed.of(self._day)}
 
     @classmethod
-    def restored(cls, state: dict[str, Packed]) -> "Visitors":
-        visitors = cls()
-        visitors._table, visitors._day = state["table"].unpack(np.uint32), state["day"].unpack(np.int64)
-        return visitors
+    def restored(cls, state: dict[str, Packed]) -> "VisitorCap":
+        cap = cls()
+        cap._table, cap._day = state["table"].unpack(np.uint32), state["day"].unpack(np.int64)
+        return cap
 
 
 @kernel

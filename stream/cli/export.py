@@ -1,0 +1,67 @@
+"""`mvt-stream export`."""
+
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated, BinaryIO, Literal
+
+import typer
+
+from stream.cli.options import Name, with_kafka
+from stream.errors import InputError
+from stream.kafka.settings import Settings
+
+
+@with_kafka
+def export(
+    name: Name,
+    settings: Settings,
+    trials: Annotated[bool, typer.Option("--trials", help="One row for each trial.")] = False,
+    out: Annotated[
+        Path | None, typer.Option("--out", "--output", "-o", metavar="FILE", help="Default: standard output.")
+    ] = None,
+    format: Annotated[
+        Literal["csv", "parquet"] | None,
+        typer.Option(case_sensitive=False, help="Default: Parquet if FILE ends in .parquet, else CSV."),
+    ] = None,
+) -> None:
+    """Write the settled trials: summed by hour, arm, layout and context, or one by one."""
+    from stream.control.read import read_experiment, read_summed, read_trials
+    from stream.tables.export import check_format, write_trials
+    from stream.tables.table import write_table
+
+    format = format or ("parquet" if out and out.suffix.lower() == ".parquet" else "csv")
+    check_format(format)
+    if format == "parquet" and not trials:
+        raise InputError("--trials: missing; only single trials are written as Parquet")
+    if format == "parquet" and not out and sys.stdout.isatty():
+        raise InputError("--out: missing; Parquet is not for a terminal")
+    snapshot = read_experiment(settings, name)
+    with _opened(out) as file:
+        if trials:
+            write_trials(file, snapshot.catalog, read_trials(settings, snapshot), format)
+        else:
+            summed, text = read_summed(settings, snapshot), io.TextIOWrapper(file, "utf-8", newline="")
+            write_table(text, snapshot.catalog, summed)
+            text.detach()
+
+
+@contextmanager
+def _opened(out: Path | None) -> Iterator[BinaryIO]:
+    """A file gets its name only once it is whole, so a failure leaves neither half an export nor a lost old one."""
+    if out is None:
+        yield sys.stdout.buffer
+        return
+    draft = out if out.exists() and not out.is_file() else out.with_name(f"{out.name}.part")
+    try:
+        with open(draft, "wb") as file:
+            yield file
+        if draft != out:
+            draft.replace(out)
+    except OSError as error:
+        raise InputError(f"--out: {out}: {error.strerror}") from None
+    finally:
+        if draft != out and draft.is_file():
+            draft.unlink()

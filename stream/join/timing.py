@@ -1,0 +1,116 @@
+"""Each experiment's window, grace and clock skew, as the tables that the join's kernels read.
+
+A window can be changed for trials from some time on. So rows do not name their experiment but a lane, which is one
+experiment with one length of window. An experiment's number is that of its first lane.
+"""
+
+from itertools import chain
+
+import numpy as np
+
+from stream.arrays import Array, Flags, Ints
+from stream.errors import InputError
+from stream.join.rows import COPY, LATE, MAX_LANE, NEVER, OPEN, SETTLED, WAITING, lane_of, time_of
+from stream.records.checkpoint import JoinState, Timing, Window
+
+WINDOW, GRACE, SKEW, EXPERIMENT = range(4)  # the columns of `Lanes.rules`
+
+
+class Lanes:
+    """Call `refresh` after changing the timings, and before using the tables."""
+
+    def __init__(self, state: JoinState) -> None:
+        self._state = state
+        self.rules = np.zeros((MAX_LANE + 1, 4), np.int64)  # row 0 has the least of each
+        self.hold = np.full((MAX_LANE + 1, LATE + 1), -NEVER)  # by state, for how long after its time a row is kept
+        self.remember = np.full(MAX_LANE + 1, -NEVER)  # the same for a settled trial whose key no other row has had
+        self.in_use: list[int] = []
+        self.closed_ms = 0  # the latest of any experiment's
+        self.next_retirement_ms = NEVER
+        self._first_ms = np.zeros(MAX_LANE + 1, np.int64)  # the earliest time of an impression that can still be open
+        self._revised: list[int] = []  # experiments whose impressions are not all in their first lane
+
+    def of(self, number: int) -> list[int]:
+        return [window.lane for window in self._state.timings[number].windows]
+
+    def start(self, window_ms: int, grace_ms: int, skew_ms: int) -> int:
+        number = self._new_lane()
+        self._state.timings[number] = Timing([Window(number, 0, window_ms)], grace_ms, skew_ms)
+        return number
+
+    def change(self, number: int, window_ms: int, grace_ms: int, skew_ms: int, from_ms: int) -> None:
+        state, timing = self._state, self._state.timings[number]
+        if window_ms != timing.windows[-1].window_ms:
+            from_ms = max(from_ms, timing.windows[-1].from_ms)
+            timing.windows.append(Window(self._new_lane(), from_ms, window_ms, max(from_ms, state.latest_ms)))
+        timing.closed_ms = max(timing.closed_ms, state.watermark_ms - timing.grace_ms)
+        timing.grace_ms, timing.skew_ms = grace_ms, skew_ms
+
+    def refresh(self) -> None:
+        timings = self._state.timings
+        self.hold[self.in_use, :WAITING] = self.remember[self.in_use] = -NEVER
+        self.next_retirement_ms = min(map(self._retire_windows, timings.values()), default=NEVER)
+        self.in_use = [window.lane for timing in timings.values() for window in timing.windows]
+        self._revised = [number for number in timings if self.of(number) != [number]]
+        self.closed_ms = max((timing.closed_ms for timing in timings.values()), default=0)
+        # A conversion waits for as long as an impression that it could convert might still be accepted.
+        waits = {n: max(w.window_ms for w in t.windows) + t.grace_ms + t.skew_ms for n, t in timings.items()}
+        self.hold[:, WAITING:] = longest_wait = max(waits.values(), default=0)
+        for number, timing in timings.items():
+            self.hold[number, WAITING:] = waits[number]
+            for window in timing.windows:
+                lane, window_ms = window.lane, window.window_ms
+                self.rules[lane] = window_ms, timing.grace_ms, timing.skew_ms, number
+                self.hold[lane, OPEN : COPY + 1] = window_ms + timing.grace_ms
+                self.hold[lane, SETTLED] = window_ms + longest_wait
+                self.remember[lane] = 2 * (window_ms + timing.grace_ms)
+                self._first_ms[lane] = max(timing.closed_ms - window_ms, window.from_ms)
+        self.rules[0] = self.rules[self.in_use].min(axis=0) if timings else 0
+
+    def for_impressions(self, numbers: Array | int, time_ms: Ints) -> Array | int:
+        """The lane of each, by its experiment and its time."""
+        lanes = numbers
+        for number in np.intersect1d(self._revised, numbers).tolist() if self._revised else ():
+            starts = [window.from_ms for window in self._state.timings[number].windows[1:]]
+            lanes = np.where(
+                numbers == number, np.take(self.of(number), np.searchsorted(starts, time_ms, "right")), lanes
+            )
+        return lanes
+
+    def until_ms(self, rows: Array) -> Ints:
+        """The watermark beyond which each row is no longer kept."""
+        stamps = rows["stamp"]
+        until: Ints = time_of(stamps) + self.hold.take(lane_of(stamps) * (LATE + 1) + rows["state"])
+        return until
+
+    def current(self, rows: Array) -> Flags:
+        """Which rows are still to be kept."""
+        current = self.until_ms(rows) >= self._state.watermark_ms
+        if self.closed_ms or self._revised:
+            stamps = rows["stamp"]
+            current &= (rows["state"] >= SETTLED) | (time_of(stamps) >= self._first_ms[lane_of(stamps)])
+        return current
+
+    def longest_hold_ms(self) -> int:
+        """For how long after its time anything is remembered."""
+        return int(max(self.hold[self.in_use, SETTLED].max(initial=0), self.remember[self.in_use].max(initial=0)))
+
+    def _retire_windows(self, timing: Timing) -> int:
+        """Drops earlier windows once their trials are forgotten. Returns the watermark at which the next will be."""
+        while len(timing.windows) > 1:
+            old, new = timing.windows[:2]
+            forgotten_ms = new.last_old_ms + 2 * (old.window_ms + timing.grace_ms)
+            if forgotten_ms >= self._state.watermark_ms:
+                return forgotten_ms
+            del timing.windows[0]
+        return NEVER
+
+    def _new_lane(self) -> int:
+        """Lanes go round, so that the journal's rows of a dropped experiment are long gone before one returns."""
+        state = self._state
+        taken = {window.lane for timing in state.timings.values() for window in timing.windows} | state.timings.keys()
+        for lane in chain(range(state.last_lane + 1, MAX_LANE + 1), range(1, MAX_LANE + 1)):
+            if lane not in taken:
+                state.last_lane = lane
+                return lane
+        raise InputError(f"window: a group has room for {MAX_LANE:,} at a time; wait until earlier ones have passed")

@@ -1,0 +1,199 @@
+"""One spell as the group's leader: fence, restore, then read, learn and commit until something ends it.
+
+Any fault of Kafka ends it. The next leader starts from the last checkpoint, so there is one way to recover.
+"""
+
+import logging
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import ExitStack
+
+import msgspec
+
+from stream.kafka.addressed import Fetcher
+from stream.kafka.cluster import Cluster
+from stream.kafka.dead_letters import DeadLetters
+from stream.kafka.inputs import Inputs
+from stream.kafka.probe import Prober
+from stream.kafka.progress import ProgressState
+from stream.kafka.writer import Writer
+from stream.leader.attempts import Attempts
+from stream.leader.background import Background
+from stream.leader.checkpoint_store import CheckpointStore
+from stream.leader.commands import Commands
+from stream.leader.host import KafkaHost
+from stream.leader.journal_store import JournalLost, JournalStore
+from stream.leader.publisher import Publisher
+from stream.leader.trial_store import KafkaLog, TrialStore
+from stream.leader.upgrade import first_pages
+from stream.learn.pipeline import Pipeline
+from stream.records.checkpoint import CommandsState, GroupState, Head
+from stream.records.envelope import decode
+
+log = logging.getLogger(__name__)
+
+COMMIT_SECONDS = 1.0
+_SETTLE_RECORDS = 100_000  # windows are also settled between commits, so that a backlog takes little memory
+_BUSY_RECORDS = 5_000  # in one poll
+_BACKLOG_RECORDS = 100_000
+_DEAD_LETTER_BYTES = 32 << 20
+
+
+class Leader:
+    def __init__(self, cluster: Cluster, stopping: Callable[[], bool], stack: ExitStack) -> None:
+        """Puts its clients on `stack`, which closes them."""
+        self._settings = settings = cluster.settings
+        self._writer = Writer(settings, stopping)
+        stack.callback(self._writer.close)
+        own = [settings.checkpoints, settings.journal, settings.snapshots, settings.trials, settings.dead_letters]
+        self._writer.abort_orphans(cluster.with_open_transaction([*own, settings.commands]))
+
+        self._host = KafkaHost(settings)
+        self._checkpoints = CheckpointStore(settings)
+        self.head = head = self._checkpoints.head or self._first_head()
+        self._journal = JournalStore(cluster, head.journal)
+        self._trials = TrialStore(stack.enter_context(Fetcher(settings, settings.trials)), settings.trials)
+        self.pipeline = self._restored()
+
+        self._attempts = Attempts(head.attempts)
+        self._background = Background(self.pipeline, self._attempts)
+        self.publisher = Publisher(self.pipeline, settings.snapshots, cluster.largest_record(settings.snapshots))
+        commands_id = cluster.describe([settings.commands])[settings.commands].id
+        self.commands = Commands(settings, head.commands, commands_id, self.pipeline, self._attempts, self._host.note)
+        stack.enter_context(self.commands.log)
+        self.commands.read(self.commands.log.to_end())
+        self._dead_letters = DeadLetters(settings, cluster.largest_record(settings.dead_letters))
+        self.prober = Prober(cluster)
+        stack.callback(self.prober.stop)
+        self.inputs = Inputs(settings, self.prober, decode("checkpoint", bytes(head.progress), ProgressState))
+        stack.callback(self.inputs.consumer.close)
+
+        self.commit_seconds = 0.0
+        self._started = False  # whether the commands that were waiting have been carried out
+        self._unsettled, self._floods, self._notices = 0, head.group.join.floods, list[str]()
+        self._committed: object = None  # what, besides the experiments, the last commit stored
+        self._committed_at = float("-inf")
+
+    def step(self) -> bool:
+        """Does a bounded amount of each kind of work, and returns whether the state is now all committed."""
+        self.commands.read(self.commands.log.more())
+        commanded = self.commands.announce()
+        if commanded:
+            self.commit()  # so that a command which kills the process is known to have
+            self._run_commands()
+        self._started |= not self.commands.pending  # events may need the commands that came before them
+        records = self._read_events() if self._started and not commanded else 0
+        finished = self._background.step(busy=records >= _BUSY_RECORDS)
+        urgent = commanded or (finished and self._host.awaited) or self._dead_letters.size > _DEAD_LETTER_BYTES
+        if urgent or time.monotonic() >= self._committed_at + COMMIT_SECONDS:
+            self.commit()
+            return True
+        if self._unsettled >= _SETTLE_RECORDS:
+            self._settle()
+        return False
+
+    def commit(self, *, last: bool = False) -> None:
+        """All that follows from the records read so far becomes visible at once, or none of it does."""
+        self._committed_at = started = time.monotonic()
+        pipeline, head, writer = self.pipeline, self.head, self._writer
+
+        # 1. Work out what there is to write.
+        self._settle()
+        changes = pipeline.take_changes()
+        self._background.plan(changes.to_store)
+        if last:
+            self._attempts.withdraw()
+        notices, self._notices = self._notices, self.commands.notices()
+        self.publisher.changed(changes.to_publish if notices == self._notices else pipeline.experiments)
+        self.publisher.changed(self._host.answer_finished(pipeline.experiments), urgent=True)
+        backlog = self.inputs.progress.lag(self._settings.impressions) > _BACKLOG_RECORDS
+        due = self.publisher.due(backlog=backlog, last=last)
+        offsets = [partition.offset for _, partition in self.inputs.progress]
+        committed = offsets, msgspec.msgpack.encode(head.attempts)
+        if not (changes.to_store or due or self._host.has_news or committed != self._committed):
+            return
+
+        # 2. Trials go first, since snapshots and the checkpoint name the offsets that they get.
+        writer.begin()
+        logs = {name: live.log for name, live in pipeline.experiments.items()}
+        self._trials.write(writer, logs.values())
+        for name in self.publisher.write(writer, due, self._notices):
+            self._trials.delete_later(logs[name].take_superseded())
+        self._trials.write_deletions(writer)
+
+        # 3. Then everything else, and the checkpoint.
+        self._dead_letters.write(writer)
+        self._journal.write(writer, head.group.join.watermark_ms, pipeline.journal_needs())
+        head.progress = msgspec.Raw(msgspec.msgpack.encode(self.inputs.progress.state))
+        self._checkpoints.write(writer, head, pipeline, changes.to_store)
+        self._host.write(writer)
+        writer.commit()
+
+        self._committed = committed
+        self._journal.committed()
+        self.commit_seconds = time.monotonic() - started
+
+    def _run_commands(self) -> None:
+        for command, answer, ended, unwanted_pages in self.commands.run():
+            live = self.pipeline.experiments.get(command.name)
+            self._host.answer(command, answer, live)
+            self._trials.delete_later(unwanted_pages)
+            self._background.hurry(command.name)
+            self.publisher.changed([command.name], urgent=True)
+            if ended is not None:
+                self.publisher.ended(ended)
+
+    def _read_events(self) -> int:
+        """Reads one batch into the pipeline, and returns its size."""
+        pipeline, progress, records = self.pipeline, self.inputs.progress, 0
+        if not self.head.group.sequences:
+            time.sleep(0.05)  # events wait in Kafka for the group's first experiment
+            return 0
+        progress.graces_ms = {timing.grace_ms for timing in self.head.group.join.timings.values()}
+        for batch in self.inputs.poll():
+            add = pipeline.add_impressions if batch.topic == self._settings.impressions else pipeline.add_conversions
+            reading = add(batch.values, batch.append_ms)
+            for index, error in sorted(reading.rejected.items()):
+                self._dead_letters.add(batch.messages[index], error.reason, str(error))
+            self.inputs.done(batch, reading.time_ms)
+            records += len(batch.values)
+        while progress.losses:
+            topic, from_ms, to_ms = progress.losses.pop()
+            if topic == self._settings.conversions:
+                pipeline.lose_conversions(from_ms, to_ms)
+        if self.head.group.join.floods > self._floods:
+            self._floods = self.head.group.join.floods
+            log.warning("too many conversions match nothing, so the oldest were dropped; open trials lost none")
+        self._unsettled += records
+        return records
+
+    def _settle(self) -> None:
+        self._unsettled = 0
+        self.pipeline.advance(self.inputs.progress.watermark_ms())
+
+    def _first_head(self) -> Head:
+        """Should the checkpoints have been deleted, snapshot numbers still go on from those that were published."""
+        origins = [origin for origin, _ in self._host.published().values() if origin.group == self._settings.group]
+        sequences = {origin.name: origin.sequence for origin in origins}
+        return Head(GroupState(sequences=sequences), CommandsState(salt=uuid.uuid4().hex[:8]))
+
+    def _restored(self) -> Pipeline[KafkaLog]:
+        stored = self._checkpoints
+        upgraded = stored.translated and first_pages(
+            self._settings, stored.experiments, stored.translated, self._host.note
+        )
+        pipeline = Pipeline(self.head.group, self._trials.open, self._host, self._journal.journal)
+        try:
+            pipeline.restore(stored.experiments, stored.trainer, self._journal.entries)
+        except JournalLost:
+            log.error("gap: %s has lost records; impressions that were open are left out", self._settings.journal)
+            self._journal.give_up()
+            pipeline = Pipeline(self.head.group, self._trials.open, self._host, self._journal.journal)
+            pipeline.restore(stored.experiments, stored.trainer, lambda: ())
+            pipeline.lose_open_windows()
+        for name, pages in (upgraded or {}).items():
+            for page in pages:
+                pipeline.experiments[name].log.append(page)
+        stored.restored(pipeline)
+        return pipeline

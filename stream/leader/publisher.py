@@ -1,0 +1,74 @@
+"""Decides which snapshots go out with a commit. One that is slow to make comes less often, and delays no other."""
+
+import time
+from collections.abc import Collection, Iterable, Sequence
+
+from stream.experiment.revisions import Definition
+from stream.kafka.probe import now_ms
+from stream.kafka.writer import Writer
+from stream.leader.trial_store import KafkaLog
+from stream.learn.pipeline import Pipeline
+from stream.records.snapshot import deletion_record
+
+HEARTBEAT_SECONDS = 50.0  # an unchanged snapshot is published again, so that its age says whether all is well
+_SHARE, _SHARE_IN_BACKLOG = 0.25, 0.05  # of the learner's time
+_COMMIT_SECONDS = 2.0  # snapshots that do not fit in this wait for the next commit
+_RECORD_OVERHEAD_BYTES = 1_000
+
+
+class Publisher:
+    def __init__(self, pipeline: Pipeline[KafkaLog], topic: str, largest_record: int) -> None:
+        self.published_ms: dict[str, int] = {}
+        self._pipeline, self._topic, self._most_bytes = pipeline, topic, largest_record - _RECORD_OVERHEAD_BYTES
+        self._changed: set[str] = set()
+        self._urgent: set[str] = set()
+        self._deleted: dict[str, Definition] = {}
+        self._last: dict[str, tuple[float, float]] = {}  # when each was last made, and the seconds that it took
+
+    def changed(self, names: Iterable[str], *, urgent: bool = False) -> None:
+        """An urgent snapshot goes out with the next commit, whatever it costs."""
+        (self._urgent if urgent else self._changed).update(names)
+
+    def ended(self, definition: Definition) -> None:
+        self._deleted[definition.experiment.name] = definition
+
+    def due(self, *, backlog: bool, last: bool) -> list[str]:
+        """Urgent ones first, and then those that have waited longest."""
+        now, experiments = time.monotonic(), self._pipeline.experiments
+        self._last = {name: self._last.get(name, (float("-inf"), 0.0)) for name in experiments}
+        changed = self._changed = self._changed & experiments.keys()
+        share = _SHARE_IN_BACKLOG if backlog else _SHARE
+        total_seconds = sum(self._last[name][1] for name in changed)
+
+        def is_due(name: str) -> bool:
+            at, seconds = self._last[name]
+            wait = 0 if last else min(total_seconds, seconds * len(changed)) / share
+            return name in self._urgent or now >= at + (
+                min(wait, HEARTBEAT_SECONDS) if name in changed else HEARTBEAT_SECONDS
+            )
+
+        return sorted(filter(is_due, experiments), key=lambda name: (name not in self._urgent, self._last[name][0]))
+
+    def write(self, writer: Writer, names: Sequence[str], notices: Sequence[str]) -> Collection[str]:
+        """Adds deletions and these snapshots to the open transaction, and returns the names of those that fitted."""
+        for name, definition in self._deleted.items():
+            if name not in self._pipeline.experiments:
+                self.published_ms.pop(name, None)
+                writer.put(self._topic, name, deletion_record(self._pipeline.next_origin(definition, now_ms())))
+        written, deadline, spent = [], time.monotonic() + _COMMIT_SECONDS, time.thread_time()
+        for snapshot in self._pipeline.snapshots(names, now_ms(), notices):
+            name, data = snapshot.origin.name, snapshot.to_bytes()
+            if len(data) <= self._most_bytes:
+                writer.put(self._topic, name, data)
+                self.published_ms[name] = snapshot.origin.published_ms
+                written.append(name)
+            elif not snapshot.summary.set_aside:
+                why = f"its snapshot takes {len(data):,} bytes, and {self._topic} allows {self._most_bytes:,}"
+                self._pipeline.set_aside(name, f"{why}; raise the topic's max.message.bytes and restart the learner")
+            self._last[name], spent = (time.monotonic(), time.thread_time() - spent), time.thread_time()
+            self._changed.discard(name)
+            self._urgent.discard(name)
+            if time.monotonic() > deadline and self._urgent.isdisjoint(names):
+                break
+        self._deleted, self._urgent = {}, set()
+        return written

@@ -1,0 +1,313 @@
+"""One experiment while it runs: its trials go into its record, and a trainer reads them from there.
+
+Usually the trainer is at the end of the record, and is handed each page as it is written. After an import or a large
+batch it is behind, and `work` lets it catch up a little at a time. When the past changes (a span is ignored or found
+unknown, or the model is swapped), the edition is raised. A second trainer then reads the record from the start, and
+takes over once it reaches the end.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Generic
+
+import numpy as np
+from msgspec.structs import replace
+
+from stream.arrays import Ints
+from stream.errors import Unavailable
+from stream.experiment.arm import Arm
+from stream.experiment.features import Features
+from stream.experiment.revisions import Definition
+from stream.experiment.spans import MAX_TIME_MS, Span, format_time
+from stream.join.join import OpenTrials
+from stream.learn.outages import Outages, describe_outage
+from stream.learn.trainer import Trainer
+from stream.learn.trial_log import Log
+from stream.model.serving import moved, with_probe
+from stream.records.checkpoint import ExperimentState, TrainerState
+from stream.records.counts import Counts
+from stream.records.definitions import StoredDefinition
+from stream.records.pages import Page
+from stream.records.posterior import Posterior
+from stream.records.snapshot import Snapshot, Summary, TrialRecord
+from stream.records.trials import Trials
+
+_WORK = 8_000_000  # rows times terms: what one experiment may learn before the others get their turn
+_DROPPED_KEPT = 20
+_CONTEXT_SEEN_BYTES = 790_000  # less the weights, so that with its names a snapshot fits in one record
+_FAILED = -1  # the edition of a trainer that only stands in for one that failed
+
+
+class Host:
+    """What an experiment needs from the program that runs it. As it stands, it suits a caller in the same process."""
+
+    def took_step(self, name: str, text: str) -> None:
+        """The learner has done something by itself."""
+
+    def failed(self, name: str, error: Exception) -> None:
+        """If this returns, the experiment is set aside."""
+        raise error
+
+    def last_snapshot(self, name: str) -> Snapshot | None:
+        return None
+
+
+class LiveExperiment(Generic[Log]):
+    def __init__(self, state: ExperimentState, trainer: TrainerState | None, log: Log, host: Host) -> None:
+        self.definition = state.definition.opened()
+        self.name, self.number, self.since_ms = self.definition.experiment.name, state.number, state.since_ms
+        self.log = log
+        self._state, self._host = state, host
+        self._outages = Outages(state.outages)
+        self._trainer = self._new_trainer(_FAILED if state.fault else state.edition)
+        self._successor: Trainer | None = None  # while it relearns
+        self._last_good: tuple[Posterior, Features] | None = None
+        if trainer is not None and trainer.era == self.definition.era:
+            with self._guarded("restoring its model"):
+                self._trainer = Trainer.restored(trainer, self.definition.catalog)
+
+    @property
+    def fault(self) -> str | None:
+        return self._state.fault
+
+    @property
+    def behind(self) -> bool:
+        """Whether the trainer has yet to read some of the record."""
+        return not self._at_end(self._trainer)
+
+    @property
+    def has_work(self) -> bool:
+        return self.fault is None and (self.behind or self._trainer.edition != self._state.edition)
+
+    @property
+    def work_label(self) -> str:
+        """Names what `work` would do next. After a restart it is the same only if no progress had been stored."""
+        relearning = self._trainer.edition != self._state.edition
+        return f"{self.name} {self.definition.era} {self._state.edition} {-1 if relearning else self._trainer.position}"
+
+    def redefine(self, definition: Definition, *, relearn: bool) -> None:
+        old, behind = self.definition, self.behind
+        self.definition, self._state.definition = definition, StoredDefinition.of(definition)
+        if definition.catalog != old.catalog:
+            self._append(Trials.empty(len(definition.catalog.columns)), behind)
+            self._state.dropped_context = []
+        if relearn or (definition.ignored, definition.experiment.model) != (old.ignored, old.experiment.model):
+            self._state.edition += 1
+            self._successor = self._state.fault = None
+
+    def count_impressions(self, received: int, late: int, without_context: int) -> None:
+        self._state.received += received
+        self._state.counts.late += late
+        self._state.counts.without_context += without_context
+
+    def count_dropped(self, key: str, value: str | None, count: int) -> None:
+        """Keeps the commonest. A newcomer takes the place of the rarest, so a new mistake is always seen."""
+        dropped = Counter({(key, value): count for key, value, count in self._state.dropped_context})
+        kept = Counter(dict(dropped.most_common(_DROPPED_KEPT - ((key, value) not in dropped))))
+        kept[key, value] += count
+        self._state.dropped_context = [(key, value, count) for (key, value), count in kept.most_common()]
+
+    def count_imported(self, impressions: int) -> None:
+        self._state.counts.imported += impressions
+
+    def count_lost(self, still_open: int) -> None:
+        """After a restore. Fewer trials are open than the checkpoint says only if the journal was lost."""
+        self._state.counts.unknown += self._state.counts.open - still_open
+        self._state.counts.open = still_open
+
+    def settle(self, trials: Trials) -> None:
+        state, experiment = self._state, self.definition.experiment
+        converted, was_ongoing = int(trials.conversions.sum()), self._outages.ongoing
+        state.counts.converted += converted
+        state.counts.unconverted += len(trials) - converted
+        self._now_unknown(self._outages.settled(trials, experiment.window_ms, experiment.grace_ms))
+        if was_ongoing and converted:
+            first_ms = int(trials.time_ms[trials.conversions.argmax()])
+            self._host.took_step(self.name, f"conversions are back, for the trials from {format_time(first_ms)}")
+        state.latest_ms = max(state.latest_ms, int(trials.time_ms.max()))
+        self._append(trials.with_codes(self.definition.catalog.padded(trials.codes)), self.behind)
+
+    def conversions_came_late(self, time_ms: Ints, missed_ms: Ints) -> None:
+        """Takes the sorted times of late conversions, and of this experiment's trials that they missed."""
+        experiment = self.definition.experiment
+        self._now_unknown(self._outages.came_late(time_ms, missed_ms, experiment.window_ms, experiment.grace_ms))
+
+    def conversions_were_lost(self, from_ms: int, to_ms: int) -> None:
+        """Those that Kafka appended in this span. Every trial that one of them could have converted is unknown."""
+        experiment = self.definition.experiment
+        earliest_ms = from_ms - experiment.grace_ms - experiment.window_ms
+        self._now_unknown(self._outages.lost(earliest_ms, to_ms + 2 * experiment.clock_skew_ms + 1))
+
+    def open_windows_were_lost(self, watermark_ms: int, latest_ms: int) -> None:
+        """A copy of one of their impressions may yet come, and would not find the conversion that it had."""
+        experiment = self.definition.experiment
+        earliest_ms = max(watermark_ms - experiment.grace_ms - experiment.window_ms, self._state.latest_ms + 1)
+        self._now_unknown(self._outages.lost(earliest_ms, latest_ms + experiment.clock_skew_ms + 1))
+
+    def work(self) -> bool:
+        """Reads a bounded part of the record, and returns whether that was the last. May raise Unavailable."""
+        if self._trainer.edition != self._state.edition and self._successor is None:
+            self._successor = self._new_trainer(self._state.edition)
+        trainer = self._successor or self._trainer
+        with self._guarded("relearning" if self._successor else "learning", spoils=self._successor is None):
+            stop = trainer.position + _WORK // len(trainer.features.terms)
+            for page in self.log.pages(trainer.position):
+                trainer.learn(page, self.definition, self._outages.found)
+                if trainer.position >= stop:
+                    break
+            if trainer is self._successor and self._at_end(trainer):
+                self._trainer, self._successor, self._last_good = trainer, None, None
+        return self.fault is not None or self._at_end(trainer)
+
+    def set_aside(self, why: str) -> None:
+        """Its trials are still joined and stored, so `relearn` loses nothing."""
+        self._state.fault, self._successor = why[:300], None
+        self._host.took_step(self.name, f"set aside: {self._state.fault}")
+
+    def counts(self, open_trials: int, open_converted: int) -> Counts:
+        settled, left_out = self._state.counts, self._trainer.selection.left_out
+        trials = open_trials + settled.converted + settled.unconverted + settled.unknown
+        return replace(
+            settled,
+            open=open_trials,
+            open_converted=open_converted,
+            converted=settled.converted - left_out.unknown_converted,
+            unconverted=settled.unconverted - left_out.unknown_unconverted,
+            unknown=settled.unknown + left_out.unknown_converted + left_out.unknown_unconverted,
+            duplicate=self._state.received - trials - settled.late,
+            capped=settled.capped + left_out.capped,
+            ignored=left_out.ignored,
+        )
+
+    def counters(self) -> dict[str, int]:
+        """Counts for metrics. Relearning can lower a count, which Prometheus would take for a restart from zero."""
+        counts, counters = self.counts(0, 0), self._state.counters
+        now = {name: getattr(counts, name) for name in ("converted", "unconverted", "unknown", "capped")}
+        now["unconverged"] = self._trainer.model.unconverged
+        for arm, (unconverted, converted) in zip(Arm, self._trainer.by_arm.tolist(), strict=True):
+            now |= {f"{arm.name.lower()} unconverted": unconverted, f"{arm.name.lower()} converted": converted}
+        for name, count in now.items():
+            before, fallen = counters.get(name, (0, 0))
+            counters[name] = count, fallen + max(0, before - count)
+        return {name: sum(pair) for name, pair in counters.items()}
+
+    def posterior(self, open_trials: OpenTrials | None, counts: Counts, watermark_ms: int) -> Posterior:
+        """Over today's weights, whatever the trainer's are. If the trainer fails, the last good one."""
+        definition, trainer = self.definition, self._trainer
+        if trainer.edition != _FAILED:
+            with self._guarded("working out its posterior"):
+                early = open_trials if counts.open and not self.behind else None
+                outages = self._outages.found
+                if early and self._outages.ongoing:
+                    outages = self._outages.for_open_trials(_first_converted_ms(early))
+                posterior = trainer.posterior(early, watermark_ms, definition, outages)
+                if not all(np.isfinite(part).all() for part in (posterior.mean, posterior.sd, posterior.factor)):
+                    raise FloatingPointError("the posterior is not finite")
+                if trainer.model.learns_early and self._outages.may_be_broken_variant(
+                    counts.open, counts.open_converted
+                ):
+                    posterior = with_probe(posterior)
+                return self._for_today(posterior, trainer.features)
+        if self._last_good is None:
+            last = self._host.last_snapshot(self.name)
+            usable = last is not None and last.origin.era == definition.era
+            self._last_good = (last.posterior, last.features) if last and usable else self._prior()
+        return self._for_today(*self._last_good)
+
+    def summary(self, counts: Counts, watermark_ms: int, notices: list[str]) -> Summary:
+        trainer = self._trainer
+        return Summary(
+            counts=counts,
+            watermark_ms=watermark_ms or None,
+            context_seen=_commonest(trainer.context_seen, _CONTEXT_SEEN_BYTES - 8 * trainer.features.size),
+            delays=trainer.delays.histogram(),
+            dropped_context=self._state.dropped_context,
+            unconverged=trainer.model.unconverged,
+            relearned=self._progress(),
+            set_aside=self.fault,
+            notices=notices,
+        )
+
+    def record(self) -> TrialRecord:
+        return TrialRecord(self.log.index(), self.definition.ignored, tuple(self._outages.found))
+
+    def state(self, open_trials: int) -> ExperimentState:
+        self.counters()
+        self._state.counts.open, self._state.outages = open_trials, self._outages.state()
+        return self._state
+
+    def trainer_version(self) -> tuple[str, int, int, int] | None:
+        """Changes whenever `trainer_state` does. None if the trainer has failed, and is not to be stored."""
+        trainer = self._trainer
+        if trainer.edition == _FAILED:
+            return None
+        return self.definition.era, trainer.edition, trainer.position, trainer.features.size
+
+    def trainer_state(self) -> TrainerState:
+        return self._trainer.state(self.definition.era)
+
+    def _append(self, trials: Trials, behind: bool) -> None:
+        page, trainer = Page(trials, self.definition.catalog.sizes), self._trainer
+        self.log.append(page)
+        if not behind and trainer.edition != _FAILED and len(trials) * len(trainer.features.terms) <= _WORK:
+            with self._guarded("learning"):
+                trainer.learn(page, self.definition, self._outages.found)
+
+    def _now_unknown(self, spans: list[Span]) -> None:
+        if any(start_ms <= self._state.latest_ms for start_ms, _ in spans):
+            self._state.edition += 1
+        for outage in self._outages.take_news():
+            self._host.took_step(self.name, describe_outage(outage))
+
+    def _at_end(self, trainer: Trainer) -> bool:
+        return trainer.position >= self.log.rows and trainer.features.catalog.sizes == self.definition.catalog.sizes
+
+    def _new_trainer(self, edition: int) -> Trainer:
+        experiment = self.definition.experiment
+        catalog = self.definition.catalog.as_of(self._state.first_sizes)
+        return Trainer(catalog, experiment.model, experiment.window_ms, edition)
+
+    def _prior(self) -> tuple[Posterior, Features]:
+        features = self._trainer.features
+        return Posterior(np.zeros(features.size, np.float32), np.ones(features.size, np.float32)), features
+
+    def _for_today(self, posterior: Posterior, features: Features) -> Posterior:
+        catalog, interactions = self.definition.catalog, self.definition.experiment.model.interactions
+        if (features.catalog.sizes, features.interactions) == (catalog.sizes, interactions):
+            return posterior
+        return moved(posterior, features, Features(catalog, interactions))
+
+    def _progress(self) -> float | None:
+        if not self.has_work:
+            return None
+        reader = self._successor if self._trainer.edition != self._state.edition else self._trainer
+        return reader.position / max(self.log.rows, 1) if reader else 0.0
+
+    @contextmanager
+    def _guarded(self, doing: str, *, spoils: bool = True) -> Iterator[None]:
+        """Whatever goes wrong with one model, the other experiments go on. `spoils`: it leaves the trainer unusable."""
+        try:
+            yield
+        except Unavailable:
+            raise
+        except Exception as error:
+            self._host.failed(self.name, error)
+            self.set_aside(f"{doing} failed ({type(error).__name__}: {error})")
+            if spoils:
+                self._trainer = self._new_trainer(_FAILED)
+
+
+def _first_converted_ms(open_trials: Callable[[], Iterator[Trials]]) -> int:
+    return min(int(trials.time_ms[trials.conversions > 0].min(initial=MAX_TIME_MS)) for trials in open_trials())
+
+
+def _commonest(seen: dict[str, dict[str, int]], room: int) -> dict[str, dict[str, int]]:
+    """The commonest context values, as many as take about this many bytes (and at least 10,000 bytes' worth)."""
+    kept: dict[str, dict[str, int]] = {key: {} for key in seen}
+    room = max(room, 10_000)
+    for count, key, value in sorted(((n, k, v) for k, own in seen.items() for v, n in own.items()), reverse=True):
+        if (room := room - len(value.encode()) - 12) < 0:
+            break
+        kept[key][value] = count
+    return kept

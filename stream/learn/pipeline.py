@@ -1,0 +1,259 @@
+"""Chains reader, join and experiments, for all of a group's experiments. The leader and `Learner` both drive it.
+
+    records -> Intake -> arrays -> Join -> trials -> LiveExperiment -> its record of trials -> Trainer -> snapshot
+
+Each stage hands its result to the next, and none calls back.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Generic, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from stream.arrays import Ints
+from stream.events.arrays import Conversions, Impressions
+from stream.events.reader import Reading
+from stream.experiment.file import Experiment
+from stream.experiment.revisions import Apply, Command, Definition, Import, Relearn, carry_out
+from stream.join.join import Join, OpenTrials
+from stream.join.journal import Journal
+from stream.learn.intake import Intake
+from stream.learn.live import Host, LiveExperiment
+from stream.learn.trial_log import Log
+from stream.records.checkpoint import ExperimentState, GroupState, TrainerState
+from stream.records.counts import Counts
+from stream.records.definitions import StoredDefinition
+from stream.records.journal import Entry
+from stream.records.snapshot import Origin, Snapshot
+
+
+class Changes(NamedTuple):
+    """By the experiment's name."""
+
+    to_store: set[str]  # its state has changed, or it is gone
+    to_publish: set[str]  # it has a new snapshot to give
+
+
+class Pipeline(Generic[Log]):
+    def __init__(
+        self, state: GroupState, open_log: Callable[[ExperimentState], Log], host: Host, journal: Journal | None
+    ) -> None:
+        self._state, self._open_log, self._host = state, open_log, host
+        self._intake, self._join = Intake(state), Join(state.join, journal)
+        self._by_name: dict[str, LiveExperiment[Log]] = {}
+        self._by_number: dict[int, LiveExperiment[Log]] = {}
+        self._changes = Changes(set(), set())
+
+    @property
+    def experiments(self) -> Mapping[str, LiveExperiment[Log]]:
+        return self._by_name
+
+    def restore(
+        self,
+        experiments: Iterable[ExperimentState],
+        trainers: Callable[[str], TrainerState | None],
+        journal: Callable[[], Iterable[Entry]],
+    ) -> None:
+        """Fills a new pipeline from a checkpoint. `journal` gives its entries, and may be called twice."""
+        for state in experiments:
+            self._add(state, trainers(state.definition.experiment.name))
+        self._join.restore(journal)
+        for live in self._by_name.values():
+            live.count_lost(self._join.open(live.number)[0])
+
+    def run(self, command: Command, time_ms: int, add_table: Callable[[Log], None] | None = None) -> list[str]:
+        """Returns what changed, in words. Raises InputError, having changed nothing, to refuse.
+
+        For an import, `add_table` puts the rows in the experiment's record.
+        """
+        name, action, live = command.name, command.action, self._by_name.get(command.name)
+        definition, changes = carry_out(command, live.definition if live else None, time_ms)
+        if not changes:
+            return changes
+        if live and definition and live.definition.era == definition.era:
+            if isinstance(action, Import) and add_table is not None:
+                add_table(live.log)
+                live.count_imported(action.totals[0])
+            self._revise(live, definition, time_ms, relearn=isinstance(action, Relearn))
+        else:
+            if definition:
+                again = name in self._state.sequences or (isinstance(action, Apply) and action.last_sequence)
+                self._start(definition, since_ms=time_ms if again else 0)
+            if live:
+                self._drop(live)
+        if isinstance(action, Apply):
+            self._state.sequences[name] = max(self._state.sequences.get(name, 0), action.last_sequence)
+        self._changes.to_store.add(name)
+        return changes
+
+    def add_impressions(self, records: Sequence[bytes | None], append_ms: Ints | None = None) -> Reading:
+        batch, reading = self._intake.impressions(records, append_ms)
+        self.join_impressions(batch)
+        for (number, key, value), count in reading.dropped_context.items():
+            self._by_number[number].count_dropped(key, value, count)
+        return self._noted(reading)
+
+    def add_conversions(self, records: Sequence[bytes | None], append_ms: Ints | None = None) -> Reading:
+        batch, reading = self._intake.conversions(records, append_ms)
+        self.join_conversions(batch)
+        return self._noted(reading)
+
+    def join_impressions(self, batch: Impressions) -> None:
+        if not len(batch.key):
+            return
+        late = self._join.add_impressions(batch)
+        numbers = np.broadcast_to(batch.experiment, late.shape)
+        received = np.bincount(numbers)
+        too_late = np.bincount(numbers[late], minlength=len(received))
+        bare = np.bincount(numbers[self._intake.lack_context(batch.codes, numbers)], minlength=len(received))
+        for number in np.flatnonzero(received).tolist():
+            live = self._by_number[number]
+            live.count_impressions(int(received[number]), int(too_late[number]), int(bare[number]))
+            self._changes.to_store.add(live.name)
+
+    def join_conversions(self, batch: Conversions) -> None:
+        if not len(batch.key):
+            return
+        late_ms, missed_ms, missed_by = self._join.add_conversions(batch)
+        late_ms = np.sort(late_ms)
+        for number, live in self._by_number.items():
+            if len(late_ms):
+                live.conversions_came_late(late_ms, missed_ms[missed_by == number])
+                self._changes.to_store.add(live.name)
+            elif self._join.open(number)[0]:
+                self._changes.to_publish.add(live.name)
+
+    def lose_conversions(self, from_ms: int, to_ms: int) -> None:
+        """Those that Kafka appended in this span will never be read."""
+        for live in self._by_name.values():
+            live.conversions_were_lost(from_ms, to_ms)
+        self._changes.to_store.update(self._by_name)
+
+    def lose_open_windows(self) -> None:
+        """The journal was lost."""
+        for live in self._by_name.values():
+            live.open_windows_were_lost(self._state.join.watermark_ms, self._state.join.latest_ms)
+        self._changes.to_store.update(self._by_name)
+
+    def advance(self, watermark_ms: int) -> None:
+        """Settles the windows that this watermark is beyond."""
+        for number, trials in self._join.advance(watermark_ms):
+            live = self._by_number[number]
+            live.settle(trials)
+            self._changes.to_store.add(live.name)
+
+    def work(self, name: str) -> bool:
+        """One bounded step for an experiment that `has_work`. Returns whether it reached the end of the record."""
+        self._changes.to_store.add(name)
+        return self._by_name[name].work()
+
+    def set_aside(self, name: str, why: str) -> None:
+        self._by_name[name].set_aside(why)
+        self._changes.to_store.add(name)
+
+    def take_changes(self) -> Changes:
+        """What has changed since the last call."""
+        (to_store, to_publish), self._changes = self._changes, Changes(set(), set())
+        return Changes(to_store, (to_store | to_publish) & self._by_name.keys())
+
+    def journal_needs(self) -> tuple[int, int]:
+        return self._join.journal_needs()
+
+    def group_counts(self, counts: Counts) -> Counts:
+        """These counts, with those that belong to no one experiment."""
+        join = self._state.join
+        # After a restart, those that matched an experiment since reset or deleted look as if they were waiting.
+        spare = join.conversions - join.matched - join.late_conversions
+        waiting = min(self._join.waiting, spare)
+        return replace(
+            counts,
+            waiting=waiting,
+            matched=join.matched,
+            late_conversions=join.late_conversions,
+            unmatched=spare - waiting,
+            rejected=sum(self._state.rejected.values()),
+            foreign=self._state.foreign,
+        )
+
+    def counts(self, name: str) -> Counts:
+        live = self._by_name[name]
+        return self.group_counts(live.counts(*self._join.open(live.number)))
+
+    def state_of(self, name: str) -> ExperimentState:
+        live = self._by_name[name]
+        return live.state(self._join.open(live.number)[0])
+
+    def snapshots(self, names: Iterable[str], now_ms: int = 0, notices: Sequence[str] = ()) -> Iterator[Snapshot]:
+        """The next snapshot of each of these experiments. Add no events until you have taken those that you want."""
+        watermark_ms, open_trials = self._state.join.watermark_ms, dict[int, OpenTrials]()
+        for name in names:
+            live, counts = self._by_name[name], self.counts(name)
+            definition, fault = live.definition, live.fault
+            if counts.open and not open_trials and definition.experiment.model.preset != "paper":
+                open_trials = self._join.open_trials()
+            posterior = live.posterior(open_trials.get(live.number), counts, watermark_ms)
+            if live.fault != fault:
+                self._changes.to_store.add(name)
+            yield Snapshot(
+                origin=self.next_origin(definition, now_ms),
+                experiment=definition.experiment,
+                catalog=definition.catalog,
+                posterior=posterior,
+                revision=definition.revision,
+                shipped=definition.shipped,
+                summary=live.summary(counts, watermark_ms, list(notices)),
+                trials=live.record(),
+            )
+
+    def next_origin(self, definition: Definition, now_ms: int) -> Origin:
+        name = definition.experiment.name
+        self._state.sequences[name] += 1
+        return Origin(
+            name=name,
+            sequence=self._state.sequences[name],
+            group=definition.group,
+            started_ms=definition.started_ms,
+            published_ms=now_ms,
+            era=definition.era,
+        )
+
+    def _start(self, definition: Definition, since_ms: int) -> None:
+        number = self._join.start(*_timing(definition.experiment))
+        try:
+            self._add(
+                ExperimentState(StoredDefinition.of(definition), number, since_ms, definition.catalog.sizes), None
+            )
+        except Exception:
+            self._join.drop(number)
+            raise
+
+    def _add(self, state: ExperimentState, trainer: TrainerState | None) -> None:
+        live = LiveExperiment(state, trainer, self._open_log(state), self._host)
+        self._intake.define(live.number, live.definition, live.since_ms)
+        self._by_name[live.name] = self._by_number[live.number] = live
+        self._changes.to_publish.add(live.name)
+
+    def _revise(self, live: LiveExperiment[Log], definition: Definition, time_ms: int, *, relearn: bool) -> None:
+        retimed = _timing(definition.experiment) != _timing(live.definition.experiment)
+        self._intake.define(live.number, definition, live.since_ms)
+        if retimed:
+            self._join.retime(live.number, *_timing(definition.experiment), from_ms=time_ms)
+        live.redefine(definition, relearn=relearn)
+        if retimed:
+            self.advance(0)
+
+    def _drop(self, live: LiveExperiment[Log]) -> None:
+        self._intake.drop(live.number)
+        self._join.drop(live.number)
+        del self._by_number[live.number]
+        if self._by_name[live.name] is live:  # after a reset, its successor has the name
+            del self._by_name[live.name]
+
+    def _noted(self, reading: Reading) -> Reading:
+        self._changes.to_publish.update(self._by_name if reading.rejected else ())
+        return reading
+
+
+def _timing(experiment: Experiment) -> tuple[int, int, int]:
+    return experiment.window_ms, experiment.grace_ms, experiment.clock_skew_ms

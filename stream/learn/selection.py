@@ -1,0 +1,61 @@
+"""Which trials count. The posterior, the report and the export all see the record of trials through this."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import msgspec
+import numpy as np
+
+from stream.arrays import Flags, Ints
+from stream.experiment.spans import Span, union
+from stream.learn.visitor_cap import VisitorCap
+from stream.records.checkpoint import LeftOut, Outage
+from stream.records.pages import Page
+from stream.records.trials import PERIOD_MS, Trials
+
+
+class Selection:
+    """Give it the pages in order: how much of a visitor's weight is left depends on the trials before."""
+
+    def __init__(self, cap: VisitorCap | None = None, left_out: LeftOut | None = None) -> None:
+        self.cap, self.left_out = cap or VisitorCap(), left_out or LeftOut()
+
+    def select(self, page: Page, ignored: Sequence[Span], outages: Sequence[Outage]) -> Trials:
+        trials, left_out = page.trials, self.left_out
+        if page.table:  # a row with a count has only its hour, and is left out if a span touches that
+            ignored = [(start // PERIOD_MS * PERIOD_MS, end) for start, end in ignored]
+        if ignored and (inside := within(trials.time_ms, ignored)).any():
+            left_out.ignored += int(trials.impressions[inside].sum())
+            trials = trials[~inside]
+        if page.table:
+            return trials
+        if outages and (inside := within(trials.time_ms, [outage[:2] for outage in outages])).any():
+            converted = int(trials.conversions[inside].sum())
+            left_out.unknown_converted += converted
+            left_out.unknown_unconverted += int(inside.sum()) - converted
+            trials = trials[~inside]
+        admitted = self.cap.admit(trials)
+        left_out.capped += len(trials) - len(admitted)
+        return admitted
+
+    def copy(self) -> "Selection":
+        return Selection(VisitorCap.restored(self.cap.state()))
+
+
+def counted_trials(pages: Iterable[Page], ignored: Sequence[Span], outages: Sequence[Outage]) -> Iterator[Trials]:
+    """The trials of a whole record that count. One table's "week 1" is not another's, so each gets its own labels."""
+    selection, table, first_label, next_label = Selection(), "", 0, 0
+    for page in pages:
+        trials = selection.select(page, ignored, outages)
+        if page.table:
+            if page.table != table:
+                table, first_label = page.table, next_label
+            time_ms = np.where(trials.time_ms > 0, trials.time_ms, trials.time_ms - first_label)
+            next_label = max(next_label, 1 - int(time_ms.min(initial=1)))
+            trials = msgspec.structs.replace(trials, time_ms=time_ms)
+        if len(trials):
+            yield trials
+
+
+def within(time_ms: Ints, spans: Iterable[Span]) -> Flags:
+    inside: Flags = np.searchsorted(np.ravel(union(spans)), time_ms, "right") % 2 == 1
+    return inside

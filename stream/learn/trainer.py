@@ -1,0 +1,123 @@
+"""A model that reads an experiment's record of trials from the start, and knows how far it has come.
+
+Learning as trials settle, taking in an import, catching up after a restart and relearning are all this one reading.
+"""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from stream.experiment.arm import Arm
+from stream.experiment.catalog import Catalog
+from stream.experiment.features import Features
+from stream.experiment.file import ModelSettings
+from stream.experiment.revisions import Definition
+from stream.join.join import OpenTrials
+from stream.learn.delays import DelayModel, reported_until_ms
+from stream.learn.selection import Selection
+from stream.learn.visitor_cap import VisitorCap
+from stream.model.presets import new_model
+from stream.records.checkpoint import Outage, TrainerState
+from stream.records.definitions import StoredModel
+from stream.records.pages import Page
+from stream.records.posterior import Posterior
+from stream.records.trials import Trials
+
+_USUAL_GRACE_MS = 60_000
+
+
+class Trainer:
+    def __init__(self, catalog: Catalog, settings: ModelSettings, window_ms: int, edition: int) -> None:
+        self.settings, self.edition = settings, edition
+        self.position = 0  # rows of the record that it has read
+        self.features = Features(catalog, settings.interactions)
+        self.selection = Selection()
+        self.context_seen: dict[str, dict[str, int]] = {}
+        self.by_arm = np.zeros((len(Arm), 2), np.int64)  # single trials learned from: unconverted, then converted
+        self.model = new_model(settings.preset, self.features)
+        self.delays = DelayModel(window_ms)
+        self._window_ms = window_ms
+
+    def learn(self, page: Page, definition: Definition, outages: Sequence[Outage]) -> None:
+        """Takes the next page of the record."""
+        if sum(page.sizes) > sum(self.features.catalog.sizes):
+            self.features = Features(definition.catalog.as_of(page.sizes), self.settings.interactions)
+            self.model.grow(self.features)
+        self.position += len(page.trials)
+        trials = self._widened(self.selection.select(page, definition.ignored, outages))
+        if not len(trials):
+            return
+        self._count_context(trials)
+        if page.table:
+            self.model.fold(trials)
+            return
+        self.by_arm += np.bincount(trials.arm * 2 + trials.conversions, minlength=self.by_arm.size).reshape(-1, 2)
+        self.model.learn(trials)
+        self._follow_window(definition.experiment.window_ms)
+        self.delays.learn(trials)
+
+    def posterior(
+        self, open_trials: OpenTrials | None, watermark_ms: int, definition: Definition, outages: Sequence[Outage]
+    ) -> Posterior:
+        """The posterior to serve, which has also seen what the open trials have told so far."""
+        if open_trials is None or not self.model.learns_early:
+            return self.model.posterior()
+        experiment = definition.experiment
+        self._follow_window(experiment.window_ms)
+        if experiment.grace_ms > min(_USUAL_GRACE_MS, experiment.window_ms // 4):
+            watermark_ms = reported_until_ms(open_trials(), watermark_ms, experiment.grace_ms)
+
+        def counted() -> Iterator[Trials]:
+            selection = self.selection.copy()  # they count for good only when they settle
+            for trials in open_trials():
+                yield self._widened(selection.select(Page(trials, ()), definition.ignored, outages))
+
+        return self.model.posterior(self.delays.early(counted, watermark_ms))
+
+    def state(self, era: str) -> TrainerState:
+        return TrainerState(
+            era=era,
+            edition=self.edition,
+            position=self.position,
+            sizes=self.features.catalog.sizes,
+            settings=StoredModel.of(self.settings),
+            window_ms=self._window_ms,
+            model=self.model.state(),
+            delays=self.delays.state(),
+            visitors=self.selection.cap.state(),
+            context_seen=self.context_seen,
+            by_arm=self.by_arm.tolist(),
+            left_out=self.selection.left_out,
+            unconverged=self.model.unconverged,
+        )
+
+    @classmethod
+    def restored(cls, state: TrainerState, catalog: Catalog) -> "Trainer":
+        trainer = cls(catalog.as_of(state.sizes), state.settings.opened(), state.window_ms, state.edition)
+        trainer.position, trainer.context_seen, trainer.by_arm = (
+            state.position,
+            state.context_seen,
+            np.array(state.by_arm),
+        )
+        trainer.selection = Selection(VisitorCap.restored(state.visitors), state.left_out)
+        trainer.model.restore(state.model)
+        trainer.model.unconverged = state.unconverged
+        trainer.delays.restore(state.delays)
+        return trainer
+
+    def _follow_window(self, window_ms: int) -> None:
+        """Delays that were cut off at one window say little about another."""
+        if window_ms != self._window_ms:
+            self._window_ms, self.delays = window_ms, DelayModel(window_ms)
+
+    def _widened(self, trials: Trials) -> Trials:
+        return trials.with_codes(self.features.catalog.padded(trials.codes))
+
+    def _count_context(self, trials: Trials) -> None:
+        for column, codes in zip(self.features.catalog.columns, trials.codes.T, strict=True):
+            if not column.is_slot:
+                seen = self.context_seen.setdefault(column.name, {})
+                found = np.bincount(codes, trials.impressions)
+                for code in np.flatnonzero(found):
+                    value = column.values[code - 1] if code else ""
+                    seen[value] = seen.get(value, 0) + int(found[code])

@@ -1,0 +1,145 @@
+"""A learner's checkpoint: a head for its group, and for each experiment its state and its model's.
+
+None of them grows with traffic. Open windows are in the journal, and settled trials in the trials topic.
+"""
+
+from typing import Literal, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import field
+
+from stream.arrays import Packed
+from stream.records.counts import Counts
+from stream.records.definitions import StoredDefinition, StoredModel
+from stream.records.envelope import read, seal
+from stream.records.trial_index import TrialIndex
+
+T = TypeVar("T")
+
+Cause: TypeAlias = Literal["lost", "stopped", "late"]  # what happened to the conversions
+Outage: TypeAlias = tuple[int, int, Cause]  # with the span of trials whose outcome is unknown for it
+
+
+class Window(msgspec.Struct, frozen=True, array_like=True):
+    lane: int  # what the join's rows call this window of this experiment
+    from_ms: int  # it holds for impressions dated from then on
+    window_ms: int
+    last_old_ms: int = 0  # those that were already open keep the window before, and none is dated after this
+
+
+class Timing(msgspec.Struct):
+    """One experiment's rules of time, as the join has them."""
+
+    windows: list[Window]  # oldest first; an earlier one is kept until its trials are gone
+    grace_ms: int
+    skew_ms: int
+    closed_ms: int = 0  # windows that end before this have closed, though a grace raised since would leave them open
+
+
+class JoinState(msgspec.Struct):
+    """The part of a join that its journal does not hold."""
+
+    timings: dict[int, Timing] = {}  # by the experiment's number
+    last_lane: int = 0
+    watermark_ms: int = 0
+    latest_ms: int = 0  # no event so far is dated after this
+    keep_journal_until_ms: int = 0  # rows journalled before a grace was raised are needed for longer than they said
+    forgotten_ms: int = 0  # conversions dated before this were dropped to save memory, unless an open trial had them
+    floods: int = 0  # how often that happened
+    conversions: int = 0
+    matched: int = 0
+    late_conversions: int = 0
+
+
+class GroupState(msgspec.Struct):
+    join: JoinState = field(default_factory=JoinState)
+    rejected: dict[str, int] = {}  # by reason
+    foreign: int = 0
+    sequences: dict[str, int] = {}  # each experiment's last snapshot number, which outlives a reset
+    exact_ids_until_ms: int = 0  # until then, windows that 0.1.0 opened may be waiting under ids as they were spelled
+
+
+class CommandsState(msgspec.Struct):
+    topic_id: str = ""
+    offset: int = 0
+    owners: dict[str, str] = {}  # the group of every experiment, this group's or not
+    salt: str = ""  # in every era, so that commands replayed after losing the checkpoints start a new one
+    set_aside: dict[str, tuple[int, str]] = {}  # by experiment, when and why its last command was not carried out
+
+
+class JournalState(msgspec.Struct):
+    offset: int = 0  # at or before the first record needed
+    first: int = 0  # keys have a serial number, so that a missing record is noticed
+    next: int = 0
+    writers: list[tuple[int, str]] = []  # from this serial number on, records are by this leader
+    gaps: int = 0
+
+
+class Head(msgspec.Struct):
+    group: GroupState = field(default_factory=GroupState)
+    commands: CommandsState = field(default_factory=CommandsState)
+    journal: JournalState = field(default_factory=JournalState)
+    progress: msgspec.Raw = msgspec.Raw(b"\x80")  # the input consumer's own state; at first an empty map
+    attempts: dict[str, list[str]] = {}  # the processes that began each piece of work that is not yet finished
+
+
+class OutagesState(msgspec.Struct):
+    """See learn/outages.py."""
+
+    found: list[Outage] = []
+    tracker: list[float] = []
+    visitors: bytes = b""
+    runs: list[list[int]] = []
+    buckets: dict[int, list[int]] = {}
+
+
+class ExperimentState(msgspec.Struct):
+    definition: StoredDefinition
+    number: int  # its name in the join; a reset takes a new one
+    since_ms: int  # impressions appended before this were for an earlier experiment of its name
+    first_sizes: tuple[int, ...]  # of its catalog, when its record of trials began
+    received: int = 0  # usable impressions, whatever became of them
+    counts: Counts = field(default_factory=Counts)
+    latest_ms: int = 0  # the time of its latest settled trial
+    edition: int = 0  # raised whenever what was learned has to be learned again
+    fault: str | None = None  # why it is set aside
+    outages: OutagesState = field(default_factory=OutagesState)
+    dropped_context: list[tuple[str, str | None, int]] = []
+    counters: dict[str, tuple[int, int]] = {}  # for metrics: what each last was, and by how much it has ever fallen
+    index: TrialIndex = TrialIndex()
+    superseded: list[int] = []  # pages to delete once no snapshot names them
+
+
+class LeftOut(msgspec.Struct):
+    """Settled trials that are not learned from."""
+
+    ignored: int = 0
+    capped: int = 0
+    unknown_converted: int = 0
+    unknown_unconverted: int = 0
+
+
+class TrainerState(msgspec.Struct):
+    """A model, and how far into the record of trials it has read."""
+
+    era: str
+    edition: int
+    position: int
+    sizes: tuple[int, ...]
+    settings: StoredModel
+    window_ms: int
+    model: dict[str, Packed]
+    delays: dict[str, Packed]
+    visitors: dict[str, Packed]
+    context_seen: dict[str, dict[str, int]]
+    by_arm: list[list[int]]
+    left_out: LeftOut = field(default_factory=LeftOut)
+    unconverged: int = 0
+
+
+def checkpoint_record(part: Head | ExperimentState | TrainerState) -> bytes:
+    return seal("checkpoint", 2, part)
+
+
+def read_checkpoint(data: bytes, shape: type[T]) -> T:
+    return read("checkpoint", data, shape)

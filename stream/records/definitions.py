@@ -1,0 +1,105 @@
+"""Experiments and catalogs as they are stored. The user's file can gain keys without these changing."""
+
+import msgspec
+
+from stream.experiment.catalog import Catalog, Column
+from stream.experiment.file import Experiment, Layout, ModelSettings
+from stream.experiment.revisions import Definition
+from stream.experiment.spans import Span
+
+
+class StoredModel(msgspec.Struct, frozen=True):
+    preset: str = "adaptive"
+    interactions: bool = True
+
+    @classmethod
+    def of(cls, model: ModelSettings) -> "StoredModel":
+        return cls(model.preset, model.interactions)
+
+    def opened(self) -> ModelSettings:
+        return msgspec.convert(msgspec.structs.asdict(self), ModelSettings)
+
+
+class _Holdout(msgspec.Struct, frozen=True):
+    share: float
+    layout: Layout | None = None
+
+
+class Additions(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The keys that came after 0.1.0."""
+
+    clock_skew: str | None = None
+    propensities: bool = False
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> "Additions":
+        return cls(experiment.clock_skew, experiment.propensities)
+
+
+class StoredExperiment(msgspec.Struct, frozen=True, kw_only=True):
+    """Exactly the keys of 0.1.0, which refuses any other here. Later keys are stored beside it, as `Additions`."""
+
+    name: str
+    window: str
+    grace: str = "1m"
+    attribution: str = "impression"
+    forbid: list[Layout] = []
+    slots: dict[str, list[str]]
+    context: dict[str, list[str]] = {}
+    model: StoredModel = StoredModel()
+    holdout: _Holdout | None = None
+
+    @classmethod
+    def of(cls, experiment: Experiment) -> "StoredExperiment":
+        return msgspec.convert(experiment, cls, from_attributes=True)
+
+    def opened(self, additions: Additions) -> Experiment:
+        """Raises InputError if it is not a valid experiment."""
+        return Experiment.from_dict(msgspec.to_builtins(self) | msgspec.to_builtins(additions))
+
+
+class _Column(msgspec.Struct, frozen=True):
+    name: str
+    is_slot: bool
+    values: tuple[str, ...]
+    required: bool
+
+
+class StoredCatalog(msgspec.Struct, frozen=True):
+    columns: tuple[_Column, ...] = ()
+
+    @classmethod
+    def of(cls, catalog: Catalog) -> "StoredCatalog":
+        return cls(tuple(_Column(c.name, c.is_slot, c.values, c.required) for c in catalog.columns))
+
+    def opened(self) -> Catalog:
+        return Catalog(tuple(Column(c.name, c.is_slot, c.values, c.required) for c in self.columns))
+
+
+class StoredDefinition(msgspec.Struct, frozen=True):
+    experiment: StoredExperiment
+    catalog: StoredCatalog
+    group: str
+    started_ms: int
+    era: str
+    revision: int = 1
+    shipped: Layout | None = None
+    imported: tuple[str, ...] = ()
+    ignored: tuple[Span, ...] = ()
+    additions: Additions = Additions()
+
+    @classmethod
+    def of(cls, new: Definition) -> "StoredDefinition":
+        return cls(
+            experiment=StoredExperiment.of(new.experiment),
+            catalog=StoredCatalog.of(new.catalog),
+            additions=Additions.of(new.experiment),
+            **{name: getattr(new, name) for name in _PLAIN_FIELDS},
+        )
+
+    def opened(self) -> Definition:
+        plain = {name: getattr(self, name) for name in _PLAIN_FIELDS}
+        return Definition(self.experiment.opened(self.additions), self.catalog.opened(), **plain)
+
+
+_PLAIN_FIELDS = ("group", "started_ms", "era", "revision", "shipped", "imported", "ignored")

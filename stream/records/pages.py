@@ -1,0 +1,118 @@
+"""A page of trials as it is stored: a column at a time, each in the narrowest type that holds it.
+
+A column that is all zeros is left out. Columns are named, so metrics, values and numeric context can be added.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+import numpy as np
+
+from stream.arrays import Array, Packed
+from stream.errors import FormatError
+from stream.hashing import hash_rows
+from stream.records.envelope import read, seal
+from stream.records.trials import Trials
+
+_PAGE_BYTES = 900_000  # before narrowing, so a page always fits in a Kafka record
+_ROW_BYTES = 40  # at the most, without its codes
+
+
+class Page(NamedTuple):
+    """An empty page marks the point at which an edit added names."""
+
+    trials: Trials
+    sizes: tuple[int, ...]  # of the catalog at the time
+    table: str = ""  # names the table that these rows with counts came from; empty for single trials
+
+    def parts(self) -> Iterator["Page"]:
+        """Pages that each fit in one record."""
+        step = _PAGE_BYTES // (_ROW_BYTES + 2 * len(self.sizes))
+        if len(self.trials) <= step:
+            yield self
+        else:
+            yield from (self._replace(trials=self.trials[at : at + step]) for at in range(0, len(self.trials), step))
+
+    def after(self, rows: int) -> "Page":
+        return self._replace(trials=self.trials[rows:]) if rows else self
+
+    def to_bytes(self) -> bytes:
+        trials = self.trials
+        first_ms = int(trials.time_ms[0]) if len(trials) else 0
+        columns = {
+            "time": np.diff(trials.time_ms, prepend=first_ms),
+            "arm": trials.arm,
+            "codes": trials.codes.T,
+            "impressions": trials.impressions - 1 if self.table else None,
+            "conversions": trials.conversions,
+            "visitor": trials.visitor,
+            "delay": None if trials.delay_ms is None else trials.delay_ms[trials.conversions > 0],
+            "snapshot": trials.snapshot,
+            "propensity": trials.propensity,
+        }
+        kept = {name: _narrowed(column) for name, column in columns.items() if column is not None and column.any()}
+        return seal("trials", 1, _Page(len(trials), self.sizes, self.table, first_ms, kept))
+
+    @classmethod
+    def from_bytes(cls, data: bytes) -> "Page":
+        stored = read("trials", data, _Page)
+
+        def given(name: str, dtype: type) -> Array | None:
+            return stored.columns[name].unpack(dtype) if name in stored.columns else None
+
+        def column(name: str, dtype: type, shape: tuple[int, ...] = (stored.rows,)) -> Array:
+            return np.zeros(shape, dtype) if (found := given(name, dtype)) is None else found
+
+        conversions, delay_ms = column("conversions", np.int64), np.zeros(stored.rows, np.int64)
+        if "delay" in stored.columns:
+            delay_ms[conversions > 0] = column("delay", np.int64)
+        trials = Trials(
+            time_ms=stored.first_ms + column("time", np.int64).cumsum(),
+            arm=column("arm", np.uint8),
+            codes=np.ascontiguousarray(column("codes", np.uint16, (len(stored.sizes), stored.rows)).T),
+            impressions=column("impressions", np.int64) + 1,
+            conversions=conversions,
+            visitor=None if stored.table else column("visitor", np.uint32),
+            delay_ms=None if stored.table else delay_ms,
+            snapshot=given("snapshot", np.uint32),
+            propensity=given("propensity", np.float32),
+        )
+        return cls(trials, stored.sizes, stored.table)
+
+
+def table_pages(table: Trials, sizes: tuple[int, ...], name: str) -> Iterator[Page]:
+    """A table in the order in which it is learned: by period, and within one as if shuffled.
+
+    So any run of rows is a fair sample of the layouts of its periods, and a large table can be learned in pieces.
+    """
+    order = np.lexsort((hash_rows([table.arm, *table.codes.T]), table.time_ms))
+    return Page(table[order], sizes, name).parts()
+
+
+def read_tallies(data: bytes | None) -> Trials:
+    """0.1.0 stored trials only as sums by hour."""
+    packed, types = read("tallies", data, list[Packed]), (np.int64, np.int64, np.uint16, np.int64, np.int64)
+    if len(packed) != len(types):
+        raise FormatError("not readable tallies: a column is missing")
+    return Trials(*(column.unpack(dtype) for column, dtype in zip(packed, types, strict=True)))
+
+
+def tallies_prefix(name: str, era: str) -> str:
+    """What the keys of an experiment's tallies start with."""
+    return f"{name}/{era}/"
+
+
+class _Page(msgspec.Struct, array_like=True):
+    rows: int
+    sizes: tuple[int, ...]
+    table: str
+    first_ms: int
+    columns: dict[str, Packed]
+
+
+def _narrowed(column: Array) -> Packed:
+    if column.dtype.kind != "f":
+        low, high = int(column.min()), int(column.max())
+        column = column.astype(np.min_scalar_type(high if low >= 0 else min(low, -high - 1)), copy=False)
+    return Packed.of(column)
