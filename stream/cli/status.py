@@ -59,6 +59,9 @@ def history(name: Name, settings: Settings, json: Json = False) -> None:
 def dead_letters(
     settings: Settings,
     examples: Annotated[int, typer.Option(min=0, help="How many to show for each reason.")] = 3,
+    show_records: Annotated[
+        bool, typer.Option("--show-records", help="Also show the start of each example, which may hold personal data.")
+    ] = False,
     json: Json = False,
 ) -> None:
     """Summarise the records that could not be used, by reason."""
@@ -66,7 +69,7 @@ def dead_letters(
 
     from stream.kafka.dead_letters import summarise
 
-    causes = summarise(settings, examples)
+    causes = summarise(settings, examples, with_values=show_records)
     if json:
         print_json({"total": sum(cause.count for cause in causes), "reasons": msgspec.to_builtins(causes)})
         return
@@ -74,9 +77,8 @@ def dead_letters(
         print(f"{cause.reason}: {cause.count:,}")
         for example in cause.examples:
             print(f"  {_printable(example.detail)}")
-            print(
-                f"    {example.topic}[{example.partition}] offset {example.offset}: {_printable(example.value or '')}"
-            )
+            record = "" if example.value is None else f": {_printable(example.value)}"
+            print(f"    {example.topic}[{example.partition}] offset {example.offset}{record}")
     if not causes:
         print("No dead letters.")
 

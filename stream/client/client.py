@@ -106,11 +106,17 @@ class Client:
         visitor: Key | None = None,
         context: Context | None = None,
         arm: str | None = None,
+        snapshot: int | None = None,
+        propensity: float | None = None,
         time: datetime | float | str | None = None,
     ) -> None:
-        """Returns once Kafka has it. `time` is an aware datetime, RFC 3339 or epoch milliseconds; by default, now."""
+        """Returns once Kafka has it. `time` is an aware datetime, RFC 3339 or epoch milliseconds; by default, now.
+
+        `arm`, `snapshot` and `propensity` are the decision's.
+        """
+        decided = {"arm": arm, "snapshot": snapshot, "propensity": propensity, "time": time}
         fields = {"id": id, "experiment": experiment, "layout": layout, "visitor": visitor, "context": context}
-        self._send(Impression, [self._started().record(parsed(Impression, fields | {"arm": arm, "time": time}))])
+        self._send(Impression, [self._started().record(parsed(Impression, fields | decided))])
 
     def conversion(
         self,

@@ -1,5 +1,6 @@
 """From a caller's events to records that the learner will accept."""
 
+import json
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
@@ -11,8 +12,8 @@ from stream.decide.contexts import Context
 from stream.decide.policy import Decision, Policy
 from stream.errors import InputError, UnknownExperiment
 from stream.events import wire
-from stream.events.wire import Conversion, Impression
-from stream.experiment.catalog import context_text
+from stream.events.dropped import is_missing, shown, undeclared_keys
+from stream.events.wire import Conversion, Impression, UnknownVariant
 from stream.experiment.durations import format_duration
 from stream.records.snapshot import Snapshot
 
@@ -34,10 +35,17 @@ _encode = msgspec.json.Encoder(enc_hook=_plain).encode
 _DECODERS: dict[type, Any] = {kind: msgspec.json.Decoder(kind) for kind in (Impression, Conversion)}
 
 
+def _json(fields: object) -> bytes:
+    try:
+        return _encode(fields)
+    except UnicodeEncodeError:  # half a surrogate pair, which only the standard library writes as an escape
+        return json.dumps(msgspec.to_builtins(fields, enc_hook=_plain)).encode()
+
+
 def parsed(kind: type[Event], fields: object) -> Event:
     """Goes by way of JSON, so that Python and HTTP callers meet the same rules."""
     try:
-        text = _encode(fields)
+        text = _json(fields)
     except (TypeError, ValueError, RecursionError) as error:
         raise InputError(f"the event cannot be written as JSON: {error}") from None
     event: Event = wire.parse(text, _DECODERS[kind])
@@ -45,10 +53,32 @@ def parsed(kind: type[Event], fields: object) -> Event:
 
 
 def impression_of(decision: Decision, snapshot: Snapshot, visitor: object, context: Context | None) -> Impression:
-    """Of the context it keeps only what the experiment declares."""
-    kept = {key: context_text(context[key]) for key in snapshot.experiment.context if key in context} if context else {}
-    fields = {"id": decision.id, "experiment": snapshot.experiment.name, "layout": decision.layout, "arm": decision.arm}
-    return parsed(Impression, fields | {"visitor": visitor, "context": kept or None})
+    fields = {
+        "id": decision.id,
+        "experiment": snapshot.experiment.name,
+        "layout": decision.layout,
+        "visitor": visitor,
+        "context": (_recorded_context(context, snapshot) or None) if context else None,
+        "arm": decision.arm,
+        "snapshot": decision.snapshot,
+        "propensity": decision.propensity,
+    }
+    return parsed(Impression, fields)
+
+
+def _recorded_context(context: Context, snapshot: Snapshot) -> dict[str, str | None]:
+    """The declared values that the decision used, and just enough of the rest for `status` to name what was dropped.
+
+    A caller's context may hold personal data, so the values of undeclared keys are never sent.
+    """
+    kept: dict[str, str | None] = {}
+    for key in snapshot.experiment.context:
+        if not is_missing(value := context.get(key)):
+            column = snapshot.catalog.context_columns[key]
+            kept[key] = column.values[code - 1] if (code := column.code_of(value)) else shown(value)
+    if len(kept) < len(snapshot.experiment.context):
+        return dict.fromkeys(undeclared_keys(context, snapshot.catalog)) | kept
+    return kept
 
 
 def record_of(event: Impression | Conversion, snapshot: Snapshot | None, policies: Mapping[str, Policy]) -> bytes:
@@ -58,7 +88,10 @@ def record_of(event: Impression | Conversion, snapshot: Snapshot | None, policie
     if isinstance(event, Conversion):
         event.check(snapshot.experiment if snapshot else None)
     elif snapshot is not None:
-        event.check(snapshot.experiment, snapshot.catalog)
+        try:
+            event.check(snapshot.experiment, snapshot.catalog)
+        except UnknownVariant as error:
+            raise error.with_suggestion() from None
     if time_ms > now_ms:
         _check_ahead(time_ms - now_ms, [snapshot] if snapshot else [policy.snapshot for policy in policies.values()])
     if len(record := _encode(event)) > MAX_EVENT_BYTES:

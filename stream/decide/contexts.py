@@ -7,7 +7,7 @@ import numpy as np
 
 from stream.arrays import Codes
 from stream.errors import InputError
-from stream.experiment.catalog import Catalog, context_text
+from stream.experiment.catalog import Catalog, Column
 
 Context: TypeAlias = Mapping[str, object]
 
@@ -19,10 +19,8 @@ class Contexts:
     """A missing or undeclared value has code 0, which adds no weight."""
 
     def __init__(self, catalog: Catalog) -> None:
-        self.keys: list[tuple[int, str, dict[str | None, int]]] = [
-            (place, column.name, {value: code for code, value in enumerate(column.values, 1)})
-            for place, column in enumerate(catalog.columns)
-            if not column.is_slot
+        self.keys: list[tuple[int, str, Column]] = [
+            (place, column.name, column) for place, column in enumerate(catalog.columns) if not column.is_slot
         ]
         self._width = len(catalog.columns)
         self._rows: dict[int, Codes] = {}
@@ -30,19 +28,19 @@ class Contexts:
 
     def many(self, contexts: Sequence[Context | None]) -> Codes:
         rows = np.zeros((len(contexts), self._width), np.uint16)
-        for place, key, codes in self.keys:
+        for place, key, column in self.keys:
             try:
-                rows[:, place] = [codes.get(context_text(each.get(key)), 0) if each else 0 for each in contexts]
+                rows[:, place] = [column.code_of(each.get(key)) if each else 0 for each in contexts]
             except AttributeError:
                 raise InputError(_NOT_A_MAPPING) from None
         return rows
 
     def one(self, context: Context) -> Codes:
-        """A shared row, not to be changed: making an array takes as long as searching a small page."""
+        """Do not change the row. It is reused, since making an array takes as long as searching a small page."""
         number = 0
         try:
-            for _, key, codes in self.keys:
-                number = number << 16 | codes.get(context_text(context.get(key)), 0)
+            for _, key, column in self.keys:
+                number = number << 16 | column.code_of(context.get(key))
         except AttributeError:
             raise InputError(_NOT_A_MAPPING) from None
         row = self._rows.get(number)

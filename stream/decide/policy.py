@@ -13,8 +13,10 @@ from xxhash import xxh3_64_intdigest
 from stream.arrays import Codes, Flags, Hashes, Ints, Singles
 from stream.decide.contexts import Context, Contexts
 from stream.decide.draw import Draws
+from stream.decide.propensity import Propensities
 from stream.decide.search import ROUNDS, Allowed, Exclude, Search
 from stream.errors import InputError
+from stream.events.ids import PLACEHOLDERS, canonical
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
 from stream.experiment.file import Experiment, Holdout, Layout
@@ -36,6 +38,7 @@ class Decision(msgspec.Struct, omit_defaults=True, gc=False):
     arm: Arm
     snapshot: int  # the sequence number of the snapshot that decided
     recorded: bool | None = None  # whether Kafka took the impression, if a client was asked to record one
+    propensity: float | None = None  # the chance of this layout, if the experiment asks for it
 
 
 class Policy:
@@ -63,6 +66,9 @@ class Policy:
         self._holdout_below = int(holdout.share * 2**64) if holdout else 0
         self._holdout = self._search.picks_of(holdout.layout) if holdout and holdout.layout else None
         self._shipped = self._search.picks_of(snapshot.shipped) if snapshot.shipped else None
+        self._propensities = None
+        if experiment.propensities:
+            self._propensities = Propensities(snapshot, self._draws, self._search.cost_ns())
 
     def decide(
         self,
@@ -72,14 +78,19 @@ class Policy:
         id: Key | None = None,
     ) -> Decision:
         """The same visitor, or without one the same `id`, gets the same layout from the same snapshot."""
-        id = os.urandom(16).hex() if id is None or id == "" else _text(id, "id")
+        id = "" if id is None else _text(id, "id")
+        if id in PLACEHOLDERS:
+            id = os.urandom(16).hex()
         seeds = np.empty(1, np.uint64)
         seeds[0] = seed = self._seed(visitor, id)
         contexts = self._contexts.one(context) if context else self._contexts.none
         allowed = self._search.allowed(exclude) if exclude else self._search.everything
         held = self._holdout_below and seed * GOLDEN_RATIO % 2**64 < self._holdout_below
         picks = (self._for_holdout if held else self._for_bandit)(seeds, contexts, allowed)
-        return Decision(id, self._layout(picks.tobytes()).copy(), "holdout" if held else "bandit", self._sequence)
+        decision = Decision(id, self._layout(picks.tobytes()).copy(), "holdout" if held else "bandit", self._sequence)
+        if self._propensities is not None:
+            decision.propensity = self._propensities.of(picks, contexts, allowed, self._pick)
+        return decision
 
     def decide_many(
         self,
@@ -95,10 +106,15 @@ class Policy:
         ids = os.urandom(16 * len(visitors)).hex(" ", 16).split()
         seeds = np.array(list(map(self._seed, visitors, ids)), np.uint64)
         codes = self._search.checked(None, len(ids)) if contexts is None else self._contexts.many(contexts)
-        picks = self._pick(seeds, codes, self._search.allowed(exclude or {}))
+        allowed = self._search.allowed(exclude or {})
+        picks = self._pick(seeds, codes, allowed)
         layouts = map(dict.copy, map(self._layout, picks.view(f"V{picks.itemsize * picks.shape[1]}").ravel().tolist()))
         arms: list[Arm] = ["holdout" if held else "bandit" for held in self.held_out(seeds).tolist()]
-        return list(map(Decision, ids, layouts, arms, repeat(self._sequence)))
+        decisions = list(map(Decision, ids, layouts, arms, repeat(self._sequence)))
+        if self._propensities is not None:
+            for decision, own, context in zip(decisions, picks, codes, strict=True):
+                decision.propensity = self._propensities.of(own, context, allowed, self._pick)
+        return decisions
 
     def choose(self, seeds: Hashes, context_codes: Codes | None = None) -> Codes:
         """Decisions as arrays: a seed stands for a visitor, and each row has the catalog's codes, context included."""
@@ -114,40 +130,42 @@ class Policy:
         """The best allowed layout by posterior mean; with no context, on average over the contexts seen."""
         search, weights = self._search, self._mean()
         if context is None:
-            for place, key, codes in self._contexts.keys:
+            for place, key, column in self._contexts.keys:
                 seen = self.snapshot.summary.context_seen.get(key, {})
                 total = sum(seen.values()) or 1
-                for value, code in codes.items():
+                for value, code in column.codes.items():
                     in_context = weights[search.singles[search.context_rows[place] + code]]
-                    weights[search.singles[0]] += seen.get(str(value), 0) / total * in_context
+                    weights[search.singles[0]] += seen.get(value, 0) / total * in_context
         return self._layout(
             search.surest(weights[None], self._contexts.many([context]), _BEST_RESTARTS).tobytes()
         ).copy()
 
     def _seed(self, visitor: Key | None, id: str) -> int:
-        # Sites send "" for a visitor whom they do not know; those must not all share one layout.
-        text = (
-            id if visitor is None or visitor == "" else visitor if type(visitor) is str else _text(visitor, "visitor")
-        )
-        return xxh3_64_intdigest(text.encode("utf-8", "surrogatepass"), self._salt)
+        """Visitors who are unknown, and so have a placeholder, must not all share one layout."""
+        text = "" if visitor is None else canonical(visitor if type(visitor) is str else _text(visitor, "visitor"))
+        return xxh3_64_intdigest((text or canonical(id)).encode("utf-8", "backslashreplace"), self._salt)
 
     def _mean(self) -> Singles:
         return self.snapshot.posterior.mean.astype(np.float32)
 
-    def _pick(self, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
+    def _pick(self, seeds: Hashes, contexts: Codes, allowed: Allowed, weights: Singles | None = None) -> Ints:
+        """`weights` are the draws for these seeds, if they have been made already."""
         picks = np.empty((len(seeds), len(self._search.slots)), np.int64)
         size = max(1, _CHUNK_WEIGHTS // self.snapshot.features.size)
         for start in range(0, len(seeds), size):
             rows = slice(start, start + size)
-            picks[rows] = self._for_bandit(seeds[rows], contexts[rows], allowed)
+            picks[rows] = self._for_bandit(
+                seeds[rows], contexts[rows], allowed, None if weights is None else weights[rows]
+            )
             if self._holdout_below and (held := self.held_out(seeds[rows])).any():
                 picks[rows][held] = self._for_holdout(seeds[rows][held], contexts[rows][held], allowed)
         return picks
 
-    def _for_bandit(self, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
+    def _for_bandit(self, seeds: Hashes, contexts: Codes, allowed: Allowed, weights: Singles | None = None) -> Ints:
         if self._shipped is not None:
             return self._nearest(self._shipped, seeds, contexts, allowed, informed=True)
-        return self._search.best(self._draws.weights(seeds), seeds, contexts, allowed, self._plan)
+        weights = self._draws.weights(seeds) if weights is None else weights
+        return self._search.best(weights, seeds, contexts, allowed, self._plan)
 
     def _for_holdout(self, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
         if self._holdout is None:

@@ -37,7 +37,7 @@ class Rules:
         self.links: Ints = np.array([*starts, *(place for places in mentions for place in places)])
 
         groups = np.unique(label)[:, None] == label
-        counts = np.array([_count(np.flatnonzero(group), bounds, slot_of, rules) for group in groups])
+        counts = np.array([_count(np.flatnonzero(group), bounds, slot_of, rules) for group in groups], float)
         tied = groups.sum(axis=1) > 1
         self.exact = bool(counts.prod() <= (EXACT_RULED_LAYOUTS if tied.any() else EXACT_LAYOUTS))
         # Rules that ban most combinations leave islands, which a climb cannot leave, so it needs more starts.

@@ -30,6 +30,7 @@ class Allowed(NamedTuple):
 
     state: Ints  # see `climb`
     known: Ints  # one allowed layout
+    excluded: frozenset[int]
 
 
 class Search:
@@ -100,6 +101,13 @@ class Search:
         parts = [self._bounds, self.context_rows, groups.ravel(), rules.links]
         ends = np.cumsum([len(parts) + 3, *map(len, parts)])
         return np.concatenate([ends[:-1], [restarts, enough, rounds], *parts]), self.singles, self._pairs, self._scratch
+
+    def cost_ns(self) -> float:
+        """Roughly how long one search takes by default, fitted to measurements. It is the same on every machine."""
+        variants, slots, pairs = len(self.variants), len(self.slots), len(self._pairs)
+        if self._rules.exact:
+            return 100 + 1.5 * pairs + 2.5 * variants * slots**2
+        return 1.2 * pairs + self._rules.effort * (1_000 + 6 * variants * slots) + 2_000 * len(self._rules.groups)
 
     def surest(self, weights: Singles, contexts: Codes, restarts: int) -> Ints:
         """As `best`, for when being right matters more than time."""
@@ -180,7 +188,7 @@ class Search:
         if not climb.random_allowed(np.uint64(1), known, self._bounds, self._rules.links, state, 0, _PROOF_STEPS):
             fix = "exclude fewer variants" if picks else "drop a rule"
             raise InputError(f"{place}: no layout was found that the forbid rules allow; {fix}")
-        return Allowed(state, known)
+        return Allowed(state, known, picks)
 
 
 # Snapshots arrive every second, and their names and rules seldom change.

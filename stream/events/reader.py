@@ -1,30 +1,39 @@
-"""Reads batches of records into arrays. A record that cannot be used is set aside, never raised."""
+"""Reads batches of records into arrays. A record that cannot be used is set aside, never raised.
 
+Nearly every record is read by one call of a decoder that was made for these experiments. One that this decoder refuses
+is read again the slow way, which takes any allowed spelling and otherwise says what is wrong.
+"""
+
+import struct
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import datetime
+from functools import reduce
 from itertools import compress
-from operator import attrgetter
+from operator import iadd
 from typing import Any, Union
 
 import msgspec
 import numpy as np
 from msgspec.structs import astuple
 
-from stream.arrays import Array, Codes, Flags, Ints
+from stream.arrays import Array, Codes, Flags, Hashes, Ints
 from stream.events import wire
 from stream.events.arrays import ANY_EXPERIMENT, VISITOR_SALT, Conversions, Impressions
+from stream.events.dropped import DroppedContext, count_dropped
+from stream.events.foreign import ForeignRows
 from stream.events.ids import NO_ID, hash_as_spelled, hash_ids
-from stream.events.schema import Schema, foreign_row
-from stream.events.wire import BadEvent, Conversion, Impression
+from stream.events.schema import Schema
+from stream.events.wire import BadEvent, Conversion, Impression, UnknownVariant
 from stream.experiment.arm import Arm
 from stream.experiment.durations import format_duration
-from stream.experiment.file import is_name
 from stream.jit import kernel
 
 NO_TIME = -1
-_FOREIGN = 0  # no experiment has this number
-_MOST_FOREIGN = 2_000
+_FOREIGN = -1  # no experiment has this number
+_SUGGESTIONS = 3  # at each end of a batch
 
 
 class _Header(msgspec.Struct):
@@ -33,7 +42,7 @@ class _Header(msgspec.Struct):
 
 
 class _Nothing(msgspec.Struct, tag_field="experiment", tag=""):
-    """Keeps the rows a union when there is one experiment: msgspec requires the tag only of unions."""
+    """A second member for the union of rows. Without one, msgspec would take a record that names no experiment."""
 
     def __post_init__(self) -> None:
         raise ValueError("no experiment")
@@ -43,6 +52,7 @@ _HEADER = msgspec.json.Decoder(_Header)
 _IMPRESSION = msgspec.json.Decoder(Impression)
 _CONVERSION = msgspec.json.Decoder(Conversion)
 _ARMS = {None: int(Arm.NONE), "bandit": int(Arm.BANDIT), "holdout": int(Arm.HOLDOUT)}
+_FAULTS = (ValueError, TypeError, RecursionError, msgspec.DecodeError)
 
 
 @dataclass
@@ -53,38 +63,46 @@ class Reading:
     rejected: dict[int, BadEvent]
     foreign: int = 0
     # About how often each (experiment number, key, value) was dropped. The value is None if the key is not declared.
-    dropped_context: Counter[tuple[int, str, str | None]] = field(default_factory=Counter)
+    dropped_context: DroppedContext = field(default_factory=Counter)
 
     @classmethod
     def of(cls, records: Sequence[object]) -> "Reading":
         return cls(np.full(len(records), NO_TIME), {})
 
-    def pass_over(self, place: int, time: object) -> None:
-        """Another experiment's record still shows how far its partition has come."""
-        self.foreign += 1
-        try:
-            self.time_ms[place] = wire.epoch_ms(msgspec.convert(time, wire.Time))
-        except ValueError:
-            return
+    def reject(self, place: int, error: BadEvent) -> None:
+        """Keeps the error without the frames and the earlier error that it was raised from."""
+        error.__traceback__ = error.__context__ = None
+        self.rejected[place] = error
 
 
 class Reader:
-    """For one set of experiments, by number. An impression appended before `since_ms` is another experiment's."""
+    """For one set of experiments, by number.
+
+    An impression that Kafka appended before its experiment's `since_ms` is foreign: it was sent before a reset.
+    The first release hashed ids as they were spelled. So that its open windows can still convert, a conversion dated
+    up to `exact_ids_until_ms` also gives that hash as a second key, if it differs.
+    """
 
     def __init__(self, schemas: Mapping[int, Schema], since_ms: Mapping[int, int], exact_ids_until_ms: int = 0) -> None:
-        self._exact_ids_until_ms = exact_ids_until_ms
         self._schemas = dict(schemas)
-        self._numbers = {schema.experiment.name: number for number, schema in schemas.items()}
+        self._exact_ids_until_ms = exact_ids_until_ms
+        self._numbers: dict[str | None, int] = {schema.experiment.name: number for number, schema in schemas.items()}
+        self._numbers[None] = ANY_EXPERIMENT
         self._context_codes = {schema.row: schema.context_codes for schema in schemas.values()}
-        self._foreign: set[str] = set()  # other experiments that have been met, and are now skipped quickly
+        self._catalogs = {number: (schema.catalog, schema.experiment.context) for number, schema in schemas.items()}
+        self._foreign = ForeignRows()
         self._remake_decoder()
         self._width = max((len(schema.catalog.columns) for schema in schemas.values()), default=0)
         self._attributions = {schema.experiment.attribution for schema in schemas.values()}
+        self._has_context = any(schema.context for schema in schemas.values())
+        self._has_propensities = any(schema.experiment.propensities for schema in schemas.values())
+
+        # These tables are indexed by an experiment's number.
         count = max(schemas, default=0) + 1
         self._future_ms = np.zeros(count, np.int64)
         self._since_ms = np.array([since_ms.get(number, 0) for number in range(count)])
         self._by_visitor = np.zeros(count, np.bool_)
-        self._slots, self._context = np.full((2, count, self._width + 1), -1)
+        self._slots, self._context = np.full((2, count, self._width + 2), -1)  # see `_scatter`
         self._declared = np.zeros((self._width, count), np.bool_)
         for number, schema in schemas.items():
             for column in schema.context:
@@ -92,60 +110,86 @@ class Reader:
             self._future_ms[number] = schema.experiment.future_ms
             self._by_visitor[number] = schema.experiment.attribution == "visitor"
             self._slots[number, : len(schema.slots)] = schema.slots
-            self._context[number, : len(schema.context)] = schema.context
+            self._context[number, : len(schema.context) + 1] = [*schema.context, self._width]
         self._future_ms[ANY_EXPERIMENT] = self._future_ms.max() if schemas else wire.MAX_TIME_MS
 
     def impressions(self, records: Sequence[bytes | None], append_ms: Ints | None) -> tuple[Impressions, Reading]:
         reading = Reading.of(records)
-        rows, places, numbers = self._own_rows(records, reading)
+        if self._foreign.grow():
+            self._remake_decoder()
+        rows, places = _decode_all(records, self._decode, self._read_impression_slowly, reading)
+        if len(self._number_of_row) == 1:
+            numbers = np.full(len(rows), min(self._number_of_row.values()))
+        else:
+            numbers = np.fromiter(map(self._number_of_row.__getitem__, map(type, rows)), np.int64, len(rows))
+        rows, places, numbers = _without_foreign(rows, places, numbers, reading)
         time_ms, keep = self._times(rows, places, numbers, append_ms, reading)
 
-        visitors = hash_ids([row.visitor for row in rows])
-        anonymous = visitors == NO_ID
-        by_visitor = self._by_visitor[numbers]
-        for index in np.flatnonzero(by_visitor & anonymous & keep):
-            keep[index] = False
-            self._read_odd_impression(records[places[index]], int(places[index]), reading)
-        keys = visitors ^ VISITOR_SALT
-        if not by_visitor.all():
-            keys = np.where(by_visitor, keys, hash_ids([row.id for row in rows]))
-
-        short = np.where(anonymous, 0, (visitors >> np.uint64(32)) | np.uint64(1)).astype(np.uint32)
-        arms = np.frombuffer(bytes([_ARMS[row.arm] for row in rows]), np.uint8)
-        columns = (keys, time_ms, self._codes(rows, numbers), numbers, short, arms)
+        visitors, by_visitor = hash_ids([row.visitor for row in rows]), self._by_visitor[numbers]
+        keys = visitors if by_visitor.all() else hash_ids([row.id for row in rows])
+        np.copyto(keys, visitors, where=by_visitor)
+        for index in np.flatnonzero(keep & (keys == NO_ID)).tolist():
+            reading.reject(int(places[index]), wire.missing_key(self._schemas[int(numbers[index])].experiment, "id"))
+        keep &= keys != NO_ID
         reading.time_ms[places[keep]] = time_ms[keep]
         if append_ms is not None and (earlier := keep & (append_ms[places] < self._since_ms[numbers])).any():
             reading.foreign += int(earlier.sum())
             keep &= ~earlier
-        return Impressions(*(columns if keep.all() else (column[keep] for column in columns))), reading
+
+        codes, gaps = self._codes(rows, numbers)
+        if len(lacking := np.flatnonzero(gaps * keep)):
+            reading.dropped_context = count_dropped(
+                records, places[lacking], numbers[lacking], gaps[lacking], self._catalogs
+            )
+        _suggest_variants(reading.rejected)
+        columns: list[Any] = [
+            keys ^ by_visitor * VISITOR_SALT,
+            time_ms,
+            codes,
+            numbers,
+            np.where(visitors == NO_ID, 0, (visitors >> np.uint64(32)) | np.uint64(1)).astype(np.uint32),
+            np.frombuffer(bytes([_ARMS[row.arm] for row in rows]), np.uint8),
+            _snapshots([row.snapshot for row in rows]),
+            _optional(
+                [row.propensity for row in rows] if self._has_propensities else [], wire.as_propensity, np.float32
+            ),
+        ]
+        if not keep.all():
+            columns = [None if column is None else column[keep] for column in columns]
+        return Impressions(*columns), reading
 
     def conversions(self, records: Sequence[bytes | None], append_ms: Ints | None) -> tuple[Conversions, Reading]:
         reading = Reading.of(records)
-        events, places = _decode_all(records, self._decode_conversion, self._read_odd_conversion, reading)
-        numbers = np.array([self._numbers.get(event.experiment, ANY_EXPERIMENT) for event in events], np.int64)
+        events, places = _decode_all(records, _CONVERSION.decode, _read_conversion_slowly, reading)
+        numbers = np.array([self._numbers.get(event.experiment, _FOREIGN) for event in events], np.int64)
+        events, places, numbers = _without_foreign(events, places, numbers, reading)
         time_ms, keep = self._times(events, places, numbers, append_ms, reading)
-        reading.time_ms[places[keep]] = time_ms[keep]
 
         has_id = np.array([event.impression is not None for event in events], np.bool_)
         has_visitor = np.array([event.visitor is not None for event in events], np.bool_)
+        has_any, prefers_visitor = has_id | has_visitor, self._by_visitor[numbers]
+        has_key = np.where(numbers == ANY_EXPERIMENT, has_any, np.where(prefers_visitor, has_visitor, has_id))
+        for index in np.flatnonzero(keep & ~has_key).tolist():
+            experiment = self._schemas[int(numbers[index])].experiment if has_any[index] else None
+            reading.reject(int(places[index]), wire.missing_key(experiment))
+        keep &= has_key
+        reading.time_ms[places[keep]] = time_ms[keep]
+
+        # A record gives a row for each of its keys that some experiment attributes by, and always at least one.
         by_visitor = keep & has_visitor & (~has_id | ("visitor" in self._attributions))
         by_id = keep & has_id & (~by_visitor | ("impression" in self._attributions))
-        first, second = np.flatnonzero(by_id), np.flatnonzero(by_visitor)
-        ids = hash_ids([events[index].impression for index in first.tolist()])
-        visitors = hash_ids([events[index].visitor for index in second.tolist()]) ^ VISITOR_SALT
-        # A record with both keys is counted under the one that its experiment uses.
-        prefers_visitor = self._by_visitor[numbers]
-        second_key = np.concatenate([(by_visitor & prefers_visitor)[first], (by_id & ~prefers_visitor)[second]])
-        both = np.concatenate([first, second])
-        keys = np.concatenate([ids, visitors])
-        if (time_ms[both] <= self._exact_ids_until_ms).any():
-            old_ids = hash_as_spelled([events[index].impression for index in first.tolist()])
-            old_visitors = hash_as_spelled([events[index].visitor for index in second.tolist()]) ^ VISITOR_SALT
-            old = np.concatenate([old_ids, old_visitors])
-            again = (old != keys) & (time_ms[both] <= self._exact_ids_until_ms)
-            keys, both = np.concatenate([keys, old[again]]), np.concatenate([both, both[again]])
-            second_key = np.concatenate([second_key, again[again]])
-        return Conversions(keys, time_ms[both], numbers[both], second_key), reading
+        with_id, with_visitor = np.flatnonzero(by_id), np.flatnonzero(by_visitor)
+        ids = [events[index].impression for index in with_id.tolist()]
+        visitors = [events[index].visitor for index in with_visitor.tolist()]
+        keys, source = _keys(hash_ids, ids, visitors), np.concatenate([with_id, with_visitor])
+        # Of two rows, the one that is counted has the key that the record's experiment uses.
+        second_key = np.concatenate([(by_visitor & prefers_visitor)[with_id], (by_id & ~prefers_visitor)[with_visitor]])
+        if (early := time_ms[source] <= self._exact_ids_until_ms).any():
+            old_keys = _keys(hash_as_spelled, ids, visitors)
+            again = early & (old_keys != keys)
+            keys, source = np.concatenate([keys, old_keys[again]]), np.concatenate([source, source[again]])
+            second_key = np.concatenate([second_key, np.ones(again.sum(), np.bool_)])
+        return Conversions(keys, time_ms[source], numbers[source], second_key), reading
 
     def lack_context(self, codes: Codes, numbers: Ints) -> Flags:
         """Which rows have no usable value for a context key that their experiment declares."""
@@ -156,55 +200,21 @@ class Reader:
 
     def _remake_decoder(self) -> None:
         self._number_of_row = {schema.row: number for number, schema in self._schemas.items()}
-        self._number_of_row |= dict.fromkeys(map(foreign_row, self._foreign), _FOREIGN)
+        self._number_of_row |= dict.fromkeys(self._foreign.types.values(), _FOREIGN)
         self._decode = msgspec.json.Decoder(Union[_Nothing, *self._number_of_row]).decode
 
-    def _own_rows(self, records: Sequence[bytes | None], reading: Reading) -> tuple[list[Any], Ints, Ints]:
-        """The usable impressions of these experiments, their places and their experiments' numbers."""
-        if len(self._number_of_row) < len(self._schemas) + len(self._foreign):
-            self._remake_decoder()
-        rows, places = _decode_all(records, self._decode, self._read_odd_impression, reading)
-        if len(self._number_of_row) == 1:
-            numbers = np.full(len(rows), min(self._number_of_row.values()))
-        else:
-            numbers = np.fromiter(map(self._number_of_row.__getitem__, map(type, rows)), np.int64, len(rows))
-        if (foreign := numbers == _FOREIGN).any():
-            time_ms, plausible = _epoch_ms(list(compress(rows, foreign.tolist())))
-            reading.time_ms[places[foreign][plausible]] = time_ms[plausible]
-            reading.foreign += len(time_ms)
-            return list(compress(rows, (~foreign).tolist())), places[~foreign], numbers[~foreign]
-        return rows, places, numbers
-
-    def _decode_conversion(self, record: bytes) -> Conversion:
-        event = _CONVERSION.decode(record)
-        if event.time is None or event.experiment is not None or not (event.impression or event.visitor):
-            event.check(None if event.experiment is None else self._schemas[self._numbers[event.experiment]].experiment)
-        return event
-
-    def _read_odd_conversion(self, record: bytes | None, place: int, reading: Reading) -> Conversion | None:
-        try:
-            event = wire.parse(text := wire.unframed(record), _CONVERSION)
-            if event.experiment is None or event.experiment in self._numbers:
-                return self._decode_conversion(text)
-            reading.pass_over(place, event.time)
-        except BadEvent as error:
-            reading.rejected[place] = error.with_traceback(None)
-        return None
-
-    def _read_odd_impression(self, record: bytes | None, place: int, reading: Reading) -> Any:
-        try:
-            text = wire.unframed(record)
-            header = wire.parse(text, _HEADER)
-            if header.experiment in self._numbers:
-                schema = self._schemas[self._numbers[header.experiment]]
-                event = wire.parse(text, _IMPRESSION)
-                event.check(schema.experiment, schema.catalog)
-                return schema.row_of(event)
-            reading.pass_over(place, header.time)
-            if len(self._foreign) < _MOST_FOREIGN and is_name(header.experiment):
-                self._foreign.add(header.experiment)
-        except BadEvent as error:
-            reading.rejected[place] = error.with_traceback(None)
+    def _read_impression_slowly(self, text: bytes, place: int, reading: Reading) -> Any:
+        """Its row, or None if it is foreign. Raises BadEvent."""
+        header = wire.parse(text, _HEADER)
+        if header.experiment in self._numbers:
+            schema = self._schemas[self._numbers[header.experiment]]
+            event = wire.parse(text, _IMPRESSION)
+            event.check(schema.experiment, schema.catalog)
+            return schema.row_of(event)
+        self._foreign.note(header.experiment)
+        reading.foreign += 1
+        with suppress(ValueError, msgspec.ValidationError):
+            reading.time_ms[place] = wire.epoch_ms(msgspec.convert(header.time, wire.Time))
         return None
 
     def _times(
@@ -216,33 +226,32 @@ class Reader:
             try:
                 wire.epoch_ms(rows[index].time)
             except BadEvent as error:
-                reading.rejected[int(places[index])] = error.with_traceback(None)
+                reading.reject(int(places[index]), error)
         if append_ms is not None:
             ahead_ms = time_ms - append_ms[places]
-            for index in np.flatnonzero(ahead_ms > self._future_ms[numbers]).tolist():
-                keep[index] = False
-                message = f"time: {format_duration(ahead_ms[index])} in the future; check the producer's clock"
-                reading.rejected[int(places[index])] = BadEvent("future_time", message)
+            if (future := ahead_ms > self._future_ms[numbers]).any():
+                keep &= ~future
+                for place, ms in zip(places[future].tolist(), ahead_ms[future].tolist(), strict=True):
+                    message = f"time: {format_duration(ms)} in the future; check the producer's clock"
+                    reading.reject(place, BadEvent("future_time", message))
         return time_ms, keep
 
-    def _codes(self, rows: Sequence[Any], numbers: Ints) -> Codes:
-        codes = np.zeros((len(rows), self._width), np.uint16)
-        layouts = map("".join, map(astuple, map(attrgetter("layout"), rows)))
-        _scatter(_flatten(layouts), numbers, self._slots, codes)
-        if (self._context[:, 0] >= 0).any():
+    def _codes(self, rows: Sequence[Any], numbers: Ints) -> tuple[Codes, Codes]:
+        """Each row's codes, and the gap in its context (see `dropped`)."""
+        codes, gaps = np.zeros((len(rows), self._width), np.uint16), np.zeros(len(rows), np.uint16)
+        layouts: list[str] = reduce(iadd, map(astuple, [row.layout for row in rows]), [])
+        _scatter(_flatten(layouts), numbers, self._slots, codes, gaps)
+        if self._has_context:
             read = self._context_codes
             contexts = [read[type(row)](*astuple(row.context) if row.context else ()) for row in rows]
-            _scatter(_flatten(contexts), numbers, self._context, codes)
-        return codes
-
-
-_FAULTS = (ValueError, TypeError, KeyError, RecursionError, msgspec.DecodeError)
+            _scatter(_flatten(contexts), numbers, self._context, codes, gaps)
+        return codes, gaps
 
 
 def _decode_all(
     records: Sequence[Any],
     decode: Callable[[bytes], Any],
-    read_odd: Callable[[bytes | None, int, Reading], Any],
+    read_slowly: Callable[[bytes, int, Reading], Any],
     reading: Reading,
 ) -> tuple[list[Any], Ints]:
     """The usable rows and their places. Runs of ordinary records are decoded with no Python in between."""
@@ -250,7 +259,7 @@ def _decode_all(
     dropped: list[int] = []
     remaining: Iterator[Any] = iter(records)
     unframing = False
-    while (place := len(rows) + len(dropped)) < len(records):
+    while len(rows) + len(dropped) < len(records):
         try:
             rows.extend(map(decode, remaining))  # keeps what came before a failure
             continue
@@ -258,17 +267,78 @@ def _decode_all(
             place = len(rows) + len(dropped)
         if not unframing and records[place] and records[place][0] == 0:  # then the rest are likely framed too
             unframing, remaining = True, map(wire.unframed, records[place:])
-        elif (row := read_odd(records[place], place, reading)) is None:
+            continue
+        try:
+            row = read_slowly(wire.unframed(records[place]), place, reading)
+        except BadEvent as error:
+            reading.reject(place, error)
+            row = None
+        if row is None:
             dropped.append(place)
         else:
             rows.append(row)
     return rows, np.delete(np.arange(len(records)), dropped)
 
 
+def _read_conversion_slowly(text: bytes, place: int, reading: Reading) -> Conversion:
+    return wire.parse(text, _CONVERSION)
+
+
+def _without_foreign(rows: list[Any], places: Ints, numbers: Ints, reading: Reading) -> tuple[list[Any], Ints, Ints]:
+    """Counts other experiments' rows and leaves them out. Their times still show how far a partition has come."""
+    foreign = numbers == _FOREIGN
+    if not foreign.any():
+        return rows, places, numbers
+    time_ms, plausible = _epoch_ms(list(compress(rows, foreign.tolist())))
+    reading.time_ms[places[foreign][plausible]] = time_ms[plausible]
+    reading.foreign += len(time_ms)
+    return list(compress(rows, (~foreign).tolist())), places[~foreign], numbers[~foreign]
+
+
+def _suggest_variants(rejected: dict[int, BadEvent]) -> None:
+    """Adds "did you mean" for the first and the last few wrong names. `dead-letters` shows the last."""
+    unknown = [(place, error) for place, error in rejected.items() if isinstance(error, UnknownVariant)]
+    suggested: dict[tuple[int, str], BadEvent] = {}
+    for order, most in ((unknown[::-1], _SUGGESTIONS), (unknown, 2 * _SUGGESTIONS)):
+        for place, error in order:
+            name = (id(error.column), error.variant)
+            if name not in suggested and len(suggested) < most:
+                suggested[name] = error.with_suggestion()
+            rejected[place] = suggested.get(name, error)
+
+
+def _keys(hash_each: Callable[[list[Any]], Hashes], ids: list[Any], visitors: list[Any]) -> Hashes:
+    return np.concatenate([hash_each(ids), hash_each(visitors) ^ VISITOR_SALT])
+
+
+def _snapshots(given: list[Any]) -> Array | None:
+    if given and given[0] is not None:
+        with suppress(struct.error):
+            if (column := _packed(given, "I")).min() > 1:  # a 1 may have been JSON's true
+                return column
+    return _optional(given, wire.as_snapshot, np.uint32)
+
+
+def _packed(numbers: list[Any], code: str) -> Array:
+    """Three times as quick as `np.array`. Raises struct.error unless each is a number that fits."""
+    return np.frombuffer(bytearray(struct.pack(f"{len(numbers)}{code}", *numbers)), code)
+
+
+def _optional(given: list[Any], usable: Callable[[Any], float | None], dtype: type) -> Array | None:
+    """A column with 0 for each value that is not usable, or None if none is."""
+    if given.count(None) == len(given):
+        return None
+    column: Array = np.array([usable(value) or 0 for value in given], dtype)
+    return column if column.any() else None
+
+
 def _epoch_ms(rows: Sequence[Any]) -> tuple[Ints, Flags]:
     """Each row's time, and whether it is plausible."""
-    given = [time if type(time := row.time) is float else wire.datetime_ms(time) for row in rows]
-    times = np.fromiter(given, np.float64, len(rows))
+    given = [row.time for row in rows]
+    try:
+        times = _packed(given, "d")
+    except struct.error:
+        times = _packed([wire.datetime_ms(time) if type(time) is datetime else time or 0 for time in given], "d")
     plausible = (times >= wire.MIN_TIME_MS) & (times < wire.MAX_TIME_MS)
     return np.where(plausible, times, 0).astype(np.int64), plausible
 
@@ -278,11 +348,19 @@ def _flatten(codes: Iterable[str]) -> Array:
 
 
 @kernel
-def _scatter(flat: Codes, numbers: Ints, columns: Ints, codes: Codes) -> None:
+def _scatter(flat: Codes, numbers: Ints, columns: Ints, codes: Codes, gaps: Codes) -> None:
+    """`flat` has the rows' codes end to end, and `columns[number]` says where those of that experiment go.
+
+    Each list of columns ends with -1. The column after the last of `codes` stands for `gaps`.
+    """
     at = 0
     for row in range(len(numbers)):
         place = 0
         while columns[numbers[row], place] >= 0:
-            codes[row, columns[numbers[row], place]] = flat[at]
+            column = columns[numbers[row], place]
+            if column < codes.shape[1]:
+                codes[row, column] = flat[at]
+            else:
+                gaps[row] = flat[at]
             at += 1
             place += 1

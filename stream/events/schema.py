@@ -1,6 +1,7 @@
 """Structs made for one experiment, so that msgspec checks names and turns them into codes as it parses.
 
-Codes are read as characters, which join into the bytes of an array far quicker than integers would.
+Each code is read as one character. Joining those and encoding them as UTF-16 gives the bytes of an array of codes,
+which is far quicker than filling the array from Python's integers.
 """
 
 from enum import Enum
@@ -9,13 +10,14 @@ from typing import Any, Literal, Self
 
 import msgspec
 
+from stream.events.dropped import HIDDEN, gap_of
 from stream.events.wire import Id, Impression, Time, Visitor
-from stream.experiment.catalog import Catalog, Column, context_text
+from stream.experiment.catalog import Catalog, Column
 from stream.experiment.file import Experiment
 
 
 class _Variant(str, Enum):  # noqa: UP042 (its text is not its value)
-    """Spelled as its name on the wire, and the character of its code once read."""
+    """msgspec looks a member up by its value, the variant's name. As text, the member is `chr` of its code."""
 
     def __new__(cls, name: str, code: int) -> Self:
         member = str.__new__(cls, chr(code))
@@ -24,14 +26,17 @@ class _Variant(str, Enum):  # noqa: UP042 (its text is not its value)
 
 
 class Schema:
+    """`row` is the Struct for one experiment's impressions. `slots` and `context` are places in its catalog."""
+
     def __init__(self, experiment: Experiment, catalog: Catalog) -> None:
         self.experiment = experiment
         self.catalog = catalog
         self.slots = [index for index, column in enumerate(catalog.columns) if column.is_slot]
         self.context = [index for index, column in enumerate(catalog.columns) if not column.is_slot]
-        self._keys = [catalog.columns[index] for index in self.context]
-        self._layout = _struct([catalog.columns[index] for index in self.slots])
-        self._context = _struct(self._keys)
+        slots = [catalog.columns[index] for index in self.slots]
+        self._layout = _struct(slots)
+        self._slot_fields = list(zip(self._layout.__struct_fields__, slots, strict=True))
+        self._context = _struct(list(catalog.context_columns.values()))
         self.context_codes = lru_cache(maxsize=4096, typed=True)(self._context_codes)
         self.row: Any = msgspec.defstruct(
             "Row",
@@ -42,29 +47,39 @@ class Schema:
                 ("visitor", Visitor, None),
                 ("context", self._context | None, None),
                 ("arm", Literal["bandit", "holdout"] | None, None),
+                ("snapshot", Any, None),
+                *([("propensity", Any, None)] if experiment.propensities else []),
             ],
+            namespace={} if experiment.propensities else {"propensity": None},
             tag_field="experiment",
-            # Under a tag that no experiment can have, every record goes through `row_of`.
+            # msgspec allows no quote or backslash in a field's name. If a column has one, the tag is a name that no
+            # experiment can have, so that every record fails here and goes through `row_of`.
             tag=experiment.name if all(map(_fits_a_struct, catalog.columns)) else f"/{experiment.name}",
             gc=False,
         )
 
     def row_of(self, event: Impression) -> Any:
         """The row for a checked event whose spelling the quick Struct does not take."""
-        codes, given = self.catalog.encode(event.layout).tolist(), event.context or {}
-        slots = self._layout(**{f"c{place}": chr(codes[index]) for place, index in enumerate(self.slots)})
-        context = self._context(**{f"c{n}": context_text(given.get(key.name)) for n, key in enumerate(self._keys)})
-        return self.row(event.id, event.time, slots, event.visitor, context, event.arm)
+        layout = self._layout(
+            **{field: chr(slot.code_of(event.layout.get(slot.name))) for field, slot in self._slot_fields}
+        )
+        context = None
+        if event.context is not None:
+            values = [event.context.get(key) for key in self.catalog.context_columns]
+            context = self._context(*[HIDDEN if isinstance(value, list | dict) else value for value in values])
+        row = self.row(event.id, event.time, layout, event.visitor, context, event.arm, event.snapshot)
+        if self.experiment.propensities:
+            row.propensity = event.propensity
+        return row
 
     def _context_codes(self, *values: object) -> str:
-        """From the fields of a row's context; none if it has no context."""
-        codes = self.catalog.encode({}, {key.name: value for key, value in zip(self._keys, values, strict=False)})
-        return "".join(map(chr, codes[self.context].tolist()))
-
-
-def foreign_row(name: str) -> Any:
-    """As much of another experiment's impression as shows how far its partition has come."""
-    return msgspec.defstruct("Foreign", [("time", Time)], tag_field="experiment", tag=name, gc=False)
+        """The codes for the fields of a row's context, then its gap (see `dropped`). No fields is no context."""
+        if not values:
+            return chr(0) * (len(self.context) + 1)
+        given = list(zip(self.catalog.context_columns.values(), values, strict=True))
+        codes = [column.code_of(value) for column, value in given]
+        gap = 0 if all(codes) else gap_of(pair for pair in given if pair[0].name in self.experiment.context)
+        return "".join(map(chr, [*codes, gap]))
 
 
 def _fits_a_struct(column: Column) -> bool:
@@ -84,4 +99,6 @@ def _struct(columns: list[Column]) -> Any:
         f"c{place}": column.name if _fits_a_struct(column) else " " * (place + 1)  # no column's name is blank
         for place, column in enumerate(columns)
     }
-    return msgspec.defstruct("Codes", fields, rename=names, kw_only=True, gc=False)
+    # A required slot may follow one that is not, which msgspec allows only of keyword arguments.
+    by_keyword = any(column.is_slot for column in columns)
+    return msgspec.defstruct("Codes", fields, rename=names, kw_only=by_keyword, gc=False)

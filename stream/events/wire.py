@@ -1,13 +1,15 @@
 """The two events as JSON, and what makes one unusable."""
 
 import math
+import re
 from datetime import datetime
 from typing import Annotated, Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 
 from stream.errors import InputError, suggest
-from stream.experiment.catalog import Catalog, context_text
+from stream.events.ids import PLACEHOLDERS
+from stream.experiment.catalog import Catalog, Column
 from stream.experiment.file import Experiment
 from stream.experiment.spans import MAX_TIME_MS as MAX_TIME_MS
 from stream.experiment.spans import MIN_TIME_MS as MIN_TIME_MS
@@ -15,7 +17,7 @@ from stream.experiment.spans import MIN_TIME_MS as MIN_TIME_MS
 MAX_ID_LENGTH = 512
 
 Id: TypeAlias = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)] | int
-Visitor: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)] | int | None  # "" is no visitor
+Visitor: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)] | int | None  # a placeholder is none
 Time: TypeAlias = float | Annotated[datetime, msgspec.Meta(tz=True)]
 Reason: TypeAlias = Literal[
     "tombstone",
@@ -35,8 +37,20 @@ class BadEvent(InputError):
     """The message names the field and the cause, and never an id or a visitor."""
 
     def __init__(self, reason: Reason, message: str) -> None:
-        super().__init__(message)
+        self.args = (message,)
         self.reason: Reason = reason
+
+
+class UnknownVariant(BadEvent):
+    """Its message suggests no other name, since finding one costs as much as reading hundreds of events."""
+
+    def __init__(self, column: Column, variant: str) -> None:
+        self.column, self.variant = column, variant
+        self._cause = f"layout.{column.name}: unknown variant {variant[:60]!r}"
+        super().__init__("unknown_variant", f"{self._cause}; correct the name, or apply it")
+
+    def with_suggestion(self) -> BadEvent:
+        return BadEvent(self.reason, f"{self._cause}; {suggest(self.variant, self.column.values)}")
 
 
 class Impression(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -49,19 +63,28 @@ class Impression(msgspec.Struct, kw_only=True, omit_defaults=True):
     visitor: Visitor = None
     context: dict[str, Any] | None = None
     arm: Literal["bandit", "holdout"] | None = None
+    # These two take any content, because a producer may have had fields of its own by these names.
+    snapshot: Annotated[Any, msgspec.Meta(description="The decision's `snapshot`. Anything else is ignored.")] = None
+    propensity: Annotated[Any, msgspec.Meta(description="The decision's `propensity`. Anything else is ignored.")] = (
+        None
+    )
+
+    def __post_init__(self) -> None:
+        self.visitor = None if self.visitor in PLACEHOLDERS else self.visitor
+        self.snapshot = as_snapshot(self.snapshot)
+        self.propensity = as_propensity(self.propensity)
 
     def check(self, experiment: Experiment, catalog: Catalog) -> None:
         """Raises BadEvent unless the experiment can learn from it. Retired names are still valid."""
         epoch_ms(self.time)
-        if experiment.attribution == "visitor" and self.visitor in (None, ""):
-            raise BadEvent("missing_key", f"visitor: missing, and {experiment.name!r} attributes by visitor")
+        if self.visitor is None if experiment.attribution == "visitor" else self.id in PLACEHOLDERS:
+            raise missing_key(experiment, "id")
         for column in catalog.columns:
-            variant = context_text(self.layout.get(column.name)) if column.is_slot else None
+            variant = self.layout.get(column.name) if column.is_slot else None
             if variant is None and column.required:
                 raise BadEvent("missing_slot", f"layout.{column.name}: missing; give a variant for every slot")
-            if variant is not None and variant not in column.values:
-                hint = suggest(variant, column.values)
-                raise BadEvent("unknown_variant", f"layout.{column.name}: unknown variant {variant[:60]!r}; {hint}")
+            if variant is not None and str(variant) not in column.codes:
+                raise UnknownVariant(column, str(variant))
 
 
 class Conversion(msgspec.Struct, kw_only=True, omit_defaults=True):
@@ -73,20 +96,38 @@ class Conversion(msgspec.Struct, kw_only=True, omit_defaults=True):
     time: Time | None = None  # as for an impression
 
     def __post_init__(self) -> None:
-        # Some languages write an unset field as "".
-        self.impression = None if self.impression == "" else self.impression
-        self.visitor = None if self.visitor == "" else self.visitor
-        self.experiment = self.experiment or None
+        self.impression = None if self.impression in PLACEHOLDERS else self.impression
+        self.visitor = None if self.visitor in PLACEHOLDERS else self.visitor
+        self.experiment = self.experiment or None  # some languages write an unset field as ""
 
     def check(self, experiment: Experiment | None = None) -> None:
         """Raises BadEvent if it could match nothing. Pass the experiment that it names, if any."""
         epoch_ms(self.time)
-        has = {"impression": self.impression is not None, "visitor": self.visitor is not None}
-        if not any(has.values()):
-            raise BadEvent("missing_key", "impression: missing; a conversion names an impression or a visitor")
-        if experiment is not None and not has[experiment.attribution]:
-            key = experiment.attribution
-            raise BadEvent("missing_key", f"{key}: missing, and {experiment.name!r} attributes by {key}")
+        if self.impression is None and self.visitor is None:
+            raise missing_key(None)
+        if experiment is not None and getattr(self, experiment.attribution) is None:
+            raise missing_key(experiment)
+
+
+def missing_key(experiment: Experiment | None, id_field: str = "impression") -> BadEvent:
+    """For an event without the key that `experiment` attributes by, or with None, for a conversion with no key."""
+    if experiment is None:
+        return BadEvent("missing_key", f"impression: {_NO_KEY}; a conversion names an impression or a visitor")
+    by = experiment.attribution
+    field = "visitor" if by == "visitor" else id_field
+    return BadEvent("missing_key", f"{field}: {_NO_KEY}, and {experiment.name!r} attributes by {by}")
+
+
+def as_snapshot(value: object) -> int | None:
+    """None unless it could be a snapshot's number. OpenFeature's metadata makes a float of it in some languages."""
+    if (type(value) is int or (type(value) is float and value.is_integer())) and 0 < value < 2**32:
+        return int(value)
+    return None
+
+
+def as_propensity(value: object) -> float | None:
+    """None unless it is a chance that 32 bits can hold."""
+    return value if (type(value) is float or type(value) is int) and 1e-37 < value <= 1 else None
 
 
 def epoch_ms(time: float | datetime | None) -> int:
@@ -106,7 +147,7 @@ def epoch_ms(time: float | datetime | None) -> int:
 
 
 def datetime_ms(time: datetime) -> float:
-    return time.timestamp() * 1000 + 0.0005  # half a microsecond, lest rounding drop it a millisecond
+    return time.timestamp() * 1000 + 0.0005  # half a microsecond, so that rounding never loses a millisecond
 
 
 def unframed(record: bytes | str | None) -> bytes:
@@ -114,7 +155,7 @@ def unframed(record: bytes | str | None) -> bytes:
     if record is None:
         raise BadEvent("tombstone", "the record is a tombstone: it has no value")
     if not isinstance(record, bytes):
-        record = record.encode(errors="replace") if isinstance(record, str) else bytes(record)
+        record = record.encode(errors="backslashreplace") if isinstance(record, str) else bytes(record)
     if record[:1] != b"\0":
         return record.removeprefix(b"\xef\xbb\xbf")
     if (text := record[5:]).lstrip()[:1] != b"{":
@@ -134,10 +175,25 @@ def parse(text: bytes, decoder: "msgspec.json.Decoder[T]") -> T:
     except RecursionError:
         raise BadEvent("not_json", "the JSON is nested too deeply") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        if b"\\u" in text and (mended := _ESCAPES.sub(_spell_out_surrogate, text)) != text:
+            return parse(mended, decoder)
         cause = str(error) if isinstance(error, msgspec.DecodeError) else "it is not UTF-8"
         raise BadEvent("not_json", f"not JSON ({cause}); Avro and Protobuf are not read") from None
 
 
+def _spell_out_surrogate(escape: re.Match[bytes]) -> bytes:
+    """JavaScript leaves half a surrogate pair when it cuts text in an emoji. That is JSON, but msgspec refuses it.
+
+    The half is read as the six characters of its escape, so that texts that differ stay different.
+    """
+    return b"\\" + escape[0].lower() if escape["lone"] else escape[0]
+
+
+# An escaped backslash, a whole surrogate pair, or half of one.
+_ESCAPES = re.compile(
+    rb"\\(?:\\|u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|(?P<lone>u(?i:d[89a-f][0-9a-f]{2})))"
+)
+_NO_KEY = "missing or a placeholder"
 _NO_OFFSET = "time: has no UTC offset; end it with Z or an offset such as +02:00"
 _NOT_A_TIME = "time: not RFC 3339 with an offset, nor a number of epoch milliseconds"
 _BINARY = "Schema Registry framing around Avro or Protobuf; send JSON"

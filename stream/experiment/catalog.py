@@ -5,7 +5,9 @@ k-th name. Edits only append columns and names, so a row coded long ago keeps it
 with zeros. Which names are served today is the experiment's business.
 """
 
+import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import msgspec
 import numpy as np
@@ -14,15 +16,44 @@ from stream.arrays import Codes
 from stream.errors import InputError
 from stream.experiment.file import MAX_DEFINITION_BYTES, Experiment, check_size
 
+_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
-class Column(msgspec.Struct, frozen=True):
+
+class Column(msgspec.Struct, frozen=True, dict=True):
     name: str
     is_slot: bool  # otherwise a context key
     values: tuple[str, ...]
     required: bool  # a slot that every revision has had: an impression must give it
 
+    @cached_property
+    def codes(self) -> dict[str, int]:
+        return {name: code for code, name in enumerate(self.values, 1)}
 
-class Catalog(msgspec.Struct, frozen=True):
+    def code_of(self, value: object) -> int:
+        """0 unless the value matches a name. A variant must be spelled exactly.
+
+        A context value that is not spelled as any name still matches if just one name fits it: text apart from
+        case and outer spaces, and a number by its value.
+        """
+        text = value if type(value) is str else context_text(value)
+        if text is None:
+            return 0
+        if (code := self.codes.get(text, 0)) or self.is_slot:
+            return code
+        number = None if isinstance(value, str) else _number(text)
+        return self._loose_codes.get(text.strip().casefold() if number is None else number, 0)
+
+    @cached_property
+    def _loose_codes(self) -> dict[str | float, int]:
+        codes: dict[str | float, int] = {}
+        for name, code in self.codes.items():
+            for form in (name.strip().casefold(), _number(name)):
+                if form is not None:
+                    codes[form] = 0 if form in codes else code
+        return codes
+
+
+class Catalog(msgspec.Struct, frozen=True, dict=True):
     columns: tuple[Column, ...] = ()
 
     @classmethod
@@ -56,6 +87,10 @@ class Catalog(msgspec.Struct, frozen=True):
         columns = zip(self.columns, sizes, strict=False)
         return Catalog(tuple(Column(c.name, c.is_slot, c.values[:size], c.required) for c, size in columns))
 
+    @cached_property
+    def context_columns(self) -> dict[str, Column]:
+        return {column.name: column for column in self.columns if not column.is_slot}
+
     def continues(self, earlier: "Catalog") -> bool:
         """Whether rows coded with `earlier` mean the same here."""
         return len(earlier.columns) <= len(self.columns) and all(
@@ -65,12 +100,10 @@ class Catalog(msgspec.Struct, frozen=True):
 
     def encode(self, layout: Mapping[str, object], context: Mapping[str, object] | None = None) -> Codes:
         """One row. Names that the catalog lacks are absent."""
-        row = np.zeros(len(self.columns), np.uint16)
-        for index, column in enumerate(self.columns):
-            value = context_text((layout if column.is_slot else context or {}).get(column.name))
-            if value in column.values:
-                row[index] = column.values.index(value) + 1
-        return row
+        codes = [
+            column.code_of((layout if column.is_slot else context or {}).get(column.name)) for column in self.columns
+        ]
+        return np.array(codes, np.uint16)
 
     def padded(self, codes: Codes) -> Codes:
         """Rows from an earlier revision, or from a table shared with wider experiments, at this width."""
@@ -96,4 +129,11 @@ def context_text(value: object) -> str | None:
     """A value as the experiment file spells it: JSON's true is "true", and 3 is "3"."""
     if isinstance(value, str):
         return value
-    return str(value).lower() if isinstance(value, int | float) else None
+    return str(value).lower() if isinstance(value, int | float | np.number | np.bool_) else None
+
+
+def _number(text: str) -> float | None:
+    """Only plain decimals count: a name such as "007" or "1e3" is a label."""
+    if not _DECIMAL.fullmatch(text):
+        return None
+    return float(text) if "." in text else int(text)

@@ -1,6 +1,7 @@
 """Records that could not be used. Each keeps its key and bytes; headers give its origin and the reason."""
 
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import msgspec
 from confluent_kafka import Message
@@ -13,6 +14,9 @@ from stream.kafka.writer import Writer
 _KEY_BYTES = 1_000
 _OVERHEAD_BYTES = 5_000
 _EXAMPLE_BYTES = 300
+_DETAIL_CHARACTERS = 800  # room for a slot's name and a suggested variant's
+
+_Headers: TypeAlias = list[tuple[str, str | None]]
 
 
 class Example(msgspec.Struct):
@@ -35,36 +39,41 @@ class DeadLetters:
     def __init__(self, settings: Settings, largest_record: int) -> None:
         self.size = 0  # bytes held, roughly
         self._settings, self._most = settings, largest_record - _OVERHEAD_BYTES
-        self._held: list[tuple[bytes | None, bytes | None, dict[str, str]]] = []
+        self._held: list[tuple[bytes | None, bytes | None, _Headers]] = []
+        self._group = ("group", settings.group)
 
     def add(self, message: Message, reason: str, detail: str) -> None:
         key, value = message.key(), message.value()
-        headers = {
-            "reason": reason,
-            "detail": detail[:500],
-            "topic": str(message.topic()),
-            "partition": str(message.partition()),
-            "offset": str(message.offset()),
-            "group": self._settings.group,
-        }
+        headers: _Headers = [
+            ("reason", reason),
+            ("detail", detail[:_DETAIL_CHARACTERS]),
+            ("topic", message.topic()),
+            ("partition", f"{message.partition()}"),
+            ("offset", f"{message.offset()}"),
+            self._group,
+        ]
         if value is not None and len(value) > self._most:
-            headers["cut_from_bytes"] = str(len(value))
+            headers.append(("cut_from_bytes", f"{len(value)}"))
         self._held.append((key and key[:_KEY_BYTES], value and value[: self._most], headers))
         self.size += len(value or b"") + 1_000
 
     def write(self, writer: Writer) -> None:
+        topic = self._settings.dead_letters
         for key, value, headers in self._held:
-            writer.put(self._settings.dead_letters, key, value, headers=headers)
+            writer.put(topic, key, value, headers=headers)
         self._held, self.size = [], 0
 
 
-def summarise(settings: Settings, examples: int) -> list[Cause]:
-    """This group's dead letters by reason, commonest first, with the latest examples that differ."""
+def summarise(settings: Settings, examples: int, *, with_values: bool = False) -> list[Cause]:
+    """This group's dead letters by reason, commonest first, with the latest examples that differ.
+
+    A record may hold a visitor's id or other personal data, so its start is given only `with_values`.
+    """
     causes: dict[str, Cause] = {}
     for headers, value in _read(settings):
         cause = causes.setdefault(headers["reason"], Cause(headers["reason"]))
         cause.count += 1
-        text = None if value is None else value[:_EXAMPLE_BYTES].decode(errors="backslashreplace")
+        text = value[:_EXAMPLE_BYTES].decode(errors="backslashreplace") if with_values and value is not None else None
         example = Example(headers["topic"], headers["partition"], headers["offset"], headers["detail"], text)
         cause.examples = [example, *(other for other in cause.examples if other.detail != example.detail)][:examples]
     return sorted(causes.values(), key=lambda cause: -cause.count)

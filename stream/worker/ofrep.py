@@ -22,10 +22,11 @@ class EvaluationRequest(msgspec.Struct):
     context: dict[str, Any] | None = None
 
 
-class Metadata(msgspec.Struct):
+class Metadata(msgspec.Struct, omit_defaults=True):
     id: str
     arm: Arm
     snapshot: int
+    propensity: float | None = None  # if the experiment asks for it
 
 
 class Evaluation(msgspec.Struct):
@@ -88,9 +89,8 @@ class Ofrep:
         self._meter.decided(name, decision)
         reason: Literal["SPLIT", "STATIC"] = "STATIC" if policy.snapshot.shipped else "SPLIT"
         variant = ",".join(map("=".join, decision.layout.items()))
-        return Evaluation(
-            name, decision.layout, reason, variant, Metadata(decision.id, decision.arm, decision.snapshot)
-        )
+        metadata = Metadata(decision.id, decision.arm, decision.snapshot, decision.propensity)
+        return Evaluation(name, decision.layout, reason, variant, metadata)
 
 
 def failure(error: Exception, key: str | None) -> EvaluationFailure:

@@ -46,6 +46,7 @@ def test_it_decides_as_the_policy_does_and_records_only_when_asked(site, topics,
         "visitor": 17,
         "context": {"device": "mobile"},
         "arm": "bandit",
+        "snapshot": 1,
     }
     assert client.experiments() == ["cart", "checkout"]
     with pytest.raises(UnknownExperiment, match="did you mean 'checkout'"):

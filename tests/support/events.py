@@ -4,6 +4,9 @@ import json
 from collections import Counter, defaultdict
 
 from stream import Experiment
+from stream.events.reader import Reader
+from stream.events.schema import Schema
+from stream.experiment.catalog import Catalog
 
 T0 = 1_798_859_100_000
 SLOTS = {"title": ["plain", "urgent"], "image": ["none", "product", "people"]}
@@ -45,3 +48,8 @@ def reference_counts(impressions, conversions, window, skew):
         "unconverted": outcomes[False],
         "duplicate": len(impressions) - outcomes.total(),
     }
+
+
+def reader_of(*experiments, **options):
+    """They are numbered from 1."""
+    return Reader({n: Schema(each, Catalog.of(each)) for n, each in enumerate(experiments, 1)}, {}, **options)
