@@ -21,7 +21,7 @@ def record(name, sequence, kind="good", started_ms=0):
     if kind == "deleted":
         return deletion_record(origin)
     if kind == "unknown body":  # its origin can be read, as a later release's may be
-        return seal("snapshot", {"origin": origin, "body": {"experiment": 1}})
+        return seal("snapshot", 1, {"origin": origin, "body": {"experiment": 1}})
     if kind == "unknown format":
         return msgspec.msgpack.encode(("snapshot", 99, 0, b""))
     return msgspec.structs.replace(snapshot_of(checkout(name=name)), origin=origin).to_bytes()

@@ -57,6 +57,12 @@ def test_bad_bodies_get_the_protocols_errors(web):
             assert cause in reply.json()["errorDetails"]
 
 
+def test_an_emoji_that_javascript_cut_in_half_does_not_spoil_the_context(shared_site, web):
+    body = rb'{"context": {"targetingKey": "v1", "device": "mobile", "search": "shoes \ud83d"}}'
+    expected = Policy(shared_site.snapshot).decide("v1", {"device": "mobile"}).layout
+    assert web.post(f"{FLAGS}/checkout", content=body).json()["value"] == expected
+
+
 def test_bulk_evaluation_and_its_etag(web):
     asked = {"context": {"targetingKey": "v1", "exclude": {"image": ["big", "none"]}}}
     reply = web.post(FLAGS, json=asked)
