@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import msgspec
 import numpy as np
@@ -53,17 +53,13 @@ def parsed(kind: type[Event], fields: object) -> Event:
 
 
 def impression_of(decision: Decision, snapshot: Snapshot, visitor: object, context: Context | None) -> Impression:
-    fields = {
-        "id": decision.id,
-        "experiment": snapshot.experiment.name,
-        "layout": decision.layout,
-        "visitor": visitor,
-        "context": (_recorded_context(context, snapshot) or None) if context else None,
-        "arm": decision.arm,
-        "snapshot": decision.snapshot,
-        "propensity": decision.propensity,
-    }
-    return parsed(Impression, fields)
+    # Only the id and the visitor come from the caller unchecked.
+    fields = {"id": decision.id, "experiment": snapshot.experiment.name, "layout": {}, "visitor": visitor}
+    event = parsed(Impression, fields)
+    event.layout = cast(dict[str, Any], decision.layout)
+    event.context = (_recorded_context(context, snapshot) or None) if context else None
+    event.arm, event.snapshot, event.propensity = decision.arm, decision.snapshot, decision.propensity
+    return event
 
 
 def _recorded_context(context: Context, snapshot: Snapshot) -> dict[str, str | None]:

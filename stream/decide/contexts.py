@@ -30,14 +30,16 @@ class Contexts:
         rows = np.zeros((len(contexts), self._width), np.uint16)
         for place, key, column in self.keys:
             try:
-                rows[:, place] = [column.code_of(each.get(key)) if each else 0 for each in contexts]
+                values = [each.get(key) if each else None for each in contexts]
             except AttributeError:
                 raise InputError(_NOT_A_MAPPING) from None
+            exact = column.codes.get
+            rows[:, place] = [(type(value) is str and exact(value)) or column.code_of(value) for value in values]
         return rows
 
     def one(self, context: Context) -> Codes:
         """Do not change the row. It is reused, since making an array takes as long as searching a small page."""
-        number = 0
+        number = 0  # the codes, 16 bits each
         try:
             for _, key, column in self.keys:
                 number = number << 16 | column.code_of(context.get(key))

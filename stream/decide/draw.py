@@ -23,12 +23,14 @@ class Draws:
         spread = np.where(features.group_of == Group.PAIR, posterior.pair_width, 1.0)
         joint = len(posterior.factor)
         self._root = np.zeros((joint + -joint % _TILE,) * 2, np.int16)
-        if joint:  # sixteen bits, because reading the factor is most of a draw's cost
+        if joint:
+            # Reading the factor is most of a draw's cost, so it is kept as 16-bit integers. Each of its columns has
+            # its own unit, which is applied to the noise instead.
             unit = np.abs(posterior.factor).max(axis=0, initial=1e-30) / 32_000
             self._root[:joint, :joint] = np.rint(posterior.factor / unit).T
         self._normal = np.array([posterior.mean, spread * (unit if joint else posterior.sd)], np.float32)
         self._widths = np.ascontiguousarray(posterior.widths, np.float32)
-        # Halves, because 32-bit products vectorise on every processor.
+        # Each name's hash is split in two, because every processor can vectorise 32-bit products.
         self._names = np.array([features.hashes, features.hashes >> np.uint64(32)]).astype(np.uint32)
 
     def weights(self, seeds: Hashes) -> Singles:
@@ -40,7 +42,11 @@ class Draws:
 
 @kernel
 def _draw(normal: Singles, root: Array, widths: Singles, names: Array, seeds: Hashes, out: Singles) -> None:
-    """`normal` holds each weight's mean and the scale of its noise, which `root`, if not empty, then mixes."""
+    """Each row of `out` is mean + width * (noise @ root), or mean + width * noise if `root` is empty.
+
+    `normal` holds the means and the scales of the noise. A weight's noise is a quantile of the standard normal, chosen
+    by a hash of the seed and the weight's name.
+    """
     size = normal.shape[1]
     noise, mixed = np.empty(size + _TILE, np.float32), np.empty(len(root), np.float32)
     for i in range(size, len(noise)):

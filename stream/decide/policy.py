@@ -25,7 +25,7 @@ from stream.records.posterior import Posterior
 from stream.records.snapshot import Origin, Snapshot
 
 Arm: TypeAlias = Literal["bandit", "holdout"]
-Key: TypeAlias = str | int | UUID  # a visitor or an id; each is the same as its text
+Key: TypeAlias = str | int | UUID  # a visitor or an id; `events.ids` says which spellings are the same
 
 _CHUNK_WEIGHTS = 1 << 16  # drawn at a time, so that they stay in the processor's cache
 _BEST_RESTARTS = 512
@@ -45,7 +45,7 @@ class Policy:
     """Decides from one snapshot, and may be shared by threads. Raises InputError if the rules leave no layout.
 
     A decision climbs from `restarts` random layouts, each time passing over the slots at most `rounds` times.
-    By default it climbs until 4 climbs agree or 16 are made; a small page it searches exactly, which takes no longer.
+    By default it climbs until 4 climbs agree or 16 are made; a small page is searched exactly, which is as quick.
     """
 
     def __init__(self, snapshot: Snapshot, *, restarts: int | None = None, rounds: int = ROUNDS) -> None:
@@ -78,8 +78,8 @@ class Policy:
         id: Key | None = None,
     ) -> Decision:
         """The same visitor, or without one the same `id`, gets the same layout from the same snapshot."""
-        id = "" if id is None else _text(id, "id")
-        if id in PLACEHOLDERS:
+        id = None if id is None else _text(id, "id")
+        if id is None or id in PLACEHOLDERS:
             id = os.urandom(16).hex()
         seeds = np.empty(1, np.uint64)
         seeds[0] = seed = self._seed(visitor, id)
@@ -108,7 +108,8 @@ class Policy:
         codes = self._search.checked(None, len(ids)) if contexts is None else self._contexts.many(contexts)
         allowed = self._search.allowed(exclude or {})
         picks = self._pick(seeds, codes, allowed)
-        layouts = map(dict.copy, map(self._layout, picks.view(f"V{picks.itemsize * picks.shape[1]}").ravel().tolist()))
+        as_bytes = picks.view(f"V{picks.itemsize * picks.shape[1]}").ravel().tolist()  # one for each row
+        layouts = map(dict.copy, map(self._layout, as_bytes))
         arms: list[Arm] = ["holdout" if held else "bandit" for held in self.held_out(seeds).tolist()]
         decisions = list(map(Decision, ids, layouts, arms, repeat(self._sequence)))
         if self._propensities is not None:
@@ -129,7 +130,7 @@ class Policy:
     def best(self, context: Context | None = None) -> Layout:
         """The best allowed layout by posterior mean; with no context, on average over the contexts seen."""
         search, weights = self._search, self._mean()
-        if context is None:
+        if context is None:  # add each context's weights to the variants' own, in proportion to its traffic
             for place, key, column in self._contexts.keys:
                 seen = self.snapshot.summary.context_seen.get(key, {})
                 total = sum(seen.values()) or 1
@@ -137,7 +138,7 @@ class Policy:
                     in_context = weights[search.singles[search.context_rows[place] + code]]
                     weights[search.singles[0]] += seen.get(value, 0) / total * in_context
         return self._layout(
-            search.surest(weights[None], self._contexts.many([context]), _BEST_RESTARTS).tobytes()
+            search.best_thoroughly(weights[None], self._contexts.many([context]), _BEST_RESTARTS).tobytes()
         ).copy()
 
     def _seed(self, visitor: Key | None, id: str) -> int:
@@ -173,13 +174,18 @@ class Policy:
         return self._nearest(self._holdout, seeds, contexts, allowed, informed=False)
 
     def _nearest(self, pinned: Ints, seeds: Hashes, contexts: Codes, allowed: Allowed, *, informed: bool) -> Ints:
-        """A fixed layout, or as much of it as is allowed. The holdout's other slots owe nothing to what was learned."""
+        """A fixed layout, or as much of it as the exclusions allow.
+
+        The other slots get the best variants by posterior mean if `informed`. Otherwise they get random ones, since
+        a holdout must not gain from what was learned.
+        """
         if allowed is self._search.everything or not allowed.state[pinned].any():
             return pinned[None].repeat(len(seeds), axis=0)
         own = self._search.singles[0]
         rows = (self._mean() * informed)[None].repeat(len(seeds), axis=0)
         if not informed:
             rows[np.arange(len(seeds))[:, None], own[self._search.uniform(seeds, allowed)]] = 1
+        # This bonus outweighs all the other weights together, so the search keeps every pinned variant that it can.
         rows[:, own[pinned]] += 1 + 2 * np.abs(rows[0]).sum()
         return self._search.best(rows, seeds, contexts, allowed, self._plan)
 

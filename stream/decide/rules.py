@@ -9,7 +9,8 @@ import numpy as np
 from stream.arrays import Ints
 from stream.experiment.allowed import allowed_rows
 
-# Branch and bound is exact. Up to the first size it is also as quick as climbing; under rules it is worth more time.
+# Pages up to these sizes are searched exactly. Without rules that is as quick as climbing. With rules, climbing misses
+# the best layout more often, so a slower exact search is worth its time.
 EXACT_LAYOUTS = 1_024
 EXACT_RULED_LAYOUTS = 4_096
 _COUNTED_ROWS = 1 << 16
@@ -23,7 +24,7 @@ class Rules:
         slot_of = np.repeat(np.arange(len(sizes)), sizes)
         state = [0] * len(slot_of)
         mentions: list[list[int]] = [[] for _ in slot_of]
-        label = np.arange(len(sizes))  # slots that rules tie together come to share one
+        label = np.arange(len(sizes))  # slots that a chain of rules connects end up with the same label
         for rule in rules:
             if len(rule) == 1:
                 state[rule[0]] = 1
@@ -36,12 +37,14 @@ class Rules:
         self.state: Ints = np.array(state)
         self.links: Ints = np.array([*starts, *(place for places in mentions for place in places)])
 
-        groups = np.unique(label)[:, None] == label
+        groups = np.unique(label)[:, None] == label  # a row for each label, marking its slots
         counts = np.array([_count(np.flatnonzero(group), bounds, slot_of, rules) for group in groups], float)
         tied = groups.sum(axis=1) > 1
         self.exact = bool(counts.prod() <= (EXACT_RULED_LAYOUTS if tied.any() else EXACT_LAYOUTS))
-        # Rules that ban most combinations leave islands, which a climb cannot leave, so it needs more starts.
+        # If rules ban most layouts, changing one slot may not lead from one allowed layout to another. A climb is then
+        # stuck near its start, so more starts are needed.
         self.effort = 4 if 2 * counts.prod() < sizes.prod(dtype=float) or np.isinf(counts).any() else 1
+        # After climbing, each group of connected slots is searched as a whole; all of them at once if that is cheap.
         together = tied.any() and counts[tied].prod() <= EXACT_RULED_LAYOUTS
         self.groups: Ints = (groups[tied].any(axis=0, keepdims=True) if together else groups[tied]).astype(np.int64)
 

@@ -17,7 +17,7 @@ from stream.experiment.file import Experiment, Layout
 RESTARTS = 16
 ENOUGH = 4  # by default, climbing stops once this many climbs agree on the best
 ROUNDS = 8
-_PROOF_STEPS = 20_000  # to find one allowed layout, before giving up
+_FIND_ALLOWED_STEPS = 20_000  # of backtracking, before saying that the rules leave no layout
 
 Exclude: TypeAlias = Mapping[str, Sequence[str]]
 Plan: TypeAlias = tuple[Ints, Array, Array, Singles]  # the last arguments of `climb.search`
@@ -29,8 +29,8 @@ class Allowed(NamedTuple):
     """What rules and one request's exclusions leave."""
 
     state: Ints  # see `climb`
-    known: Ints  # one allowed layout
-    excluded: frozenset[int]
+    known: Ints  # one allowed layout, to fall back on
+    excluded: frozenset[int]  # the request's picks
 
 
 class Search:
@@ -98,6 +98,7 @@ class Search:
                 (restarts or RESTARTS) * rules.effort,
                 (restarts or ENOUGH) * rules.effort,
             )
+        # One array holds the tables. It starts with where each of them starts, and then the three settings.
         parts = [self._bounds, self.context_rows, groups.ravel(), rules.links]
         ends = np.cumsum([len(parts) + 3, *map(len, parts)])
         return np.concatenate([ends[:-1], [restarts, enough, rounds], *parts]), self.singles, self._pairs, self._scratch
@@ -109,8 +110,8 @@ class Search:
             return 100 + 1.5 * pairs + 2.5 * variants * slots**2
         return 1.2 * pairs + self._rules.effort * (1_000 + 6 * variants * slots) + 2_000 * len(self._rules.groups)
 
-    def surest(self, weights: Singles, contexts: Codes, restarts: int) -> Ints:
-        """As `best`, for when being right matters more than time."""
+    def best_thoroughly(self, weights: Singles, contexts: Codes, restarts: int) -> Ints:
+        """As `best`, but with no early stop and more rounds: for reports, where time matters less."""
         seeds, effort = np.arange(len(weights), dtype=np.uint64), None if self._rules.exact else restarts
         return self.best(weights, seeds, contexts, self.everything, self.plan(effort, 4 * ROUNDS))
 
@@ -120,7 +121,7 @@ class Search:
         return out
 
     def namer(self, order: tuple[str, ...]) -> Callable[[bytes], Layout]:
-        """Turns the bytes of a row of picks into a layout with its slots in this order. Hand on only a copy."""
+        """Turns the bytes of a row of picks into a layout with its slots in this order. Copy it, as it is cached."""
         variants, places = self.variants, [(slot, self.slots.index(slot)) for slot in order]
 
         @lru_cache(maxsize=512)
@@ -153,6 +154,8 @@ class Search:
         columns = features.catalog.columns
         self._sizes = np.array([len(column.values) for column in columns], np.uint16)
         self._ever_served = {column.name: column.values for column in columns if column.is_slot}
+        # The weight of codes i and j of columns a and b, counted from 0, is at
+        # first[a, b] + i * stride[a, b] + j * stride[b, a]. Column -1 stands for none, as in `Features.terms`.
         first, stride = np.zeros((2, len(columns), len(columns) + 1), np.int64)
         for start, a, b, width in features.terms[1:].tolist():
             first[a, b], stride[a, b] = start, width
@@ -185,7 +188,9 @@ class Search:
             if state[list(names.values())].all():
                 raise InputError(f"{place}: no variant is left for slot {slot!r}; allow at least one")
         known = np.empty(len(self.slots), np.int64)
-        if not climb.random_allowed(np.uint64(1), known, self._bounds, self._rules.links, state, 0, _PROOF_STEPS):
+        if not climb.random_allowed(
+            np.uint64(1), known, self._bounds, self._rules.links, state, 0, _FIND_ALLOWED_STEPS
+        ):
             fix = "exclude fewer variants" if picks else "drop a rule"
             raise InputError(f"{place}: no layout was found that the forbid rules allow; {fix}")
         return Allowed(state, known, picks)
@@ -209,4 +214,4 @@ def best_layouts(
         raise InputError(f"weights: give rows of {features.size} weights, and at least one restart")
     search = Search.of(experiment, features)
     contexts = search.checked(context_codes, len(weights))
-    return search.codes(search.surest(weights, contexts, restarts), contexts)
+    return search.codes(search.best_thoroughly(weights, contexts, restarts), contexts)

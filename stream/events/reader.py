@@ -118,11 +118,7 @@ class Reader:
         if self._foreign.grow():
             self._remake_decoder()
         rows, places = _decode_all(records, self._decode, self._read_impression_slowly, reading)
-        if len(self._number_of_row) == 1:
-            numbers = np.full(len(rows), min(self._number_of_row.values()))
-        else:
-            numbers = np.fromiter(map(self._number_of_row.__getitem__, map(type, rows)), np.int64, len(rows))
-        rows, places, numbers = _without_foreign(rows, places, numbers, reading)
+        rows, places, numbers = _without_foreign(rows, places, self._numbers_of(rows), reading)
         time_ms, keep = self._times(rows, places, numbers, append_ms, reading)
 
         visitors, by_visitor = hash_ids([row.visitor for row in rows]), self._by_visitor[numbers]
@@ -147,7 +143,7 @@ class Reader:
             time_ms,
             codes,
             numbers,
-            np.where(visitors == NO_ID, 0, (visitors >> np.uint64(32)) | np.uint64(1)).astype(np.uint32),
+            _short_hashes(visitors),
             np.frombuffer(bytes([_ARMS[row.arm] for row in rows]), np.uint8),
             _snapshots([row.snapshot for row in rows]),
             _optional(
@@ -203,6 +199,12 @@ class Reader:
         self._number_of_row |= dict.fromkeys(self._foreign.types.values(), _FOREIGN)
         self._decode = msgspec.json.Decoder(Union[_Nothing, *self._number_of_row]).decode
 
+    def _numbers_of(self, rows: list[Any]) -> Ints:
+        """Each experiment has its own type of row."""
+        if len(self._number_of_row) == 1:
+            return np.full(len(rows), min(self._number_of_row.values()))
+        return np.fromiter(map(self._number_of_row.__getitem__, map(type, rows)), np.int64, len(rows))
+
     def _read_impression_slowly(self, text: bytes, place: int, reading: Reading) -> Any:
         """Its row, or None if it is foreign. Raises BadEvent."""
         header = wire.parse(text, _HEADER)
@@ -239,6 +241,7 @@ class Reader:
     def _codes(self, rows: Sequence[Any], numbers: Ints) -> tuple[Codes, Codes]:
         """Each row's codes, and the gap in its context (see `dropped`)."""
         codes, gaps = np.zeros((len(rows), self._width), np.uint16), np.zeros(len(rows), np.uint16)
+        # Every row's characters, in one list.
         layouts: list[str] = reduce(iadd, map(astuple, [row.layout for row in rows]), [])
         _scatter(_flatten(layouts), numbers, self._slots, codes, gaps)
         if self._has_context:
@@ -309,6 +312,11 @@ def _suggest_variants(rejected: dict[int, BadEvent]) -> None:
 
 def _keys(hash_each: Callable[[list[Any]], Hashes], ids: list[Any], visitors: list[Any]) -> Hashes:
     return np.concatenate([hash_each(ids), hash_each(visitors) ^ VISITOR_SALT])
+
+
+def _short_hashes(visitors: Hashes) -> Array:
+    """The top 32 bits, made odd so that 0 can mean no visitor."""
+    return np.where(visitors == NO_ID, 0, (visitors >> np.uint64(32)) | np.uint64(1)).astype(np.uint32)
 
 
 def _snapshots(given: list[Any]) -> Array | None:

@@ -71,8 +71,8 @@ class Impression(msgspec.Struct, kw_only=True, omit_defaults=True):
 
     def __post_init__(self) -> None:
         self.visitor = None if self.visitor in PLACEHOLDERS else self.visitor
-        self.snapshot = as_snapshot(self.snapshot)
-        self.propensity = as_propensity(self.propensity)
+        if self.snapshot is not None or self.propensity is not None:
+            self.snapshot, self.propensity = as_snapshot(self.snapshot), as_propensity(self.propensity)
 
     def check(self, experiment: Experiment, catalog: Catalog) -> None:
         """Raises BadEvent unless the experiment can learn from it. Retired names are still valid."""
@@ -81,9 +81,10 @@ class Impression(msgspec.Struct, kw_only=True, omit_defaults=True):
             raise missing_key(experiment, "id")
         for column in catalog.columns:
             variant = self.layout.get(column.name) if column.is_slot else None
-            if variant is None and column.required:
-                raise BadEvent("missing_slot", f"layout.{column.name}: missing; give a variant for every slot")
-            if variant is not None and str(variant) not in column.codes:
+            if variant is None:
+                if column.required:
+                    raise BadEvent("missing_slot", f"layout.{column.name}: missing; give a variant for every slot")
+            elif f"{variant}" not in column.codes:
                 raise UnknownVariant(column, str(variant))
 
 

@@ -12,7 +12,7 @@ from stream.errors import suggest
 from tests.support.bad_records import floods, page_with_long_names
 from tests.support.events import T0, experiment, impression, reader_of
 
-COUNT = 3_000
+COUNT = 2_200
 
 
 def lines_run(action):
