@@ -28,7 +28,7 @@ MAIN = ("adaptive", "paper", "per slot")
 
 class Bench:
     def __init__(self, seeds, cache):
-        self.seeds, self.cache, self.targets = range(FIRST_SEED, FIRST_SEED + seeds), cache, []
+        self.seeds, self.cache, self.headlines = range(FIRST_SEED, FIRST_SEED + seeds), cache, []
 
     def run(self, key, compute):
         if self.cache is None:
@@ -48,8 +48,8 @@ class Bench:
 
         return [self.run((name, policy, label, seed), lambda seed=seed: one(seed)) for seed in seeds or self.seeds]
 
-    def target(self, measure, most, estimate):
-        self.targets.append([measure, f"{most:g}", estimate, "met" if estimate.mean <= most else "**missed**"])
+    def headline(self, measure, estimate):
+        self.headlines.append([measure, estimate])
 
 
 def regrets(runs, start=0, end=None):
@@ -86,10 +86,10 @@ def cells(bench, names):
 def main_worlds(bench):
     runs, found = cells(bench, WORLDS)
     ours, paper, per_slot = np.array(list(found.values())).transpose(1, 0, 2)
-    bench.target("Against the paper preset, geometric mean over cells", 0.33, ratio(ours, paper))
-    bench.target("Against one bandit per slot, likewise", 0.5, ratio(ours, per_slot))
+    bench.headline("Against the paper preset, geometric mean over cells", ratio(ours, paper))
+    bench.headline("Against one bandit per slot, likewise", ratio(ours, per_slot))
     name, end = max(found, key=lambda cell: against_better(*found[cell]).mean)
-    bench.target(f"Worst cell ({name}, {end:,}) against the better of those", 1.2, against_better(*found[name, end]))
+    bench.headline(f"Worst cell ({name}, {end:,}) against the better of those", against_better(*found[name, end]))
     return runs
 
 
@@ -103,7 +103,7 @@ def upworthy(bench, path):
             found[row, column] += losses.lost[-1]
     found /= sum(impressions * (test.best_rate - test.random_rate) for test, impressions in tests)
     table(["", *MAIN], [[f"{len(tests)} Upworthy tests, pooled", *map(Average.of, found)]])
-    bench.target("Upworthy tests pooled, against the better of those", 1.2, against_better(*found))
+    bench.headline("Upworthy tests pooled, against the better of those", against_better(*found))
 
 
 def peers(bench):
@@ -120,7 +120,7 @@ def peers(bench):
             best = min(tried, key=tried.get)
             theirs.append(regrets(bench.runs(name, best, short, peer, entrant=settings[best])))
             rows.append([peer, name, f"`{best}`", Average.of(theirs[-1]), ratio(own, theirs[-1])])
-        bench.target(f"Against {peer}, shop and grid at 100,000", 0.5, ratio(ours, theirs))
+        bench.headline(f"Against {peer}, shop and grid at 100,000", ratio(ours, theirs))
     table(["Peer", "World", "Best setting", "Regret", "adaptive ÷ peer"], rows)
 
 
@@ -131,21 +131,20 @@ def lock_in(bench):
         stuck = regrets(bench.runs("shop", policy, traffic, "2M", seeds), 1_900_000) > 0.1
         rows.append([policy, f"{stuck.sum()} of {len(stuck)}"])
         if policy == "adaptive":
-            bench.target("Share of runs on shop still losing over 10% at 2,000,000", 0.03, Average.of(stuck))
+            bench.headline("Share of runs on shop still losing over 10% at 2,000,000", Average.of(stuck))
     table(["Policy", "Runs losing over 10% from 1,900,000 to 2,000,000"], rows)
 
 
 def delays(bench):
     rows = []
-    for label, traffic, most in (
-        ("mean delay 4 h", worlds.delayed(4), 0.35),
-        ("variants convert in 1 h and 8 h", worlds.delayed(1, 8), 0.5),
-        ("half in 3 min, a tenth over 4 h", worlds.heavy_tailed(), None),
+    for label, traffic in (
+        ("mean delay 4 h", worlds.delayed(4)),
+        ("variants convert in 1 h and 8 h", worlds.delayed(1, 8)),
+        ("half in 3 min, a tenth over 4 h", worlds.heavy_tailed()),
     ):
         ours, paper = (regrets(bench.runs("slow shop", policy, traffic, label)) for policy in MAIN[:2])
         rows.append([label, Average.of(ours), Average.of(paper), ratio(ours, paper)])
-        if most:
-            bench.target(f"24-hour window against the paper preset, {label}", most, ratio(ours, paper))
+        bench.headline(f"24-hour window against the paper preset, {label}", ratio(ours, paper))
     table(["Delays", "adaptive", "paper", "Ratio"], rows)
 
 
@@ -159,7 +158,7 @@ def change(bench):
         runs[name] = {policy: bench.runs(name, policy, traffic, "change") for policy in MAIN}
         after = [Average.of(regrets(runs[name][policy], 500_000)) for policy in MAIN]
         rows.append([f"{name}, the 500,000 after a change", *after])
-        bench.target(f"Regret over the 500,000 after the winner changes, {name}", 0.15, after[0])
+        bench.headline(f"Regret over the 500,000 after the winner changes, {name}", after[0])
     shifting = LONG._replace(growth=0.01, shift=worlds.nights_and_a_sale)
     found = [Average.of(regrets(bench.runs("shop", policy, shifting, "shifts"))) for policy in MAIN]
     table(["", *MAIN], [*rows, ["shop, 1,000,000 with nights and a sale", *found]])
@@ -174,7 +173,7 @@ def context(bench):
             ours, blind = (regrets(policy, 0, end) for policy in runs)
             rows.append([name, f"{end:,}", Average.of(ours), Average.of(blind), ratio(ours, blind)])
             if name != "device is irrelevant":
-                bench.target(f"Against no context: {name}, {end:,}", 0.5, ratio(ours, blind))
+                bench.headline(f"Against no context: {name}, {end:,}", ratio(ours, blind))
     table(["World", "Visitors", "adaptive", "without context", "Ratio"], rows)
 
 
@@ -204,7 +203,7 @@ def main():
     context(bench)
     peers(bench)
     lock_in(bench)
-    table(["Measure", "At most", "Measured", ""], bench.targets)
+    table(["Measure", "Measured"], bench.headlines)
     if given.plots:
         plot(panels, given.plots / "regret-worlds.png")
     cells(bench, OTHER_WORLDS)

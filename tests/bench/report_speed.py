@@ -3,12 +3,14 @@
 python -m tests.bench.report_speed
 """
 
+import os
 import resource
 import tempfile
 import time
 from pathlib import Path
 
 import numpy as np
+from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
 from stream.analysis.analysis import analyse
@@ -17,6 +19,7 @@ from stream.experiment.catalog import Catalog
 from stream.records.trials import PERIOD_MS, Trials
 from stream.report.page import render_page
 from stream.simulate.worlds import Effects, World, page
+from stream.tables.export import write_trials
 from stream.tables.table import read_table, write_table
 from tests.support.bandit_days import BanditDays, Scene
 from tests.support.tables import START_MS
@@ -61,6 +64,18 @@ def tables():
             print(f"| {name} | {path.stat().st_size / 1e6:.0f} | {writing:.1f} | {reading:.1f} |", flush=True)
 
 
+def exports():
+    print("\n| Export of 10,000,000 trials | CSV, CPU s | Parquet, CPU s |\n|---|---|---|")
+    rng, (part,) = np.random.default_rng(0), outcomes(SHOP, Effects(), 100_000, 1)
+    visitor, delay_ms, snapshot, offset_ms = rng.integers([[2**32], [10**6], [10**5], [PERIOD_MS]], size=(4, len(part)))
+    part = replace(part, time_ms=part.time_ms + offset_ms, visitor=visitor, delay_ms=delay_ms, snapshot=snapshot)
+    for name, chances in (("48 layouts, context", None), ("With propensities that all differ", rng.random(len(part)))):
+        pieces = [replace(part, propensity=chances)] * 100
+        with open(os.devnull, "wb") as file:
+            seconds = [timed(write_trials, file, Catalog.of(SHOP), pieces, kind)[1] for kind in ("csv", "parquet")]
+        print(f"| {name} | {seconds[0]:.1f} | {seconds[1]:.1f} |", flush=True)
+
+
 def report_row(name, experiment, tallies, days):
     report, analysing = timed(analyse, experiment, Catalog.of(experiment), tallies)
     _, drawing = timed(render_page, report)
@@ -81,4 +96,5 @@ def reports():
 if __name__ == "__main__":
     with threadpool_limits(1):
         tables()
+        exports()
         reports()
