@@ -72,16 +72,14 @@ class Adaptive:
 
     def posterior(self, early: Trials | None = None) -> Posterior:
         rows = _in_periods(self._codes, self._converted)
-        settled = len(rows.codes)
+        settled = len(rows)
         if early is not None and len(early):
             period = early.time_ms - early.time_ms.min() + _LONGEST_STEP  # after those of the settled trials
             later = Trials.counted(period, early.codes, early.impressions, early.conversions)
             rows = Trials.concatenated([rows, earliest(self._features, later.summed())])
-        if not len(rows.codes):
+        if not len(rows):
             return _published(self._belief, Fit.of(self._belief.evidence, self._belief.prior), self._detector)
-        belief, fit, _ = self._updated(
-            self._belief, rows, STREAM_TOLERANCE, count_own_information=len(rows.codes) > settled
-        )
+        belief, fit, _ = self._updated(self._belief, rows, STREAM_TOLERANCE, count_own_information=len(rows) > settled)
         return _published(belief, fit, self._detector)
 
     def grow(self, features: Features) -> None:
@@ -124,10 +122,8 @@ class Adaptive:
         self._belief = Belief(Evidence(information, shift), prior, mean, *levels, seen)
         self._priors = Priors(self._features, state["own"].unpack(np.float64))
         sums, smoothed, floors = state["watch"].unpack(np.float64)
-        self._detector, self._periods = (
-            ChangeDetector(errors, error_information, sums, smoothed, floors, int(probing)),
-            int(periods),
-        )
+        self._detector = ChangeDetector(errors, error_information, sums, smoothed, floors, int(probing))
+        self._periods = int(periods)
         self._codes, self._converted = state["codes"].unpack(np.uint16), state["converted"].unpack(np.bool_)
 
     def _step(self, rows: Trials) -> None:

@@ -59,9 +59,8 @@ class ChangeDetector(NamedTuple):
         gains = [(correction * errors).sum() - step.square(correction) / 2 for correction in corrections]
         sums = np.maximum(self.sums + gains, 0)
         if sums.max() > _ALARM:
-            return ChangeDetector.fresh(len(errors)), _KEPT / max(
-                fit.evidence.square(corrections[sums.argmax()]), 2 * _KEPT
-            )
+            surprise = fit.evidence.square(corrections[sums.argmax()])
+            return ChangeDetector.fresh(len(errors)), _KEPT / max(surprise, 2 * _KEPT)
 
         started = np.isfinite(self.floors)
         levels = self.levels + np.where(self.levels == 0, 1, _SMOOTHING) * (step.observations.guess - self.levels)

@@ -3,6 +3,7 @@
 import csv
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import islice
@@ -217,6 +218,8 @@ def _read_name(column: Column, names: Names, cell: str) -> int:
             raise InputError("is empty; name a variant, or delete the row if it is a total or a note")
         return 0
     if not column.is_slot:
-        return -1
+        # A number matches as it would in an event. "1.10" is not how a number is written, so it is a label.
+        number = re.fullmatch(r"-?[0-9]+\.[0-9]*[1-9]", cell.strip())
+        return (column.code_of(float(cell)) if number else 0) or -1
     hint = "delete rows of totals" if "total" in fold(cell) else suggest(cell, column.values)
     raise InputError(f"{shown(cell)} is not a variant; {hint}")

@@ -136,11 +136,11 @@ def test_an_undeclared_context_value_counts_without_context_and_is_reported(read
     assert "row 2, column 'device': 'tablet' is not a declared value" in caplog.text
 
 
-def test_a_whole_number_matches_with_or_without_its_point(read):
-    catalog = Catalog.of(experiment({"off": ["10", "20"]}, {"items": ["3", "4.0", "1.1"]}))
-    rows = ["10.0,3.0,1", "10,3,1", "20,4,1", "20,1.10,1", "20,3.000,1"]
+def test_a_number_matches_with_or_without_trailing_zeros(read):
+    catalog = Catalog.of(experiment({"off": ["10", "20"]}, {"items": ["3", "4.0", "1.1", "2.50"]}))
+    rows = ["10.0,3.0,1", "10,3,1", "20,4,1", "20,1.10,1", "20,3.000,1", "20,2.5,1"]
     found = cells(read("off,items,converted\n" + "\n".join(rows), catalog))
-    assert [cell[2:4] for cell in found] == [((1, 1), 2), ((2, 0), 2), ((2, 2), 1)]
+    assert [cell[2:4] for cell in found] == [((1, 1), 2), ((2, 0), 2), ((2, 2), 1), ((2, 4), 1)]
 
 
 def test_retired_names_are_valid_and_a_later_slot_may_be_absent(read):
