@@ -1,49 +1,78 @@
 """Everything that is asked of a Kafka cluster besides reading and writing records."""
 
 import logging
+import threading
 import time
-from collections.abc import Collection, Iterable, Mapping
-from concurrent.futures import Future
-from typing import Any, NamedTuple
+from collections import deque
+from collections.abc import Callable, Collection, Iterable, Mapping
+from concurrent.futures import Future, wait
+from contextlib import suppress
+from typing import Any, NamedTuple, TypeVar
 
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 
 from stream.errors import Unavailable
-from stream.kafka.connect import answering, client, explain
-from stream.kafka.progress import FLUSH_MS, Place
+from stream.kafka.connect import Denied, answering, check_consumer_properties, client, explain, is_denied
+from stream.kafka.progress import FLUSH_MS, PartitionKey
 from stream.kafka.settings import Settings
 
 log = logging.getLogger(__name__)
 
+Key = TypeVar("Key")
+
 REACH_SECONDS = 5.0
 ANSWER_SECONDS = 4.0
-_ADMINISTER_SECONDS = 15.0
-_GROUP_SECONDS = 20.0
+LEAST_RECORD_BYTES = 1_000_000
+_ADMINISTER_SECONDS = 16.0
+_NEVER_SECONDS = 3_000.0
+_TRIES = 8  # how often a request is sent within its time limit
+_SILENT_SECONDS = 3.0  # with no answer from any broker for this long, the whole cluster may have been away
 _EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
 _LOGIN_FAILED = (KafkaError._AUTHENTICATION, KafkaError._SSL)
-_COORDINATOR_MOVING = (
-    KafkaError.COORDINATOR_LOAD_IN_PROGRESS,
-    KafkaError.COORDINATOR_NOT_AVAILABLE,
-    KafkaError.NOT_COORDINATOR,
+_REFUSED = (
+    KafkaError.POLICY_VIOLATION,
+    KafkaError.INVALID_CONFIG,
+    KafkaError.INVALID_REQUEST,
+    KafkaError.INVALID_PARTITIONS,
+    KafkaError.INVALID_REPLICATION_FACTOR,
+    KafkaError.TOPIC_EXCEPTION,
 )
+_FINAL = (*_REFUSED, KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.TOPIC_ALREADY_EXISTS, KafkaError.OFFSET_OUT_OF_RANGE)
 
 
 class TopicInfo(NamedTuple):
-    id: str  # a topic that is deleted and created again gets a new one
-    partitions: int  # 0 if the topic does not exist
+    id: str = ""  # a topic that is deleted and created again gets a new one
+    partitions: int = 0  # 0 if the topic does not exist
+    leaders: tuple[int | None, ...] = ()  # each partition's broker
+    replicas: int = 0  # of the partition that has the fewest
+
+
+class TopicRequest(NamedTuple):
+    name: str
+    partitions: int
+    replicas: int  # -1 for the cluster's default
+    config: dict[str, str]
+
+
+class Brokers(NamedTuple):
+    live: int  # brokers that are down are not listed
+    config: dict[str, str]  # of one of them; empty if the cluster does not tell
 
 
 class Cluster:
-    """One admin client, which threads may share. Methods block for a bounded time, and raise Unavailable."""
+    """Threads may share it. Methods block for a bounded time, and raise Unavailable."""
 
     flush_ms = FLUSH_MS  # how long producers get to send what they buffered during an outage
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.trim_failures = 0
-        self._cause: KafkaError | None = None  # why a connection last failed
-        self._admin = client(AdminClient, settings, {"error_cb": self._note})
+        self.answering_since = self._answered_at = float("-inf")  # by time.monotonic()
+        # The callback must not refer to `self`: the cycle would keep the client's threads alive until a collection.
+        self._errors: deque[KafkaError] = deque(maxlen=100)
+        self._admin = client(AdminClient, settings, {"error_cb": self._errors.append})
+        self._group_admin: AdminClient | None = None
 
     @staticmethod
     def of(settings: Settings) -> "Cluster":
@@ -51,134 +80,257 @@ class Cluster:
         return (settings.cluster_class or Cluster)(settings)
 
     def wait_for_broker(self) -> None:
-        deadline, wait = time.monotonic() + REACH_SECONDS, 0.5
-        while (left := deadline - time.monotonic()) > 0 and not self._login_failed():
-            try:
-                self._admin.list_topics(timeout=min(wait, left))
+        deadline, seconds = time.monotonic() + REACH_SECONDS, 0.5
+        while (left := deadline - time.monotonic()) > 0:
+            if self._refresh([self.settings.snapshots], min(seconds, left)):
                 return
-            except KafkaException:
-                self._admin.poll(0)
-                wait *= 2
-        cause = explain(self.settings, self._cause) if self._cause else "no answer"
+            if (error := self._connection_error()) and error.code() in _LOGIN_FAILED:
+                break
+            seconds *= 2
         raise Unavailable(
-            f"cannot reach Kafka at {self.settings.bootstrap_servers} ({cause}); "
+            f"cannot reach Kafka at {self.settings.bootstrap_servers} "
+            f"({explain(self.settings, self._connection_error() or 'no answer')}); "
             "start it, or check --bootstrap-servers and --kafka-config"
         )
 
     def describe(self, names: Collection[str]) -> dict[str, TopicInfo]:
-        asked = {name: self.describe_later(name) for name in names}
-        return {name: answer.result() for name, answer in asked.items()}
+        topics = dict.fromkeys(names, TopicInfo())
+        found = self._results(self._describe(names), "describe", "Describe", KafkaError.UNKNOWN_TOPIC_OR_PART)
+        for name, topic in found.items():
+            leaders = tuple(partition.leader.id if partition.leader else None for partition in topic.partitions)
+            replicas = min((len(partition.replicas) for partition in topic.partitions), default=0)
+            topics[name] = TopicInfo(str(topic.topic_id), len(leaders), leaders, replicas)
+        return topics
 
     def describe_later(self, name: str) -> Future[TopicInfo]:
         """Never blocks. The future raises Unavailable."""
         answer: Future[TopicInfo] = Future()
 
-        def settle(asked: Future[Any]) -> None:
-            if (failure := asked.exception()) is None:
-                self._cause = None
-                answer.set_result(TopicInfo(str(asked.result().topic_id), len(asked.result().partitions)))
-            elif failure.args[0].code() == KafkaError.UNKNOWN_TOPIC_OR_PART:
-                answer.set_result(TopicInfo("", 0))
-            else:
-                cause = explain(self.settings, self._cause or failure.args[0], f"Describe on topic {name}")
-                answer.set_exception(Unavailable(f"cannot describe {name}: {cause}"))
+        def run() -> None:
+            try:
+                answer.set_result(self.describe([name])[name])
+            except Exception as error:
+                answer.set_exception(error)
 
-        self._admin.poll(0)
-        self._admin.describe_topics(TopicCollection([name]), request_timeout=ANSWER_SECONDS)[name].add_done_callback(
-            settle
-        )
+        threading.Thread(target=run, name="mvt-describe", daemon=True).start()
         return answer
 
-    def start_offsets(self, places: Iterable[Place]) -> dict[Place, int]:
-        return self._offsets(places, _EARLIEST, IsolationLevel.READ_UNCOMMITTED)
+    def check_may_write(self, names: Collection[str]) -> None:
+        """Raises Denied if the cluster says that this login may not write to some of these topics."""
+        denied = []
+        for name, answer in self._describe(names, with_rights=True).items() if names else ():
+            error = _error_of(answer)
+            rights = None if error else answer.result().authorized_operations
+            if is_denied(error) or (rights and not {"WRITE", "ALL"} & {right.name for right in rights}):
+                denied.append(name)
+        if denied:
+            raise Denied(f"cannot write: not authorized; grant Write on topic {', '.join(denied)}")
 
-    def end_offsets(self, places: Iterable[Place]) -> dict[Place, int]:
+    def start_offsets(self, keys: Iterable[PartitionKey]) -> dict[PartitionKey, int]:
+        return self._offsets(keys, _EARLIEST, IsolationLevel.READ_UNCOMMITTED)
+
+    def end_offsets(self, keys: Iterable[PartitionKey]) -> dict[PartitionKey, int]:
         """These lie beyond any open transaction."""
-        return self._offsets(places, _LATEST, IsolationLevel.READ_UNCOMMITTED)
+        return self._offsets(keys, _LATEST, IsolationLevel.READ_UNCOMMITTED)
 
     def with_open_transaction(self, names: Collection[str]) -> list[str]:
         """Those of these topics whose first partition has one."""
-        places = [(name, 0) for name in names]
-        ends, stable = self.end_offsets(places), self._offsets(places, _LATEST, IsolationLevel.READ_COMMITTED)
+        keys = [(name, 0) for name in names]
+        ends, stable = self.end_offsets(keys), self._offsets(keys, _LATEST, IsolationLevel.READ_COMMITTED)
         return [name for name in names if stable[name, 0] < ends[name, 0]]
 
     def configs(self, names: Collection[str]) -> dict[str, dict[str, str]]:
-        resources = [ConfigResource(ConfigResource.Type.TOPIC, name) for name in names]
-        asked = self._admin.describe_configs(resources, request_timeout=_ADMINISTER_SECONDS) if names else {}
-        configs = {}
-        for topic, answer in asked.items():
-            with answering(self.settings, f"describe {topic.name}", f"DescribeConfigs on topic {topic.name}"):
-                configs[topic.name] = {key: entry.value for key, entry in answer.result().items()}
-        return configs
+        """Each topic's settings. A managed service may leave some out."""
+
+        def request(seconds: float) -> dict[str, Future[Any]]:
+            resources = [ConfigResource(ConfigResource.Type.TOPIC, name) for name in names]
+            return {k.name: v for k, v in self._admin.describe_configs(resources, request_timeout=seconds).items()}
+
+        answers = self._ask(request, _ADMINISTER_SECONDS) if names else {}
+        found = self._results(answers, "read the settings of", "DescribeConfigs", KafkaError.UNKNOWN_TOPIC_OR_PART)
+        return {name: _values(entries) for name, entries in found.items()}
 
     def largest_record(self, topic: str) -> int:
         """In bytes."""
-        return int(self.configs([topic])[topic]["max.message.bytes"])
+        return int(self.configs([topic]).get(topic, {}).get("max.message.bytes", LEAST_RECORD_BYTES))
 
-    def create(self, plans: Mapping[str, tuple[int, dict[str, str]]]) -> None:
-        """Creates topics from their partition counts and settings."""
-        with answering(self.settings, "set up the topics"):
-            copies = min(3, len(self._admin.list_topics(timeout=_ADMINISTER_SECONDS).brokers))
-            shared = {"min.insync.replicas": str(max(1, copies - 1)), "max.message.bytes": "1048588"}
-            topics = [NewTopic(name, count, copies, config=shared | config) for name, (count, config) in plans.items()]
-            seconds = _ADMINISTER_SECONDS
-            for created in self._admin.create_topics(
-                topics, request_timeout=seconds, operation_timeout=seconds
-            ).values():
-                try:
-                    created.result()
-                except KafkaException as error:
-                    if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
-                        raise
-        deadline = time.monotonic() + seconds  # brokers hear of a topic a moment after the controller
-        while not all(topic.partitions for topic in self.describe(plans).values()) and time.monotonic() < deadline:
-            time.sleep(0.05)
+    def brokers(self) -> Brokers:
+        with answering(self.settings, "list the brokers"):
+            ids = list(self._admin.list_topics(self.settings.snapshots, _ADMINISTER_SECONDS).brokers)
+        for id in ids[:2]:  # one that has just died is still listed
+            resource = ConfigResource(ConfigResource.Type.BROKER, str(id))
+            with suppress(KafkaException):
+                answer = self._admin.describe_configs([resource], request_timeout=ANSWER_SECONDS)[resource]
+                return Brokers(len(ids), _values(answer.result()))
+        return Brokers(len(ids), {})
+
+    def create(self, topic: TopicRequest, *, dry_run: bool = False) -> str | None:
+        """Returns the cluster's reason if it refuses the topic as asked for. A topic that exists is left alone."""
+
+        def request(seconds: float) -> dict[str, Future[Any]]:
+            new = NewTopic(topic.name, topic.partitions, topic.replicas, config=topic.config)
+            return self._admin.create_topics(
+                [new], validate_only=dry_run, request_timeout=seconds, operation_timeout=seconds
+            )
+
+        answers = self._ask(request, _ADMINISTER_SECONDS)
+        if (error := _error_of(answers[topic.name])) and error.code() in _REFUSED:
+            return explain(self.settings, error)
+        self._results(answers, "create", "Create", KafkaError.TOPIC_ALREADY_EXISTS)
+        return None
 
     def client_ids(self, group: str) -> list[str]:
         """One for each member of the consumer group."""
-        deadline = time.monotonic() + _GROUP_SECONDS
-        with answering(self.settings, f"describe group {group}", f"Describe on group {group}"):
-            while True:
-                try:
-                    found = self._admin.describe_consumer_groups([group], request_timeout=_GROUP_SECONDS)
-                    return [member.client_id for member in found[group].result().members]
-                except KafkaException as error:
-                    if error.args[0].code() not in _COORDINATOR_MOVING or time.monotonic() > deadline:
-                        raise
-                    time.sleep(0.2)
+        deadline, seconds = time.monotonic() + _ADMINISTER_SECONDS, 2.0
+        while True:
+            # librdkafka aborts the process if this request times out and its coordinator is found afterwards. So
+            # it never times out: it has a client of its own, which is dropped if no answer comes.
+            self._group_admin = self._group_admin or client(AdminClient, self.settings, {})
+            answer = self._group_admin.describe_consumer_groups([group], request_timeout=_NEVER_SECONDS)[group]
+            if not wait([answer], seconds).done:
+                self._group_admin, seconds = None, min(2 * seconds, _ADMINISTER_SECONDS / 2)
+            elif _is_final(_error_of(answer)) or time.monotonic() > deadline:
+                with answering(self.settings, f"describe group {group}", f"Describe on group {group}"):
+                    return [member.client_id for member in answer.result().members]
+            else:
+                time.sleep(0.2)
+            if self._group_admin is None and time.monotonic() > deadline - seconds / 2:
+                raise Unavailable(f"cannot describe group {group}: its coordinator does not answer")
 
     def trim(self, topic: str, offset: int) -> None:
         """Deletes the first partition's records before `offset`. Never blocks; a failure is logged and counted."""
 
-        def report(answer: Future[Any]) -> None:
-            if (failure := answer.exception()) is not None:
+        def request(seconds: float) -> dict[str, Future[Any]]:
+            (answer,) = self._admin.delete_records([TopicPartition(topic, 0, offset)], request_timeout=seconds).values()
+            return {topic: answer}
+
+        def run() -> None:
+            try:
+                self._results(self._ask(request, _ADMINISTER_SECONDS, [topic]), "delete old records of", "Delete")
+            except Unavailable as error:
                 self.trim_failures += 1
-                cause = explain(self.settings, failure.args[0], f"Delete on topic {topic}")
-                log.warning("cannot delete old records of %s, so it keeps growing: %s", topic, cause)
+                log.warning("%s; until then the topic keeps growing", error)
 
-        for answer in self._admin.delete_records([TopicPartition(topic, 0, offset)]).values():
-            answer.add_done_callback(report)
+        threading.Thread(target=run, name="mvt-trim", daemon=True).start()
 
-    def _offsets(self, places: Iterable[Place], which: OffsetSpec, level: IsolationLevel) -> dict[Place, int]:
-        wanted = {TopicPartition(*place): which for place in places}
+    def _describe(self, names: Collection[str], *, with_rights: bool = False) -> Mapping[str, Future[Any]]:
+        return self._ask(
+            lambda seconds: self._admin.describe_topics(
+                TopicCollection(list(names)), include_authorized_operations=with_rights, request_timeout=seconds
+            ),
+            ANSWER_SECONDS,
+        )
+
+    def _offsets(
+        self, keys: Iterable[PartitionKey], which: OffsetSpec, level: IsolationLevel
+    ) -> dict[PartitionKey, int]:
+        wanted = {TopicPartition(*key): which for key in keys}
+
+        def request(seconds: float) -> dict[PartitionKey, Future[int]]:
+            asked = self._admin.list_offsets(wanted, isolation_level=level, request_timeout=seconds)
+            return {(each.topic, each.partition): _offset_in(answer) for each, answer in asked.items()}
+
         offsets = {}
-        for at, answer in self._admin.list_offsets(
-            wanted, isolation_level=level, request_timeout=ANSWER_SECONDS
-        ).items():
-            with answering(self.settings, f"get the offsets of {at.topic}", f"Describe on topic {at.topic}"):
-                offsets[at.topic, at.partition] = answer.result().offset
+        for key, answer in self._ask(request, ANSWER_SECONDS, {each.topic for each in wanted}).items():
+            with answering(self.settings, f"get the offsets of {key[0]}", f"Describe on topic {key[0]}"):
+                offsets[key] = answer.result()
         return offsets
 
-    def _note(self, error: KafkaError) -> None:
-        if error.code() != KafkaError._ALL_BROKERS_DOWN and not self._login_failed():  # the first says nothing of why
-            self._cause = error
+    def _ask(
+        self, request: Callable[[float], Mapping[Key, Future[Any]]], seconds: float, topics: Collection[str] = ()
+    ) -> Mapping[Key, Future[Any]]:
+        """Sends a request until it gets a final answer or the time is up. Returns futures that are done.
 
-    def _login_failed(self) -> bool:
-        return self._cause is not None and self._cause.code() in _LOGIN_FAILED
+        librdkafka picks the broker for a request from cached metadata, and would go on picking a dead one for
+        minutes. So the metadata, with the leaders of `topics`, is refreshed before each new try. Earlier tries stay
+        open, as their broker may only be slow.
+        """
+        deadline, tries = time.monotonic() + seconds, []
+        while True:
+            next_try_at = time.monotonic() + seconds / _TRIES
+            tries.append(request(max(deadline - time.monotonic(), seconds / _TRIES)))
+            wait(tries[-1].values(), seconds / _TRIES)
+            for answers in tries:
+                if all(answer.done() and _is_final(_error_of(answer)) for answer in answers.values()):
+                    self._note_answer()
+                    return answers
+            if time.monotonic() >= deadline:
+                wait(tries[0].values())
+                return tries[0]
+            time.sleep(max(0.0, min(next_try_at - time.monotonic(), 0.25)))
+            self._refresh(topics or [self.settings.snapshots], 1.0)
+
+    def _refresh(self, topics: Collection[str], seconds: float) -> bool:
+        """Whether any broker answered."""
+        try:
+            for topic in topics:
+                self._admin.list_topics(topic, seconds)
+        except KafkaException:
+            return False
+        self._note_answer()
+        return True
+
+    def _note_answer(self) -> None:
+        now = time.monotonic()
+        if now > self._answered_at + _SILENT_SECONDS:
+            self.answering_since = now
+        self._answered_at = now
+        self._admin.poll(0)
+        self._errors.clear()
+
+    def _connection_error(self) -> KafkaError | None:
+        """The error that best says why no broker has answered lately."""
+        self._admin.poll(0)
+        errors = [error for error in self._errors.copy() if error.code() != KafkaError._ALL_BROKERS_DOWN]
+        return min(errors, key=lambda error: error.code() not in _LOGIN_FAILED, default=None)
+
+    def _results(
+        self, answers: Mapping[str, Future[Any]], task: str, right: str, harmless: int | None = None
+    ) -> dict[str, Any]:
+        """By topic, leaving out those whose error is `harmless`. Names every topic for which the right is missing."""
+        errors = {name: error for name, answer in answers.items() if (error := _error_of(answer))}
+        if denied := ", ".join(name for name, error in errors.items() if is_denied(error)):
+            raise Denied(f"cannot {task} a topic: not authorized; grant {right} on topic {denied}")
+        for name, error in errors.items():
+            if error.code() != harmless:
+                raise Unavailable(f"cannot {task} {name}: {explain(self.settings, self._connection_error() or error)}")
+        return {name: answer.result() for name, answer in answers.items() if name not in errors}
 
 
 def reach(settings: Settings) -> Cluster:
     """A cluster that has answered. Raises Unavailable within seconds otherwise."""
+    check_consumer_properties(settings)
     cluster = Cluster.of(settings)
     cluster.wait_for_broker()
     return cluster
+
+
+def _offset_in(answer: Future[Any]) -> Future[int]:
+    """librdkafka reports no error for a partition whose broker did not answer, only a negative offset."""
+    offset: Future[int] = Future()
+
+    def settle(_: object) -> None:
+        if (failure := answer.exception()) is not None:
+            offset.set_exception(failure)
+        elif answer.result().offset < 0:
+            offset.set_exception(KafkaException(KafkaError(KafkaError._TIMED_OUT, "its broker did not answer")))
+        else:
+            offset.set_result(answer.result().offset)
+
+    answer.add_done_callback(settle)
+    return offset
+
+
+def _error_of(answer: Future[Any]) -> KafkaError | None:
+    failure = answer.exception()
+    if failure is not None and not isinstance(failure, KafkaException):
+        raise failure
+    return None if failure is None else failure.args[0]
+
+
+def _is_final(error: KafkaError | None) -> bool:
+    return error is None or error.code() in _FINAL or is_denied(error)
+
+
+def _values(entries: Mapping[str, Any]) -> dict[str, str]:
+    return {key: entry.value for key, entry in entries.items() if entry.value is not None}

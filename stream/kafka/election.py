@@ -10,14 +10,21 @@ from contextlib import suppress
 
 from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, TopicPartition
 
-from stream.errors import InputError
+from stream.errors import InputError, Unavailable
 from stream.kafka.cluster import Cluster
-from stream.kafka.connect import client, explain
+from stream.kafka.connect import Denied, check_transaction_properties, client, explain
 from stream.kafka.settings import Settings
 
 log = logging.getLogger(__name__)
 
 _SESSION_MS = 6_000  # the least that brokers allow by default
+# A dead coordinator is replaced, and has forgotten the old sessions, well within this time.
+_REJOIN_SECONDS = 30.0
+_CANNOT_JOIN = (
+    KafkaError.GROUP_AUTHORIZATION_FAILED,
+    KafkaError.INVALID_SESSION_TIMEOUT,
+    KafkaError.INCONSISTENT_GROUP_PROTOCOL,
+)
 _CLIENT_ID = "mvt-learner:"  # then the topic prefix
 
 
@@ -25,12 +32,15 @@ class Election:
     """Polls on a thread of its own, so that a long restore or compile does not cost the lead."""
 
     def __init__(self, settings: Settings) -> None:
+        """Raises InputError if the user's properties would keep this learner from ever leading."""
+        check_transaction_properties(settings)
         self.leading = threading.Event()
         self.joined = False  # whether the group has taken it in, as leader or standby
+        self._resign_at: float | None = None
         self._settings = settings
         self._stop = threading.Event()
         self._offsets: list[TopicPartition] = []
-        self._shown: list[tuple[str, int, int]] = []
+        self._sent: list[tuple[str, int, int]] = []
         own = {
             "client.id": _CLIENT_ID + settings.topic_prefix,
             "group.id": settings.group,
@@ -41,7 +51,9 @@ class Election:
             "on_commit": self._committed,
         }
         self._consumer = client(Consumer, settings, own)
-        self._consumer.subscribe([settings.commands], on_assign=self._won, on_revoke=self._lost, on_lost=self._lost)
+        self._consumer.subscribe(
+            [settings.commands], on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._session_lost
+        )
         self._thread = threading.Thread(target=self._run, name="mvt-election", daemon=True)
         self._thread.start()
 
@@ -66,53 +78,94 @@ class Election:
             except KafkaException as failure:
                 error = failure.args[0]
             if error is not None:
-                log.warning("in group %s: %s", self._settings.group, explain(self._settings, error))
+                self._report(error)
                 self._stop.wait(1)
+            if self._resign_at is not None and time.monotonic() > self._resign_at:
+                self._stop_leading()
         with suppress(KafkaException):
             self._commit()
         self._consumer.close()  # which waits for that commit
 
+    def _report(self, error: KafkaError) -> None:
+        settings = self._settings
+        about_topic = error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED
+        right = f"Read on topic {settings.commands}" if about_topic else f"Read on group {settings.group}"
+        cause = explain(settings, error, right)
+        if error.code() == KafkaError.INVALID_SESSION_TIMEOUT:
+            cause += "; set session.timeout.ms in --kafka-config to at least the brokers' group.min.session.timeout.ms"
+        if error.code() in _CANNOT_JOIN:
+            self.joined = False
+        log.warning("in group %s: %s", settings.group, cause)
+
     def _commit(self) -> None:
         offsets = self._offsets
         wanted = [(each.topic, each.partition, each.offset) for each in offsets]
-        if wanted and wanted != self._shown and self.leading.is_set():
-            self._shown = wanted
+        if wanted and wanted != self._sent and self.leading.is_set():
+            self._sent = wanted
             self._consumer.commit(offsets=offsets, asynchronous=True)
 
     def _committed(self, error: KafkaError | None, _: list[TopicPartition]) -> None:
         if error is not None:
-            self._shown = []  # so that it is tried again
+            self._sent = []  # so that it is tried again
 
-    def _won(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+    def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
+        """Called after every rebalance, with the partitions that are new to this member."""
         consumer.incremental_assign([TopicPartition(each.topic, each.partition, OFFSET_END) for each in partitions])
         consumer.pause(partitions)
         if any(each.partition == 0 for each in partitions):
+            self._resign_at = None
             self.leading.set()
+        elif self._resign_at is not None:
+            self._stop_leading()
         self.joined = True
 
-    def _lost(self, _: Consumer, partitions: list[TopicPartition]) -> None:
+    def _revoked(self, _: Consumer, partitions: list[TopicPartition]) -> None:
         if any(each.partition == 0 for each in partitions):
-            self.leading.clear()
-            self._offsets = []
+            self._stop_leading()
+
+    def _session_lost(self, _: Consumer, partitions: list[TopicPartition]) -> None:
+        """The session also runs out when the coordinator's broker dies, and then nobody else can be elected.
+
+        So the leader carries on until it has joined again and knows. If there is a new leader, it is fenced anyway.
+        """
+        if any(each.partition == 0 for each in partitions):
+            self._resign_at = time.monotonic() + _REJOIN_SECONDS
+
+    def _stop_leading(self) -> None:
+        self.leading.clear()
+        self._offsets, self._resign_at = [], None
 
 
 def has_learner(cluster: Cluster, group: str) -> bool:
-    """One that died in the last few seconds may still count."""
-    return cluster.settings.topic_prefix in _learner_prefixes(cluster, group)
+    """One that died in the last few seconds may still count. False too if the group has no coordinator."""
+    return cluster.settings.topic_prefix in (_learner_prefixes(cluster, group) or ())
 
 
-def check_group_is_free(cluster: Cluster) -> None:
-    """Learners on different topics with one transactional id would fence each other for ever."""
-    settings = cluster.settings
-    deadline = time.monotonic() + 2 * _SESSION_MS / 1000  # a dead one stays listed for a while
-    while others := _learner_prefixes(cluster, settings.group) - {settings.topic_prefix}:
-        if time.monotonic() > deadline:
-            raise InputError(
-                f"--group: {settings.group!r} is in use with topic prefix {min(others)!r}; choose another group"
-            )
-        time.sleep(0.5)
+def check_group_is_free(cluster: Cluster, stop: threading.Event) -> None:
+    """Learners on different topics with one transactional id would fence each other for ever.
+
+    A new cluster may be slow to give the group a coordinator. This waits for one, until `stop` is set.
+    """
+    settings, deadline = cluster.settings, None
+    while not stop.is_set():
+        if (prefixes := _learner_prefixes(cluster, settings.group)) is not None:
+            if not (others := prefixes - {settings.topic_prefix}):
+                return
+            deadline = deadline or time.monotonic() + 2 * _SESSION_MS / 1000  # a dead one stays listed for a while
+            if time.monotonic() > deadline:
+                raise InputError(
+                    f"--group: {settings.group!r} is in use with topic prefix {min(others)!r}; choose another group"
+                )
+        stop.wait(0.5)
 
 
-def _learner_prefixes(cluster: Cluster, group: str) -> set[str]:
-    """The topic prefixes of the learners in the group."""
-    return {name.removeprefix(_CLIENT_ID) for name in cluster.client_ids(group) if name.startswith(_CLIENT_ID)}
+def _learner_prefixes(cluster: Cluster, group: str) -> set[str] | None:
+    """The topic prefixes of the learners in the group, or None if its coordinator does not answer."""
+    try:
+        clients = cluster.client_ids(group)
+    except Denied:
+        raise
+    except Unavailable as error:
+        log.warning("the group's coordinator is not ready: %s", error)
+        return None
+    return {name.removeprefix(_CLIENT_ID) for name in clients if name.startswith(_CLIENT_ID)}

@@ -1,15 +1,13 @@
 """librdkafka's mock cluster, for the demo alone: it forgets old records, and fences nobody."""
 
 from collections.abc import Collection, Iterator
-from concurrent.futures import Future
 from contextlib import contextmanager
 
 from confluent_kafka import Producer
 
-from stream.kafka.cluster import ANSWER_SECONDS, Cluster, TopicInfo
+from stream.kafka.cluster import ANSWER_SECONDS, Brokers, Cluster, TopicInfo
 from stream.kafka.connect import answering, client
 from stream.kafka.settings import Settings
-from stream.kafka.topics import LEAST_RECORD_BYTES
 
 
 class EmbeddedCluster(Cluster):
@@ -24,18 +22,16 @@ class EmbeddedCluster(Cluster):
     def wait_for_broker(self) -> None:
         self.describe([self.settings.snapshots])
 
-    def describe_later(self, name: str) -> Future[TopicInfo]:
-        with answering(self.settings, f"describe {name}"):
-            found = self._producer.list_topics(name, ANSWER_SECONDS).topics[name]
-        answer: Future[TopicInfo] = Future()
-        answer.set_result(TopicInfo("", len(found.partitions)))
-        return answer
+    def describe(self, names: Collection[str]) -> dict[str, TopicInfo]:
+        with answering(self.settings, "describe the topics"):
+            found = {name: self._producer.list_topics(name, ANSWER_SECONDS).topics[name] for name in names}
+        return {name: TopicInfo(partitions=len(topic.partitions)) for name, topic in found.items()}
 
     def configs(self, names: Collection[str]) -> dict[str, dict[str, str]]:
         return {}
 
-    def largest_record(self, topic: str) -> int:
-        return LEAST_RECORD_BYTES
+    def brokers(self) -> Brokers:
+        return Brokers(1, {})
 
     def client_ids(self, group: str) -> list[str]:
         return []

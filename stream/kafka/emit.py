@@ -9,7 +9,8 @@ from typing import TypeAlias
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
-from stream.kafka.connect import client, explain
+from stream.errors import InputError
+from stream.kafka.connect import check_consumer_properties, client, explain
 from stream.kafka.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,8 @@ class _Batch:
 
     def fail(self, error: object) -> None:
         if not self.receipt.done():
-            self._settle(f"{self._topic}: {explain(self._emitter.settings, error)}")
+            cause = explain(self._emitter.settings, error, f"Write on topic {self._topic}")
+            self._settle(f"{self._topic}: {cause}")
 
     def _settle(self, failure: str | None) -> None:
         with self._emitter.lock:
@@ -48,6 +50,7 @@ class Emitter:
     """May be shared by threads. What is sent while one request to Kafka is under way goes together in the next."""
 
     def __init__(self, settings: Settings) -> None:
+        check_consumer_properties(settings)  # a `Client` makes this first, and its consumer on another thread
         self.settings = settings
         self.lock = threading.RLock()
         self.answered_at = time.monotonic()  # or when there was last nothing to answer
@@ -87,8 +90,6 @@ class Emitter:
             "max.in.flight": 1,
             "message.timeout.ms": int(DELIVERY_SECONDS * 1000),
             "queue.buffering.max.kbytes": 131_072,
-            # A topic that the broker made by itself would lack the settings that the learner needs.
-            "allow.auto.create.topics": False,
             "error_cb": self._note,
         }
         return client(Producer, self.settings, own)
@@ -106,7 +107,10 @@ class Emitter:
                 log.warning("the event producer failed for good; starting another")
                 self._stop_producer(0)
                 time.sleep(0.2)
-                self._broken, self._producer = False, self._connect()
+                try:
+                    self._broken, self._producer = False, self._connect()
+                except InputError as error:  # such as a login token that cannot be had just now
+                    log.warning("%s", error)
         self._stop_producer(self.patience())
 
     def _stop_producer(self, seconds: float) -> None:

@@ -14,7 +14,7 @@ from stream.arrays import Ints
 from stream.kafka.connect import client, explain
 from stream.kafka.log import reading
 from stream.kafka.probe import Probe, Prober, now_ms
-from stream.kafka.progress import Partition, Place, Progress, ProgressState, Topic
+from stream.kafka.progress import Partition, PartitionKey, Progress, ProgressState, Topic
 from stream.kafka.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -43,8 +43,8 @@ class Inputs:
         self._settings, self._prober = settings, prober
         state.topics = {name: state.topics.get(name, Topic()) for name in (settings.impressions, settings.conversions)}
         self.progress = Progress(state, prober.cluster.flush_ms)
-        self._ahead: dict[Place, deque[tuple[int, int]]] = {}  # (progress, records) of runs beyond the slowest
-        self._paused: set[Place] = set()
+        self._ahead: dict[PartitionKey, deque[tuple[int, int]]] = {}  # (progress, records) of runs beyond the slowest
+        self._paused: set[PartitionKey] = set()
         self._last_error = ""
         own = {"auto.offset.reset": "error", "queued.max.messages.kbytes": 32_768}
         self.consumer = client(Consumer, settings, reading(settings) | own)
@@ -74,12 +74,12 @@ class Inputs:
         starts = np.flatnonzero(np.diff(partitions, prepend=-1))
         highest = np.maximum.reduceat(np.minimum(time_ms, append_ms), starts).clip(max=now_ms()).tolist()
         for (start, end), progress_ms in zip(pairwise([*starts.tolist(), len(records)]), highest, strict=True):
-            place = _place(records[start])
-            self.progress.read(place, progress_ms, append_ms[start:end], (records[end - 1].offset() or 0) + 1)
-            self._ahead[place].append((self.progress[place].safe_ms, end - start))
+            key = _key_of(records[start])
+            self.progress.read(key, progress_ms, append_ms[start:end], (records[end - 1].offset() or 0) + 1)
+            self._ahead[key].append((self.progress[key].safe_ms, end - start))
 
     def offsets(self) -> list[TopicPartition]:
-        return [TopicPartition(*place, partition.offset) for place, partition in self.progress]
+        return [TopicPartition(*key, partition.offset) for key, partition in self.progress]
 
     def _by_topic(self, records: list[Message]) -> tuple[list[Message], list[Message]]:
         topics = list(map(Message.topic, records))
@@ -96,67 +96,67 @@ class Inputs:
         error = message.error()
         assert error is not None
         if error.code() == KafkaError._PARTITION_EOF:  # also passes transaction markers and aborted records
-            self.progress.reached(_place(message), message.offset() or 0)
+            self.progress.reached(_key_of(message), message.offset() or 0)
         elif error.code() in (KafkaError._AUTO_OFFSET_RESET, KafkaError._LOG_TRUNCATION) or error.fatal():
             raise Moved(explain(self._settings, error))
-        elif (text := explain(self._settings, error)) != self._last_error:
+        elif (text := explain(self._settings, error, f"Read on topic {message.topic()}")) != self._last_error:
             self._last_error = text
             log.warning("reading %s: %s", message.topic() or "the input topics", text)
 
     def _take(self, probe: Probe) -> None:
-        if new := [place for place in probe.ends if place not in self._ahead]:
+        if new := [key for key in probe.ends if key not in self._ahead]:
             self._open(probe, sorted(new))
         for name, id in probe.ids.items():
             if id != self.progress.state.topics[name].id:
                 raise Moved(f"topic {name} was recreated")
-        self.progress.probed(probe.time_ms, probe.ends, after_failure=probe.after_failure)
+        self.progress.probed(probe.time_ms, probe.ends, after_failure=probe.after_failure, failover=probe.failover)
 
-    def _open(self, probe: Probe, places: list[Place]) -> None:
+    def _open(self, probe: Probe, keys: list[PartitionKey]) -> None:
         """Starts on partitions: all of them at first, and later any that are added."""
         for name, topic in self.progress.state.topics.items() if not self._ahead else ():
             if topic.id and topic.id != probe.ids[name]:
                 log.error("gap: topic %s was recreated; records that had not been read are lost", name)
                 since_ms = min(partition.safe_ms for partition in topic.partitions)
-                count = sum(place[0] == name for place in places)
+                count = sum(key[0] == name for key in keys)
                 topic.partitions = [Partition(progress_ms=since_ms, lost=True) for _ in range(count)]
                 topic.gaps += 1
             topic.id = probe.ids[name]
-        starts, ends = self._prober.cluster.start_offsets(places), probe.ends
-        for place in places:
-            topic = self.progress.state.topics[place[0]]
-            if known := place[1] < len(topic.partitions):
-                partition = topic.partitions[place[1]]
+        starts, ends = self._prober.cluster.start_offsets(keys), probe.ends
+        for key in keys:
+            topic = self.progress.state.topics[key[0]]
+            if known := key[1] < len(topic.partitions):
+                partition = topic.partitions[key[1]]
             else:
                 topic.partitions.append(partition := Partition())
-            if not starts[place] <= partition.offset <= ends[place]:
-                offset = max(starts[place], min(partition.offset, ends[place]))
+            if not starts[key] <= partition.offset <= ends[key]:
+                offset = max(starts[key], min(partition.offset, ends[key]))
                 if known:  # a new group misses nothing, though it cannot know the oldest outcomes either
                     log.error(
                         "gap: %s[%d] was to be read from offset %d, but goes on from %d",
-                        *place,
+                        *key,
                         partition.offset,
                         offset,
                     )
                     topic.gaps += 1
                     topic.records_lost += max(0, offset - partition.offset)
                 partition.offset, partition.lost = offset, True
-            self._ahead[place] = deque()
-        self.consumer.incremental_assign([TopicPartition(*place, self.progress[place].offset) for place in places])
+            self._ahead[key] = deque()
+        self.consumer.incremental_assign([TopicPartition(*key, self.progress[key].offset) for key in keys])
 
     def _pace(self) -> None:
         """Pauses partitions that run ahead, so that a backlog takes no more memory than a window."""
         least_ms, most = self.progress.least_ms(), max(_AHEAD // len(self._ahead), _LEAST_AHEAD)
-        for place, runs in self._ahead.items():
+        for key, runs in self._ahead.items():
             while runs and runs[0][0] <= least_ms:
                 runs.popleft()
             ahead = sum(count for _, count in runs)
-            if place in self._paused and ahead <= most // 2:
-                self._paused.remove(place)
-                self.consumer.resume([TopicPartition(*place)])
-            elif place not in self._paused and ahead > most:
-                self._paused.add(place)
-                self.consumer.pause([TopicPartition(*place)])
+            if key in self._paused and ahead <= most // 2:
+                self._paused.remove(key)
+                self.consumer.resume([TopicPartition(*key)])
+            elif key not in self._paused and ahead > most:
+                self._paused.add(key)
+                self.consumer.pause([TopicPartition(*key)])
 
 
-def _place(message: Message) -> Place:
+def _key_of(message: Message) -> PartitionKey:
     return message.topic() or "", message.partition() or 0

@@ -40,7 +40,7 @@ class Log:
             with answering(settings, f"read {topic}"):
                 found = self._consumer.list_topics(topic, SILENCE_SECONDS / 3).topics[topic]
             if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
-                raise Unavailable(f"cannot read {topic}: {explain(settings, found.error)}")
+                raise Unavailable(f"cannot read {topic}: {explain(settings, found.error, f'Read on topic {topic}')}")
         except Unavailable:
             self.close()
             raise
@@ -79,7 +79,8 @@ class Log:
             elif error.code() == KafkaError._PARTITION_EOF:
                 self._unfinished.discard(message.partition() or 0)
             else:
-                raise Unavailable(f"cannot read {self._topic}: {explain(self._settings, error)}")
+                cause = explain(self._settings, error, f"Read on topic {self._topic}")
+                raise Unavailable(f"cannot read {self._topic}: {cause}")
         return records
 
 

@@ -6,17 +6,19 @@ from collections import deque
 from typing import NamedTuple
 
 from stream.errors import Unavailable
-from stream.kafka.cluster import Cluster
-from stream.kafka.progress import Place
+from stream.kafka.cluster import Cluster, TopicInfo
+from stream.kafka.progress import PartitionKey
 
 _PERIOD_SECONDS = 0.25
+_SLOW_MS = 500
 
 
 class Probe(NamedTuple):
     time_ms: int  # from before it was asked
     ids: dict[str, str]
-    ends: dict[Place, int]  # beyond any open transaction, so that one counts as lag
+    ends: dict[PartitionKey, int]  # beyond any open transaction, so that one counts as lag
     after_failure: bool = False
+    failover: bool = False  # since the last probe, partitions moved to other brokers while some broker kept answering
 
 
 class Prober:
@@ -27,6 +29,8 @@ class Prober:
         self.trouble: str | None = None
         self.cluster = cluster
         self._stop = threading.Event()
+        self._leaders: list[tuple[int | None, ...]] = []
+        self._probed_at = float("-inf")
 
     def start(self) -> None:
         threading.Thread(target=self._run, name="mvt-probe", daemon=True).start()
@@ -36,13 +40,22 @@ class Prober:
 
     def ask(self) -> Probe:
         """Raises Unavailable."""
+        time_ms, topics, ends = self._look()
+        if now_ms() > time_ms + _SLOW_MS:  # it may have waited out a fault, and its time and leaders be from before
+            time_ms, topics, ends = self._look()
+        leaders = [topic.leaders for topic in topics.values()]
+        failover = leaders != self._leaders and self.cluster.answering_since <= self._probed_at
+        self._leaders, self._probed_at = leaders, time.monotonic()
+        ids = {name: topic.id for name, topic in topics.items()}
+        return Probe(time_ms, ids, ends, self.trouble is not None, failover)
+
+    def _look(self) -> tuple[int, dict[str, TopicInfo], dict[PartitionKey, int]]:
         time_ms, settings = now_ms(), self.cluster.settings
         topics = self.cluster.describe([settings.impressions, settings.conversions])
         if missing := [name for name, topic in topics.items() if not topic.partitions]:
             raise Unavailable(f"topic {missing[0]} does not exist; `mvt-stream apply` creates it")
-        places = [(name, number) for name, topic in topics.items() for number in range(topic.partitions)]
-        ids = {name: topic.id for name, topic in topics.items()}
-        return Probe(time_ms, ids, self.cluster.end_offsets(places), self.trouble is not None)
+        keys = [(name, number) for name, topic in topics.items() for number in range(topic.partitions)]
+        return time_ms, topics, self.cluster.end_offsets(keys)
 
     def _run(self) -> None:
         while not self._stop.wait(_PERIOD_SECONDS):

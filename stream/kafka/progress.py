@@ -2,8 +2,11 @@
 
 - A partition's progress is the highest min(event time, append time) read, or T once the end offset that a probe
   saw at wall time T is reached. The watermark is the least progress, and never beyond the last probe.
-- A silence that no probe vouches for may have been an outage, with events still in producers' buffers. Progress
+- A silence in which no probe was answered may have been an outage, with events still in producers' buffers. Progress
   stays at its start until they have had time to flush. That holds in a backlog too, by append times.
+- A failover is a short silence in which partitions moved to brokers that were up all along. Producers need only
+  learn of the move, so they get less time than after an outage, when they must also connect again.
+- A silence that ends well within the least grace holds nothing back: the rest of the grace is time enough to flush.
 """
 
 from collections import deque
@@ -15,9 +18,11 @@ import numpy as np
 
 from stream.arrays import Ints
 
-Place: TypeAlias = tuple[str, int]  # a topic and a partition
+PartitionKey: TypeAlias = tuple[str, int]  # a topic and a partition
 
 FLUSH_MS = 15_000
+FAILOVER_FLUSH_MS = 4_000
+_LONGEST_FAILOVER_MS = 30_000
 _LEAST_SILENCE_MS = 2_000
 _PROBES_KEPT = 64
 
@@ -50,17 +55,18 @@ class Progress:
     def __init__(self, state: ProgressState, flush_ms: int = FLUSH_MS) -> None:
         self.state = state
         self.graces_ms: Collection[int] = ()
-        self.ends: Mapping[Place, int] = {}
+        self.ends: Mapping[PartitionKey, int] = {}
         self.losses: list[tuple[str, int, int]] = []  # topic, and the span of append times; the caller empties it
         self._flush_ms = flush_ms
-        self._probes: dict[Place, deque[tuple[int, int]]] = {}
+        self._probes: dict[PartitionKey, deque[tuple[int, int]]] = {}
         self._probed_ms = 0
+        self._failover_ms = (0, 0)  # the start and end of the last one
         self._watched_since_ms = 0  # probes have been answered without a break from then on
 
-    def __getitem__(self, place: Place) -> Partition:
-        return self.state.topics[place[0]].partitions[place[1]]
+    def __getitem__(self, key: PartitionKey) -> Partition:
+        return self.state.topics[key[0]].partitions[key[1]]
 
-    def __iter__(self) -> Iterator[tuple[Place, Partition]]:
+    def __iter__(self) -> Iterator[tuple[PartitionKey, Partition]]:
         for name, topic in self.state.topics.items():
             for number, partition in enumerate(topic.partitions):
                 yield (name, number), partition
@@ -72,53 +78,55 @@ class Progress:
         return min(self.least_ms(), self._probed_ms, *(stays_ms for stays_ms, _ in self.state.outages))
 
     def lag(self, topic: str) -> int:
-        return sum(max(0, end - self[place].offset) for place, end in self.ends.items() if place[0] == topic)
+        return sum(max(0, end - self[key].offset) for key, end in self.ends.items() if key[0] == topic)
 
-    def probed(self, time_ms: int, ends: Mapping[Place, int], *, after_failure: bool) -> None:
+    def probed(
+        self, time_ms: int, ends: Mapping[PartitionKey, int], *, after_failure: bool, failover: bool = False
+    ) -> None:
         """These were the end offsets at a moment after `time_ms`."""
         silence_ms = time_ms - self._probed_ms
-        if after_failure or silence_ms > self._quiet_ms():
+        if failover and silence_ms <= _LONGEST_FAILOVER_MS:
+            self._failover_ms = self._probed_ms, time_ms
+        if silence_ms > self._quiet_ms() or (after_failure and not self._well_within_grace(silence_ms)):
             if self._probed_ms:
-                self.state.outages.append((self._probed_ms, time_ms + self._flush_after(silence_ms)))
+                self.state.outages.append((self._probed_ms, self._flushed_ms(self._probed_ms, time_ms)))
             self._watched_since_ms = time_ms
         self._probed_ms, self.ends = time_ms, ends
         self.state.outages = [outage for outage in self.state.outages if outage[1] > time_ms]
-        for place, end in ends.items():
-            self._probes.setdefault(place, deque(maxlen=_PROBES_KEPT)).append((end, time_ms))
-            self.reached(place, self[place].offset)
+        for key, end in ends.items():
+            self._probes.setdefault(key, deque(maxlen=_PROBES_KEPT)).append((end, time_ms))
+            self.reached(key, self[key].offset)
 
-    def read(self, place: Place, progress_ms: int, append_ms: Ints, next_offset: int) -> None:
+    def read(self, key: PartitionKey, progress_ms: int, append_ms: Ints, next_offset: int) -> None:
         """A run of records: the highest min(event time, append time) among them, and each one's append time."""
-        partition = self[place]
-        self._see(place, int(append_ms[0]))
+        partition = self[key]
+        self._see(key, int(append_ms[0]))
         if append_ms[0] < self._watched_since_ms:
             for index in np.flatnonzero(np.diff(append_ms) > self._quiet_ms()):
                 partition.seen_ms = max(partition.seen_ms, int(append_ms[index]))
-                self._see(place, int(append_ms[index + 1]))
+                self._see(key, int(append_ms[index + 1]))
         partition.seen_ms = max(partition.seen_ms, int(append_ms[-1]))
-        self._see(place, partition.seen_ms)
+        self._see(key, partition.seen_ms)
         partition.progress_ms = max(partition.progress_ms, progress_ms)
-        self.reached(place, next_offset)
+        self.reached(key, next_offset)
 
-    def reached(self, place: Place, offset: int) -> None:
+    def reached(self, key: PartitionKey, offset: int) -> None:
         """Everything before this offset has been read."""
-        partition, probes = self[place], self._probes.get(place)
+        partition, probes = self[key], self._probes.get(key)
         partition.offset = max(partition.offset, offset)
         while probes and probes[0][0] <= partition.offset:
             _, time_ms = probes.popleft()
-            self._see(place, time_ms)
+            self._see(key, time_ms)
             partition.progress_ms = max(partition.progress_ms, time_ms)
 
-    def _see(self, place: Place, time_ms: int) -> None:
-        partition = self[place]
+    def _see(self, key: PartitionKey, time_ms: int) -> None:
+        partition = self[key]
         if partition.lost:
             partition.lost = False
-            self.losses.append((place[0], partition.safe_ms, time_ms))
-        silence_ms = min(time_ms, self._watched_since_ms) - partition.seen_ms
-        if partition.seen_ms and silence_ms > self._quiet_ms():
-            partition.silences.append(
-                (partition.seen_ms, partition.seen_ms + silence_ms + self._flush_after(silence_ms))
-            )
+            self.losses.append((key[0], partition.safe_ms, time_ms))
+        end_ms = min(time_ms, self._watched_since_ms)
+        if partition.seen_ms and end_ms - partition.seen_ms > self._quiet_ms():
+            partition.silences.append((partition.seen_ms, self._flushed_ms(partition.seen_ms, end_ms)))
         partition.seen_ms = max(partition.seen_ms, time_ms)
         while partition.silences and partition.silences[0][1] <= partition.seen_ms:
             del partition.silences[0]
@@ -127,6 +135,15 @@ class Progress:
         """A silence within the grace makes nothing late."""
         return max(_LEAST_SILENCE_MS, min(self.graces_ms, default=0))
 
-    def _flush_after(self, silence_ms: int) -> int:
-        affected = [grace for grace in self.graces_ms if grace < silence_ms]
-        return max(self._flush_ms, min(self.graces_ms, default=0), *affected) if self._flush_ms else 0
+    def _well_within_grace(self, silence_ms: int) -> bool:
+        return min(self.graces_ms, default=0) - silence_ms >= max(self._flush_ms, silence_ms)
+
+    def _flushed_ms(self, start_ms: int, end_ms: int) -> int:
+        """When producers have had time to send what they buffered during this silence."""
+        if not self._flush_ms:
+            return end_ms
+        # A partition's last record may lie a little before the last probe that was answered.
+        if self._failover_ms[0] - _LEAST_SILENCE_MS <= start_ms and end_ms <= self._failover_ms[1]:
+            return end_ms + FAILOVER_FLUSH_MS
+        affected = [grace for grace in self.graces_ms if grace < end_ms - start_ms]
+        return end_ms + max(self._flush_ms, min(self.graces_ms, default=0), *affected)

@@ -36,6 +36,18 @@ RESERVED = frozenset(
     }
 )
 
+# librdkafka has two names for these. Under one name, it is clear whether the user's value or ours counts.
+_ALIASES = {
+    "compression.codec": "compression.type",
+    "delivery.timeout.ms": "message.timeout.ms",
+    "fetch.message.max.bytes": "max.partition.fetch.bytes",
+    "max.in.flight.requests.per.connection": "max.in.flight",
+    "metadata.broker.list": "bootstrap.servers",
+    "queue.buffering.max.ms": "linger.ms",
+}
+_IDEMPOTENT_IN_FLIGHT = 5  # the most that Kafka allows
+_DEFAULT_TRANSACTION_MS = 60_000
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -60,7 +72,8 @@ class Settings:
     ) -> "Settings":
         """Each setting comes from its argument, else from its MVT_ variable, else from its default."""
         config = kafka_config or os.environ.get("MVT_KAFKA_CONFIG") or {}
-        properties = dict(config) if isinstance(config, Mapping) else _read_properties(Path(config))
+        given = config if isinstance(config, Mapping) else _read_properties(Path(config))
+        properties = _under_usual_names(given)
         servers = properties.pop("bootstrap.servers", cls.bootstrap_servers)
         return cls(
             bootstrap_servers or os.environ.get("MVT_BOOTSTRAP_SERVERS") or servers,
@@ -127,17 +140,37 @@ class Settings:
 
     def client_config(self, own: Mapping[str, object]) -> dict[str, Any]:
         """The user's properties, under those that one client needs for its job."""
-        return {
+        config: dict[str, Any] = {
             "client.id": "mvt-stream",
-            "reconnect.backoff.max.ms": 1000,
+            "reconnect.backoff.max.ms": max(1000, _number(self.properties.get("reconnect.backoff.ms"))),
             "socket.nagle.disable": True,
-            "fetch.wait.max.ms": 100,
+            # A topic that a broker made by itself would lack the settings that the learner needs.
+            "allow.auto.create.topics": False,
             "log_level": 2,  # faults come through error_cb and results, once each
             "logger": logging.getLogger("stream.librdkafka"),
-            **self.properties,
-            "bootstrap.servers": self.bootstrap_servers,
-            **own,
         }
+        if "group.id" in own:
+            # librdkafka means to change its default protocol to one that refuses the election's settings.
+            config |= {"group.protocol": "classic", "fetch.wait.max.ms": 100}
+        config |= {**_under_usual_names(self.properties), "bootstrap.servers": self.bootstrap_servers, **own}
+
+        # One file serves every client, so values that suit the others are capped where librdkafka would refuse them.
+        limits = {}
+        if "transactional.id" in own or own.get("enable.idempotence"):
+            limits["max.in.flight"] = _IDEMPOTENT_IN_FLIGHT
+        if "transactional.id" in own:
+            transaction_ms = _number(config.setdefault("transaction.timeout.ms", _DEFAULT_TRANSACTION_MS))
+            limits |= dict.fromkeys(("socket.timeout.ms", "message.timeout.ms"), transaction_ms)
+        return config | {key: most for key, most in limits.items() if _number(config.get(key)) > most}
+
+
+def _under_usual_names(properties: Mapping[str, str]) -> dict[str, str]:
+    return {_ALIASES.get(key, key): value for key, value in properties.items()}
+
+
+def _number(value: object) -> int:
+    """0 for what is no whole number. librdkafka says what is wrong with that."""
+    return int(str(value)) if re.fullmatch(r"[0-9]{1,10}", str(value)) else 0
 
 
 def _read_properties(path: Path) -> dict[str, str]:

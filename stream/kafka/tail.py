@@ -78,7 +78,7 @@ class Tail:
         if self._warned_at is not None:
             log.info("Kafka answers again")
         self.connected, self.trouble, self._warned_at = True, None, None
-        if topic == self._topic:
+        if self._topic and (topic.id, topic.partitions) == (self._topic.id, self._topic.partitions):
             return
         # A new consumer each time: an old one would remember the leader epochs of a deleted topic.
         self._close_consumer()

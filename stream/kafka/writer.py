@@ -6,6 +6,7 @@ from typing import Any
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
+from stream.kafka.cluster import Cluster
 from stream.kafka.connect import client
 from stream.kafka.settings import Settings
 
@@ -28,7 +29,8 @@ class Writer:
     """Every method raises KafkaException if the transaction cannot go on. The writer is then finished with."""
 
     def __init__(self, settings: Settings, stopping: Callable[[], bool]) -> None:
-        self._stopping = stopping
+        self._settings, self._stopping = settings, stopping
+        self._topics: set[str] = set()
         own = {
             "transactional.id": settings.group,
             # A dead learner's open transaction hides other groups' snapshots for this long.
@@ -59,11 +61,15 @@ class Writer:
         self._producer.begin_transaction()
 
     def put(self, topic: str, key: str | bytes | None, value: bytes | None, **more: Any) -> None:
+        self._topics.add(topic)
         while True:
             try:
                 return self._producer.produce(topic, value, key, partition=0, **more)
             except BufferError:
                 self._producer.poll(0.05)  # the queue empties, or its records time out and fail the transaction
+            except KafkaException as error:
+                self._name_missing_right(error)
+                raise
 
     def put_tracked(self, topic: str, key: str, value: bytes) -> Delivery:
         self.put(topic, key, value, on_delivery=(delivery := Delivery()))
@@ -90,7 +96,13 @@ class Writer:
                 return call(1.0)
             except KafkaException as error:
                 if not error.args[0].retriable() or self._out_of_patience(started):
+                    self._name_missing_right(error)
                     raise
 
     def _out_of_patience(self, started: float) -> bool:
         return time.monotonic() > started + (_PARTING_SECONDS if self._stopping() else _PATIENCE_SECONDS)
+
+    def _name_missing_right(self, error: KafkaException) -> None:
+        """Kafka's error does not say which of a transaction's topics was refused, so this asks."""
+        if error.args[0].code() in (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError._STATE):
+            Cluster.of(self._settings).check_may_write(sorted(self._topics))

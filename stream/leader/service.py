@@ -27,7 +27,7 @@ def run_learner(settings: Settings, monitor: Monitor, stop: threading.Event) -> 
     """Returns once `stop` is set. Raises if Kafka is unusable at the start, or a checkpoint is unreadable."""
     cluster = reach(settings)
     topics.prepare(cluster)
-    check_group_is_free(cluster)
+    check_group_is_free(cluster, stop)
     warm_up()
     # A batch is many short-lived objects with no cycles; collecting during one only costs time.
     gc.freeze()
