@@ -37,7 +37,7 @@ kafka: .venv/.product
 	$(BIN)/python tests/support/broker.py .kafka 9092
 
 chaos: .venv/.test
-	$(BIN)/python -m tests.support.chaos
+	$(BIN)/python -m tests.support.chaos --brokers $(or $(BROKERS),1)
 
 bench: .venv/.peers
 	$(BIN)/python -m tests.bench $(ONLY)

@@ -13,6 +13,7 @@ from pathlib import Path
 VERSION = "4.4.0"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "mvt-stream"
 JAVA = ["java", "-Xmx768m", "-XX:+UseSerialGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
+LOG_DENIALS = "-Dorg.slf4j.simpleLogger.log.kafka.authorizer.logger=info"
 
 
 def missing_tools():
@@ -64,12 +65,14 @@ def free_port():
 class Broker:
     """One node that keeps its data in `folder`, so that it can be stopped and started again."""
 
-    def __init__(self, folder, port=None, extra=None):
+    def __init__(self, folder, port=None, extra=None, classes=None):
+        """`classes` is a folder of plug-ins for the broker."""
+        self.classes = classes
         self.folder = Path(folder).absolute()
         self.port = port or free_port()
         self.address = f"127.0.0.1:{self.port}"
         self.process = None
-        controller = f"127.0.0.1:{free_port()}"
+        self.controller = controller = f"127.0.0.1:{free_port()}"
         self.config = {
             "process.roles": "broker,controller",
             "node.id": 1,
@@ -99,7 +102,8 @@ class Broker:
         self.folder.mkdir(parents=True, exist_ok=True)
         properties = self.folder / "server.properties"
         properties.write_text("".join(f"{key}={value}\n" for key, value in self.config.items()))
-        java = [*JAVA, "-XX:TieredStopAtLevel=1", "-cp", classpath()]
+        path = classpath() + (f"{os.pathsep}{self.classes}" if self.classes else "")
+        java = [*JAVA, "-XX:TieredStopAtLevel=1", LOG_DENIALS, "-cp", path]
         with open(self.folder / "broker.log", "ab") as log:
             if not (self.folder / "data" / "meta.properties").exists():
                 storage = ["kafka.tools.StorageTool", "format", "--cluster-id", "bXZ0LXN0cmVhbS1sb2NhbA"]
@@ -109,8 +113,14 @@ class Broker:
         self._wait()
         return self
 
+    def log(self):
+        return (self.folder / "broker.log").read_text().splitlines()
+
+    def is_running(self):
+        return self.process is not None and self.process.poll() is None
+
     def stop(self, how=signal.SIGKILL):
-        if self.process and self.process.poll() is None:
+        if self.is_running():
             self.process.send_signal(how)
             try:
                 self.process.wait(30)

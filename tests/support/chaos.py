@@ -1,8 +1,10 @@
 """Seeded traffic with repeats, disorder, bad records and wrong clocks, through kills, outages and a pause.
 
-`python -m tests.support.chaos` does the full run. The tally is kept apart from the product's code.
+`python -m tests.support.chaos` does the full run; with `--brokers 3`, one of three is killed first and left dead.
+The tally is kept apart from the product's code.
 """
 
+import argparse
 import random
 import signal
 import sys
@@ -22,6 +24,7 @@ from stream.records.snapshot import read_record
 from tests.support.broker import Broker
 from tests.support.events import SLOTS, conversion, impression, reference_counts
 from tests.support.processes import Site, until
+from tests.support.three_brokers import ThreeBrokers
 from tests.support.traffic import counted, leading, now, page_toml, producer
 
 W, G = 8_000, 5_000
@@ -79,7 +82,7 @@ class Traffic(threading.Thread):
             self.records[topic].append(record)
 
 
-def run(site, broker, *, seed, impressions, kills, outages, seconds):
+def run(site, broker, *, seed, impressions, kills, outages, seconds, pauses=1):
     """Raises AssertionError if anything is lost or doubled. Returns the final counts."""
     files = {}
     for name, attribution in NAMES.items():
@@ -91,8 +94,12 @@ def run(site, broker, *, seed, impressions, kills, outages, seconds):
     traffic.start()
 
     rng = random.Random(seed)
-    faults = ["kill"] * kills + ["outage"] * outages + ["pause"]
+    faults = ["kill"] * kills + ["outage"] * outages + ["pause"] * pauses
     rng.shuffle(faults)
+    if isinstance(broker, ThreeBrokers):
+        broker.wait_until_in_sync()
+        pause = fail_over(broker, broker.coordinator(site.settings.group), learners)
+        print(f"one broker is dead; windows closed again after {pause:.1f} s", file=sys.stderr)
     for fault in faults:
         leader = until(lambda: next((each for each in learners if each.metric("mvt_learner_leader")), None), 120)
         time.sleep(rng.uniform(0, 3))
@@ -112,6 +119,24 @@ def run(site, broker, *, seed, impressions, kills, outages, seconds):
     traffic.join()
     assert not traffic.failures
     return {name: _check(site, traffic, Experiment.load(file)) for name, file in files.items()}
+
+
+def fail_over(brokers, id, learners):
+    """Kills a broker. Returns the seconds until a learner has committed a watermark from after its death."""
+
+    def watermark():
+        asked_at = time.time()
+        return max(asked_at - (each.metric("mvt_watermark_delay_seconds") or asked_at) for each in learners)
+
+    def logs():
+        return "\n".join(each.log() for each in learners)
+
+    started = time.time()
+    until(lambda: watermark() > started, 60, logs)
+    killed_at = time.time()
+    brokers.kill(id)
+    until(lambda: watermark() > killed_at + 2, 90, logs)
+    return time.time() - killed_at
 
 
 def _check(site, traffic, experiment):
@@ -138,12 +163,16 @@ def _check(site, traffic, experiment):
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser()
+    parser.add_argument("seed", type=int, nargs="?", default=1)
+    parser.add_argument("--brokers", type=int, choices=(1, 3), default=1)
+    options = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        broker = Broker(Path(folder) / "kafka").start()
+        broker = (Broker if options.brokers == 1 else ThreeBrokers)(Path(folder) / "kafka")
         site = Site(broker.address, Path(folder))
         try:
-            seed = int(sys.argv[1]) if sys.argv[1:] else 1
-            counts = run(site, broker, seed=seed, impressions=1_000_000, kills=20, outages=3, seconds=330)
+            broker.start()
+            counts = run(site, broker, seed=options.seed, impressions=1_000_000, kills=20, outages=3, seconds=330)
             print("Nothing was lost or doubled:", msgspec.json.encode(counts).decode())
         finally:
             site.close()

@@ -62,8 +62,8 @@ class Service:
 class Site:
     """One user's installation: a topic prefix and a group of its own on some broker."""
 
-    def __init__(self, address, folder):
-        name = f"t{uuid.uuid4().hex[:8]}"
+    def __init__(self, address, folder, start_of_name="t"):
+        name = f"{start_of_name}{uuid.uuid4().hex[:8]}"
         self.folder = folder
         self.settings = Settings(address, name, name)
         self.variables = {"MVT_BOOTSTRAP_SERVERS": address, "MVT_TOPIC_PREFIX": name, "MVT_GROUP": name}
