@@ -52,8 +52,28 @@ groups:
         annotations:
           summary: Kafka is not confirming the events that workers send.
 
+      - alert: MvtSetAside
+        expr: max by (experiment, what) (mvt_set_aside) > 0
+        labels: { severity: critical }
+        annotations:
+          summary: The learner has set aside a {{ $labels.what }} of {{ $labels.experiment }}.
+
+      - alert: MvtCommandsBlocked
+        expr: max(mvt_commands_blocked) > 0
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: No command is carried out, since one is from a newer release than the learner.
+
+      - alert: MvtJournalNotTrimmed
+        expr: sum(increase(mvt_journal_trim_failures_total[5m])) > 0
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: Kafka refuses to delete old journal records, so the journal keeps growing.
+
       - alert: MvtRecordsLost
-        expr: increase(leader:mvt_gaps_total:max[1d]) > 0
+        expr: increase(leader:mvt_gaps_total:max{source!="flood"}[1d]) > 0
         labels: { severity: warning }
         annotations:
           summary: Records were lost before they could be joined ({{ $labels.source }}).
@@ -101,7 +121,7 @@ groups:
       - alert: MvtExperimentNotConverting
         expr: |
           count by (experiment) (
-            span:mvt_outcomes:increase{outcome="unconverted", span!="15m"}
+            sum by (experiment, span) (span:mvt_outcomes:increase{span!="15m"})
               * on (experiment) group_left experiment:mvt_conversion:ratio > 20
             and on (experiment, span) span:mvt_outcomes:increase{outcome="converted"} == 0
             or leader:mvt_outcomes_total:max{outcome="unconverted"} > 10000
@@ -110,7 +130,7 @@ groups:
         for: 5m
         labels: { severity: warning }
         annotations:
-          summary: Every outcome of {{ $labels.experiment }} settles unconverted.
+          summary: No trial of {{ $labels.experiment }} converts.
 
       # Below, variances are taken 5 times over: a visitor keeps their arm, and counts up to 5 times a day.
       - alert: MvtHoldoutShareOff

@@ -8,7 +8,7 @@ groups:
       - record: leader:mvt_conversions_total:max
         expr: max by (fate) (mvt_conversions_total)
       - record: leader:mvt_outcomes_total:max
-        expr: max by (experiment, outcome) (mvt_outcomes_total{outcome!="unknown"})
+        expr: max by (experiment, outcome) (mvt_outcomes_total)
       - record: leader:mvt_arm_outcomes_total:max
         expr: max by (experiment, arm, outcome) (mvt_arm_outcomes_total)
       - record: leader:mvt_dead_letters_total:max
@@ -28,7 +28,7 @@ groups:
       - record: experiment:mvt_conversion:ratio
         expr: |
           sum by (experiment) (leader:mvt_outcomes_total:max{outcome="converted"})
-          / (sum by (experiment) (leader:mvt_outcomes_total:max) > 0)
+          / (sum by (experiment) (leader:mvt_outcomes_total:max{outcome!="unknown"}) > 0)
 
       - record: span:mvt_opened:increase
         labels: { span: 15m }

@@ -92,7 +92,8 @@ class Join:
         Call `advance` next: a shorter grace may have closed some windows.
         """
         state, timing = self._state, self._state.timings[number]
-        raised, new_skew = grace_ms > timing.grace_ms or skew_ms > timing.skew_ms, skew_ms != timing.skew_ms
+        raised = window_ms > timing.windows[-1].window_ms or grace_ms > timing.grace_ms or skew_ms > timing.skew_ms
+        new_skew = skew_ms != timing.skew_ms
         self._lanes.change(number, window_ms, grace_ms, skew_ms, from_ms)
         self._retimed = True
         self._refresh()

@@ -1,18 +1,19 @@
 """Writes records and learns their offsets, and reads records back by offset without scanning the topic."""
 
-import time
 from collections.abc import Iterable
 from typing import Self
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 
 from stream.errors import FormatError, Unavailable
+from stream.kafka.cluster import reach
 from stream.kafka.connect import answering, client, explain
 from stream.kafka.log import SILENCE_SECONDS, key_of, reading
 from stream.kafka.settings import Settings
 
 _NEAR = 4  # offsets; reading past this few is quicker than seeking
-_GONE = (KafkaError._PARTITION_EOF, KafkaError._AUTO_OFFSET_RESET, KafkaError.UNKNOWN_TOPIC_OR_PART)
+_END_SECONDS = 10.0  # notice of the topic's end may be old, or come from a broker that has only just taken over
+_GONE = (KafkaError._AUTO_OFFSET_RESET, KafkaError.UNKNOWN_TOPIC_OR_PART)
 
 
 class MissingRecord(FormatError):
@@ -49,24 +50,25 @@ class Fetcher:
 
     def fetch(self, offset: int, key: str) -> bytes:
         """Raises MissingRecord unless a record with this key is there, and Unavailable if Kafka falls silent."""
-        consumer, deadline = self._positioned(offset), time.monotonic() + SILENCE_SECONDS
-        while (message := consumer.poll(max(0, deadline - time.monotonic()))) is not None:
+        consumer, seconds = self._positioned(offset), SILENCE_SECONDS
+        while (message := consumer.poll(seconds)) is not None:
             if (error := message.error()) is None:
                 self._next = (message.offset() or 0) + 1
-                if self._next <= offset:
-                    continue
                 if self._next == offset + 1 and key_of(message) == key and (value := message.value()):
                     return value
-            elif error.code() == KafkaError._PARTITION_EOF and self._next >= 0:
-                consumer = self._positioned(offset, afresh=True)  # the notice may be from before it was written
-                continue
-            elif error.code() not in _GONE:
+                if self._next > offset:
+                    break
+            elif error.code() == KafkaError._PARTITION_EOF:
+                seconds = _END_SECONDS
+            elif error.code() in _GONE:
+                break
+            else:
                 cause = explain(self._settings, error, f"Read on topic {self._topic}")
                 raise Unavailable(f"cannot read {self._topic}: {cause}")
-            self._next = -1
-            raise MissingRecord(f"{self._topic} no longer has the record at offset {offset}")
         self._next = -1
-        raise Unavailable(f"cannot read {self._topic}: Kafka did not answer")
+        if message is None and seconds == SILENCE_SECONDS:
+            raise Unavailable(f"cannot read {self._topic}: Kafka did not answer")
+        raise MissingRecord(f"{self._topic} no longer has the record at offset {offset}")
 
     def close(self) -> None:
         if self._consumer is not None:
@@ -79,8 +81,10 @@ class Fetcher:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _positioned(self, offset: int, *, afresh: bool = False) -> Consumer:
+    def _positioned(self, offset: int) -> Consumer:
         if self._consumer is None:
+            if not reach(self._settings).describe([self._topic])[self._topic].partitions:
+                raise MissingRecord(f"{self._topic} does not exist")
             own = {
                 "isolation.level": "read_uncommitted",
                 "auto.offset.reset": "error",
@@ -91,7 +95,6 @@ class Fetcher:
                 "fetch.wait.max.ms": 10,
             }
             self._consumer = client(Consumer, self._settings, reading(self._settings) | own)
-        if afresh or not 0 <= self._next <= offset <= self._next + _NEAR:
-            self._next = -1
+        if not 0 <= self._next <= offset <= self._next + _NEAR:
             self._consumer.assign([TopicPartition(self._topic, 0, offset)])
         return self._consumer

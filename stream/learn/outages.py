@@ -9,7 +9,9 @@ unknown in any of these cases:
 1. Stopped. A run is far too long for the recent conversion rate. It stays open until a trial converts again.
 2. Late. Many conversions dated in a run arrived too late, and at least one of them was for one of its trials, or no
    trial had ever converted. Without that proof they could be another system's, or copies of old ones.
-3. Late. Many trials in a stretch of time missed a conversion, and they are a fifth or more of those that had one.
+3. Late. Many trials in a stretch of time missed a conversion, and they are a fifth or more of those that had one. The
+   join remembers trials only for a while, so the stretch also takes in the time just before it for as long as a fifth
+   of the conversions dated then were late.
 4. Lost. Kafka no longer had conversions that were still to be read.
 """
 
@@ -18,7 +20,7 @@ import numpy as np
 from stream.arrays import Array, Floats, Ints
 from stream.experiment.spans import MAX_TIME_MS, Span, format_span, without
 from stream.jit import kernel
-from stream.records.checkpoint import Cause, Outage, OutagesState
+from stream.records.checkpoint import Bucket, Cause, Outage, OutagesState, Run
 from stream.records.trials import Trials
 
 MAX_OUTAGES = 1_000  # beyond this, the two that are closest are joined
@@ -61,8 +63,8 @@ class Outages:
         self._news: list[Outage] = []
         self._tracker = np.array(state.tracker or [0.0] * 8)
         self._visitors = np.frombuffer(state.visitors or bytes(256), np.uint32).copy()
-        self._runs = state.runs  # start, end, late conversions, and 1 if there is proof
-        self._buckets = state.buckets  # by time: converted trials, missed ones, and the first and last of those
+        self._runs = state.runs
+        self._buckets = state.buckets
 
     def settled(self, trials: Trials, window_ms: int, grace_ms: int) -> list[Span]:
         tracker, spans = self._tracker, []
@@ -72,44 +74,50 @@ class Outages:
         least_ms = min(window_ms, _LEAST_RUN_MS)
         count = _track(trials.time_ms, trials.conversions, visitors, tracker, self._visitors, least_ms, ended)
         for start, end, status, first in ended[:count].tolist():
-            if self._runs and self._runs[-1][0] == start:
-                self._runs[-1][1] = end
+            if self._runs and self._runs[-1].start_ms == start:
+                self._runs[-1].end_ms = end
             else:
-                self._runs.append([start, end, 0, first])
+                self._runs.append(Run(start, end, bool(first)))
             if status:
                 self.found[:] = [(a, end if b == _NO_END else b, cause) for a, b, cause in self.found]
                 spans += self._add(start, end, _CAUSES[status])
         if tracker[_START_MS] and tracker[_LAST_MS] - tracker[_START_MS] >= least_ms:
             start = int(tracker[_START_MS])
-            if not self._runs or self._runs[-1][0] != start:
-                self._runs.append([start, _NO_END, 0, int(not tracker[_CONVERTED_MS])])
+            if not self._runs or self._runs[-1].start_ms != start:
+                self._runs.append(Run(start, _NO_END, not tracker[_CONVERTED_MS]))
             if tracker[_STATUS]:
                 spans += self._add(start, _NO_END, _CAUSES[int(tracker[_STATUS])])
         del self._runs[:-_RUNS_KEPT]
-        for bucket, time_ms in self._by_bucket(converted_ms, window_ms, grace_ms):
-            bucket[0] += len(time_ms)
+        for bucket, time_ms in self._by_bucket(converted_ms, _bucket_ms(window_ms, grace_ms)):
+            bucket.converted += len(time_ms)
         return spans
 
     def came_late(self, time_ms: Ints, missed_ms: Ints, window_ms: int, grace_ms: int) -> list[Span]:
-        spans, earliest_ms = [], time_ms[0] - window_ms
+        spans, earliest_ms, step_ms = [], time_ms[0] - window_ms, _bucket_ms(window_ms, grace_ms)
         for run in self._runs:
-            start, end = run[:2]
+            start, end = run.start_ms, run.end_ms
             if end <= earliest_ms:
                 continue
-            run[2] += int(time_ms.searchsorted(end) - time_ms.searchsorted(start))
-            run[3] |= int(missed_ms.searchsorted(end) > missed_ms.searchsorted(start))
-            if run[2] >= _MANY and run[3]:
+            run.late += int(time_ms.searchsorted(end) - time_ms.searchsorted(start))
+            run.proven |= bool(missed_ms.searchsorted(end) > missed_ms.searchsorted(start))
+            if run.late >= _MANY and run.proven:
                 if end == _NO_END and not self._tracker[_STATUS]:
                     self._tracker[_STATUS] = _LATE
                 spans += self._add(start, end, "late")
-        for bucket, own_ms in self._by_bucket(missed_ms, window_ms, grace_ms):
-            bucket[1:] = bucket[1] + len(own_ms), min(bucket[2], int(own_ms[0])), max(bucket[3], int(own_ms[-1]))
-        missed, first_ms = 0, _NO_END
-        for _, (converted, own, own_first_ms, last_ms) in sorted(self._buckets.items()) if len(missed_ms) else ():
-            spoiled = own >= _MISSED_SHARE * (own + converted)
-            missed, first_ms = (missed + own, min(first_ms, own_first_ms)) if spoiled else (0, _NO_END)
+        for bucket, own_ms in self._by_bucket(time_ms, step_ms):
+            bucket.late += len(own_ms)
+        for bucket, own_ms in self._by_bucket(missed_ms, step_ms):
+            bucket.missed += len(own_ms)
+            bucket.first_ms, bucket.last_ms = min(bucket.first_ms, int(own_ms[0])), max(bucket.last_ms, int(own_ms[-1]))
+        missed = end_ms = 0
+        for start_ms, bucket in sorted(self._buckets.items(), reverse=True):
+            suspected = max(bucket.missed, bucket.late if missed else 0)
+            if not suspected or suspected < _MISSED_SHARE * (suspected + bucket.converted):
+                missed = 0
+                continue
+            end_ms, missed = end_ms if missed else bucket.last_ms + 1, missed + bucket.missed
             if missed >= _MANY:
-                spans += self._add(first_ms, last_ms + 1, "late")
+                spans += self._add(start_ms if bucket.late > 2 * bucket.missed else bucket.first_ms, end_ms, "late")
         return spans
 
     def lost(self, start_ms: int, end_ms: int) -> list[Span]:
@@ -150,18 +158,22 @@ class Outages:
             new += self._add(found[at][1], found[at + 1][0], found[at][2])
         return new
 
-    def _by_bucket(self, time_ms: Ints, window_ms: int, grace_ms: int) -> list[tuple[list[int], Ints]]:
-        """The buckets of these times, each with its own. They reach back as far as the join remembers trials."""
+    def _by_bucket(self, time_ms: Ints, step_ms: int) -> list[tuple[Bucket, Ints]]:
+        """The buckets of these times, each with its own."""
         if not len(time_ms):
             return []
-        step_ms = max(min(window_ms, 3_600_000), (window_ms + grace_ms) // 64)
         time_ms = np.sort(time_ms)
         time_ms = time_ms[time_ms > time_ms[-1] - _BUCKETS_KEPT * step_ms]
         starts, firsts = np.unique(time_ms // step_ms * step_ms, return_index=True)
-        buckets = [self._buckets.setdefault(start, [0, 0, _NO_END, 0]) for start in starts.tolist()]
+        buckets = [self._buckets.setdefault(start, Bucket()) for start in starts.tolist()]
         for start in sorted(self._buckets)[:-_BUCKETS_KEPT]:
             del self._buckets[start]
         return list(zip(buckets, np.split(time_ms, firsts[1:]), strict=True))
+
+
+def _bucket_ms(window_ms: int, grace_ms: int) -> int:
+    """Short enough to show a brief incident, and long enough that those kept reach as far back as the join's memory."""
+    return max(min(window_ms, 3_600_000), (window_ms + grace_ms) // 64)
 
 
 @kernel

@@ -9,6 +9,7 @@ import msgspec
 from msgspec import field
 
 from stream.arrays import Packed
+from stream.experiment.spans import MAX_TIME_MS
 from stream.records.counts import Counts
 from stream.records.definitions import StoredDefinition, StoredModel
 from stream.records.envelope import read, seal
@@ -83,14 +84,33 @@ class Head(msgspec.Struct):
     attempts: dict[str, list[str]] = {}  # the processes that began each piece of work that is not yet finished
 
 
+class Run(msgspec.Struct, array_like=True):
+    """A stretch of trials of which none converted."""
+
+    start_ms: int
+    end_ms: int
+    proven: bool  # late conversions dated in it can be taken to be its own
+    late: int = 0  # how many there were
+
+
+class Bucket(msgspec.Struct, array_like=True):
+    """What happened in a short span of time."""
+
+    converted: int = 0  # trials
+    late: int = 0  # conversions, whoever they were for
+    missed: int = 0  # trials that settled before their conversion came
+    first_ms: int = MAX_TIME_MS  # of those
+    last_ms: int = 0
+
+
 class OutagesState(msgspec.Struct):
     """See learn/outages.py."""
 
     found: list[Outage] = []
     tracker: list[float] = []
     visitors: bytes = b""
-    runs: list[list[int]] = []
-    buckets: dict[int, list[int]] = {}
+    runs: list[Run] = []
+    buckets: dict[int, Bucket] = {}  # by their start
 
 
 class ExperimentState(msgspec.Struct):

@@ -42,6 +42,11 @@ class Story:
     late_conversions: object = 0
     others_matched: object = 0
     gaps: object = 0
+    floods: object = 0
+    set_aside: object = 0
+    blocked: object = 0
+    trim_failures: object = 0
+    unknown: object = 0  # 1 while trials settle as unknown
     unconfirmed: object = 0
     leader: object = 0  # which of two learners; -1 for neither
     delay: object = 1
@@ -66,7 +71,8 @@ class Story:
         shown["bandit"] = visitors - shown["holdout"]
         rates = {"bandit": self.rate, "holdout": self.holdout_rate or self.rate}
         won = {arm: rng.binomial(shown[arm], value(rates[arm])) for arm in shown}
-        outcomes = {"converted": won, "unconverted": {arm: shown[arm] - won[arm] for arm in shown}}
+        lost = {arm: shown[arm] - won[arm] for arm in shown}
+        outcomes = {"converted": won, "unconverted": {arm: lost[arm] * (1 - value(self.unknown)) for arm in shown}}
         opened = visitors.cumsum() * self.copies
         matched = settled(sum(won.values())) + total(self.others_matched)  # each as late as it can be
         of_leader = {
@@ -76,6 +82,11 @@ class Story:
             'conversions_total{fate="late",': total(self.late_conversions),
             'dead_letters_total{reason="not_json",': total(self.dead),
             'gaps_total{source="conversions",': value(self.gaps),
+            'gaps_total{source="flood",': total(self.floods),
+            'set_aside{experiment="x",what="model",': value(self.set_aside),
+            "commands_blocked{": value(self.blocked),
+            "journal_trim_failures_total{": total(self.trim_failures),
+            'outcomes_total{experiment="x",outcome="unknown",': settled(visitors * value(self.unknown)),
             'holdout_target_ratio{experiment="x",': value(self.target),
             'lag_records{topic="impressions",': value(self.lag),
             "watermark_delay_seconds{": value(self.delay),
@@ -142,12 +153,18 @@ STORIES = {
     "a stale snapshot": Story({"MvtSnapshotStale": 38}, age=growing(30)),
     "workers that have gone": Story({"MvtWorkersDown": 34}, worker=at(30, 1, 0)),
     "unconfirmed events": Story({"MvtEventsUnconfirmed": 50}, unconfirmed=at(30, 0, 1000)),
+    "other systems' conversions and a few refused trims": Story(floods=0.1, trim_failures=during(30, 35, 6, 0)),
+    "a model that failed": Story({"MvtSetAside": 32}, set_aside=at(30, 0, 1)),
+    "a command from a newer release": Story({"MvtCommandsBlocked": 37}, blocked=at(30, 0, 1)),
+    "a journal that cannot be trimmed": Story({"MvtJournalNotTrimmed": 65}, trim_failures=at(30, 0, 6)),
     "a gap": Story({"MvtRecordsLost": 32}, gaps=at(30, 0, 1)),
     "dead letters on a busy site": Story({"MvtDeadLettersRising": 40}, dead=at(30, 0, 300)),
     "nothing but dead letters": Story({"MvtDeadLettersRising": 60}, impressions=0, dead=at(30, 0, 0.5)),
     "late impressions": Story({"MvtLateEventsRising": 45}, late=at(30, 0, 600)),
     "late conversions": Story({"MvtLateEventsRising": 45}, late_conversions=at(30, 0, 30)),
-    "conversions that stop on a busy site": Story({"MvtConversionsStopped": 57}, rate=at(30, 0.05, 0)),
+    "conversions that stop on a busy site": Story(
+        {"MvtConversionsStopped": 57}, rate=at(30, 0.05, 0), unknown=at(32, 0, 1)
+    ),
     "conversions that stop on a quiet site": over_days(
         12,
         fires={"MvtConversionsStopped": 10 * DAY, "MvtExperimentNotConverting": 10 * DAY},
@@ -156,7 +173,12 @@ STORIES = {
         rate=at(6 * DAY, 0.05, 0),
     ),
     "one experiment of several that stops converting": over_days(
-        2, fires={"MvtExperimentNotConverting": 31 * HOUR}, fault=DAY, rate=at(DAY, 0.05, 0), others_matched=10
+        2,
+        fires={"MvtExperimentNotConverting": 31 * HOUR},
+        fault=DAY,
+        rate=at(DAY, 0.05, 0),
+        unknown=at(DAY, 0, 1),
+        others_matched=10,
     ),
     "conversions that were never wired up": Story({"MvtExperimentNotConverting": 65}, rate=0, impressions=200),
     "half the holdout, on a busy site": Story({"MvtHoldoutShareOff": 45}, share=0.025),
