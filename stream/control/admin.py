@@ -144,7 +144,9 @@ class Admin:
             raise InputError(f"{table}: has {len(rows):,} distinct rows, and this page takes {most:,}; split it")
         action = Import(rows.digest(catalog), catalog, (int(rows.impressions.sum()), int(rows.conversions.sum())))
         command = _command(name, action, definition.group, reason)
-        if changes := carry_out(command, definition)[1]:
+        # 0.1.0 dropped some tables' dates, so it knows those by their sums.
+        undated = Trials.merged([replace(rows, time_ms=0 * rows.time_ms)]).digest(catalog)
+        if changes := [] if undated in definition.imported else carry_out(command, definition)[1]:
             self._check_not_counted(name, rows, table)
         if dry_run or not changes:
             return _unsent(command, changes)

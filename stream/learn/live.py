@@ -24,6 +24,7 @@ from stream.join.join import OpenTrials
 from stream.learn.outages import Outages, describe_outage
 from stream.learn.trainer import Trainer
 from stream.learn.trial_log import Log
+from stream.model.pieces import most_rows
 from stream.model.serving import moved, with_probe
 from stream.records.checkpoint import ExperimentState, TrainerState
 from stream.records.counts import Counts
@@ -33,7 +34,6 @@ from stream.records.posterior import Posterior
 from stream.records.snapshot import Snapshot, Summary, TrialRecord
 from stream.records.trials import Trials
 
-_WORK = 8_000_000  # rows times terms: what one experiment may learn before the others get their turn
 _DROPPED_KEPT = 20
 _CONTEXT_SEEN_BYTES = 790_000  # less the weights, so that with its names a snapshot fits in one record
 _FAILED = -1  # the edition of a trainer that only stands in for one that failed
@@ -151,7 +151,7 @@ class LiveExperiment(Generic[Log]):
             self._successor = self._new_trainer(self._state.edition)
         trainer = self._successor or self._trainer
         with self._guarded("relearning" if self._successor else "learning", spoils=self._successor is None):
-            stop = trainer.position + _WORK // len(trainer.features.terms)
+            stop = trainer.position + most_rows(trainer.features)
             for page in self.log.pages(trainer.position):
                 trainer.learn(page, self.definition, self._outages.found)
                 if trainer.position >= stop:
@@ -250,7 +250,7 @@ class LiveExperiment(Generic[Log]):
     def _append(self, trials: Trials, behind: bool) -> None:
         page, trainer = Page(trials, self.definition.catalog.sizes), self._trainer
         self.log.append(page)
-        if not behind and trainer.edition != _FAILED and len(trials) * len(trainer.features.terms) <= _WORK:
+        if not behind and trainer.edition != _FAILED and len(trials) <= most_rows(trainer.features):
             with self._guarded("learning"):
                 trainer.learn(page, self.definition, self._outages.found)
 

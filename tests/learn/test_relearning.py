@@ -137,7 +137,7 @@ def settled_group():
 
 
 def test_while_it_relearns_the_old_posterior_is_served_and_goes_on_learning(monkeypatch):
-    monkeypatch.setattr(live, "_WORK", 4 * 900)
+    monkeypatch.setattr(live, "most_rows", lambda features: 900)
     group, twin = settled_group(), settled_group()
     for each in (group, twin):
         each.catch_up()
