@@ -1,10 +1,12 @@
 """Events as arrays."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
-from stream.arrays import Array, Codes, Flags, Hashes, Ints, Singles
+from stream.arrays import Array, Codes, Flags, Floats, Hashes, Ints, Singles
 
 ANY_EXPERIMENT = 0
 VISITOR_SALT = np.uint64(0x5BD1E9955BD1E995)  # keeps visitor "7" apart from impression "7"
@@ -26,3 +28,13 @@ class Conversions(NamedTuple):
     time_ms: Ints
     experiment: Array | int = ANY_EXPERIMENT
     second_key: Flags | bool = False  # a further row for one record: it can convert, but is not counted again
+    metric: Hashes | None = None  # of its name, from `metric_hashes`; None if no conversion names one
+    value: Floats | None = None  # NaN where there is none
+    identity: Array | None = None  # 32 bits that a conversion's copies share; by default its time, metric and value
+
+
+def metric_hashes(names: Sequence[str]) -> Hashes:
+    """0 stands for no metric."""
+    return np.array(
+        [xxh3_64_intdigest(name.encode("utf-8", "surrogatepass")) if name else 0 for name in names], np.uint64
+    )

@@ -18,6 +18,8 @@ from stream.experiment.file import MAX_DEFINITION_BYTES, Experiment, check_size
 
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
+MAX_METRICS_EVER = 32
+
 
 class Column(msgspec.Struct, frozen=True, dict=True):
     name: str
@@ -55,6 +57,7 @@ class Column(msgspec.Struct, frozen=True, dict=True):
 
 class Catalog(msgspec.Struct, frozen=True, dict=True):
     columns: tuple[Column, ...] = ()
+    metrics: tuple[str, ...] = ()  # every signal and guardrail so far; a trial has a bit for each, in this order
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Catalog":
@@ -72,7 +75,11 @@ class Catalog(msgspec.Struct, frozen=True, dict=True):
         for name, names in declared.items():
             is_slot = name in experiment.slots
             columns.append(Column(name, is_slot, tuple(names), is_slot and not self.columns))
-        catalog = Catalog(tuple(columns))
+        catalog = Catalog(tuple(columns), tuple(dict.fromkeys([*self.metrics, *experiment.other_metrics])))
+        if len(catalog.metrics) > MAX_METRICS_EVER:
+            raise InputError(
+                f"goal: an experiment may have {MAX_METRICS_EVER} signals and guardrails, retired ones included"
+            )
         if self.columns:
             catalog._check_room(experiment)
         return catalog
@@ -83,9 +90,11 @@ class Catalog(msgspec.Struct, frozen=True, dict=True):
         return tuple(len(column.values) for column in self.columns)
 
     def as_of(self, sizes: Sequence[int]) -> "Catalog":
-        """The earlier catalog that had these sizes."""
+        """With the columns as they were when they had these sizes."""
         columns = zip(self.columns, sizes, strict=False)
-        return Catalog(tuple(Column(c.name, c.is_slot, c.values[:size], c.required) for c, size in columns))
+        return Catalog(
+            tuple(Column(c.name, c.is_slot, c.values[:size], c.required) for c, size in columns), self.metrics
+        )
 
     @cached_property
     def context_columns(self) -> dict[str, Column]:
@@ -93,6 +102,8 @@ class Catalog(msgspec.Struct, frozen=True, dict=True):
 
     def continues(self, earlier: "Catalog") -> bool:
         """Whether rows coded with `earlier` mean the same here."""
+        if self.metrics[: len(earlier.metrics)] != earlier.metrics:
+            return False
         return len(earlier.columns) <= len(self.columns) and all(
             (now.name, now.values[: len(then.values)]) == (then.name, then.values)
             for now, then in zip(self.columns, earlier.columns, strict=False)

@@ -13,6 +13,7 @@ import msgspec
 
 from stream.errors import InputError, suggest
 from stream.experiment.durations import parse_duration
+from stream.experiment.goal import Goal, Guardrail, check_metrics
 
 Layout: TypeAlias = dict[str, str]
 
@@ -56,11 +57,14 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
     clock_skew: str | None = None
     attribution: Literal["impression", "visitor"] = "impression"
     propensities: bool = False
+    control: Layout | None = None
     forbid: list[Layout] = []
     slots: dict[str, list[str]]
     context: dict[str, list[str]] = {}
     model: ModelSettings = ModelSettings()
     holdout: Holdout | None = None
+    goal: Goal = Goal()
+    guardrails: dict[str, Guardrail] = {}
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Experiment":
@@ -107,6 +111,16 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
         """How far ahead of Kafka's clock an event may be dated."""
         return max(self.grace_ms, self.clock_skew_ms)
 
+    @property
+    def control_layout(self) -> Layout | None:
+        """Today's page: `control`, or else the holdout's layout."""
+        return self.control or (self.holdout.layout if self.holdout else None)
+
+    @property
+    def other_metrics(self) -> tuple[str, ...]:
+        """Its signals and guardrails. The goal's metric is among them only if it has a guardrail."""
+        return tuple(dict.fromkeys([*self.goal.signals, *self.guardrails]))
+
     def forbids(self, layout: Mapping[str, str]) -> bool:
         return any(rule.items() <= layout.items() for rule in self.forbid)
 
@@ -135,6 +149,11 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
             raise InputError(f"context.{key}: a slot has the same name; rename one of them")
         check_size(list(self.slots.values()), list(self.context.values()), self.model.interactions)
         self._check_rules()
+        check_metrics(self.goal, self.guardrails)
+        if self.guardrails and self.control_layout is None:
+            raise InputError(
+                "control: missing; guardrails compare with today's page, so give its variant for each slot"
+            )
         if len(msgspec.msgpack.encode(self)) > MAX_DEFINITION_BYTES:
             raise InputError(f"slots: names and rules take over {MAX_DEFINITION_BYTES:,} bytes; shorten them")
 
@@ -145,6 +164,8 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
             if not rule:
                 raise InputError(f"forbid[{index}]: an empty rule bans every layout; name a slot or remove it")
             self._check_choices(rule, f"forbid[{index}]")
+        if self.control is not None:
+            self.check_layout(self.control, "control")
         if self.holdout is not None:
             if not 0 <= self.holdout.share < 1:
                 raise InputError("holdout.share: must be at least 0 and below 1; write 5% as 0.05")
@@ -191,13 +212,19 @@ def _check_names(table: str, columns: Mapping[str, Sequence[str]], most: int) ->
 def _check_shape(fields: Mapping[str, Any]) -> None:
     """Catches the slips for which msgspec's own message would not give the fix."""
     top = Experiment.__struct_fields__
-    tables = {"model": ModelSettings.__struct_fields__, "holdout": Holdout.__struct_fields__}
+    tables = {
+        "model": ModelSettings.__struct_fields__,
+        "holdout": Holdout.__struct_fields__,
+        "goal": Goal.__struct_fields__,
+    }
     for key, value in fields.items():
         if key not in top:
             raise InputError(f"{key!r}: unknown key; {suggest(key, top)}")
         for inner, names in value.items() if isinstance(value, dict) else ():
             listed = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
             if (key in tables and inner in tables[key]) or (key in ("slots", "context") and listed):
+                continue
+            if (key == "control" and isinstance(names, str)) or (key == "guardrails" and _is_guardrail(inner, names)):
                 continue
             if inner in top:
                 raise InputError(f"{key}.{inner}: belongs at the top of the file, above every [table]")
@@ -218,3 +245,13 @@ def _check_shape(fields: Mapping[str, Any]) -> None:
     ):
         if value is not None and value not in choices:
             raise InputError(f"{place}: {value!r} is unknown; {suggest(str(value), choices)}")
+
+
+def _is_guardrail(metric: str, bounds: object) -> bool:
+    """False only for a top-level key that has strayed into the table."""
+    if not isinstance(bounds, dict) and metric in Experiment.__struct_fields__:
+        return False
+    keys = Guardrail.__struct_fields__
+    if not isinstance(bounds, dict) or not all(key in keys and isinstance(text, str) for key, text in bounds.items()):
+        raise InputError(f'guardrails: write {metric!r} as {{ at_most = "+20%" }} or {{ at_least = "-10%" }}')
+    return True

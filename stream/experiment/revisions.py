@@ -76,6 +76,7 @@ class Definition(msgspec.Struct, frozen=True):
     shipped: Layout | None = None
     imported: tuple[str, ...] = ()  # the tables' digests
     ignored: tuple[Span, ...] = ()  # as they were asked for, so they may overlap
+    added_ms: dict[str, int] = {}  # for signals and guardrails that an edit added: earlier trials did not observe them
 
 
 def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tuple[Definition | None, list[str]]:
@@ -91,7 +92,7 @@ def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tup
         case Apply(experiment, _, names_only):
             if names_only and not changes_only_names(old.experiment, experiment):
                 raise InputError(f"{command.name!r} was edited by someone else meanwhile; apply the file again")
-            return _revise(old, experiment)
+            return _revise(old, experiment, time_ms)
         case Ship(None):
             return replace(old, shipped=None), ["go back to learning"] if old.shipped else []
         case Ship(dict(layout)):
@@ -112,7 +113,9 @@ def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tup
         case Relearn():
             return old, ["learn again from the stored trials"]
         case Reset():
-            return replace(old, era=command.id, shipped=None, imported=(), ignored=()), ["forget all that was learned"]
+            return replace(old, era=command.id, shipped=None, imported=(), ignored=(), added_ms={}), [
+                "forget all that was learned"
+            ]
     return None, ["delete"]
 
 
@@ -145,13 +148,18 @@ def _with_ignored(old: Definition, spans: list[Span]) -> Definition:
     return replace(old, ignored=tuple(spans))
 
 
-def _revise(old: Definition, new: Experiment) -> tuple[Definition, list[str]]:
+def _revise(old: Definition, new: Experiment, time_ms: int) -> tuple[Definition, list[str]]:
     before = old.experiment
-    if before.attribution != new.attribution:
-        raise InputError(
-            f"attribution: cannot change while {new.name!r} runs, since a trial would mean something else; "
-            "use a new name, or delete it first"
-        )
+    for key, changed in (
+        ("attribution", before.attribution != new.attribution),
+        ("goal.metric", before.goal.metric != new.goal.metric),
+        ("goal.value", before.goal.value != new.goal.value),
+    ):
+        if changed:
+            raise InputError(
+                f"{key}: cannot change while {new.name!r} runs, since a trial would mean something else; "
+                "use a new name, or delete it first"
+            )
     if old.shipped is not None:
         try:
             new.check_layout(old.shipped, "the shipped layout")
@@ -160,7 +168,9 @@ def _revise(old: Definition, new: Experiment) -> tuple[Definition, list[str]]:
     changes = [*_setting_changes(before, new), *_name_changes(before, new)]
     if not changes:
         return old, []
-    return replace(old, experiment=new, catalog=old.catalog.extended(new), revision=old.revision + 1), changes
+    added_ms = {m: old.added_ms.get(m, 0) if m in before.other_metrics else time_ms for m in new.other_metrics}
+    catalog = old.catalog.extended(new)
+    return replace(old, experiment=new, catalog=catalog, revision=old.revision + 1, added_ms=added_ms), changes
 
 
 def _setting_changes(old: Experiment, new: Experiment) -> Iterator[str]:
@@ -174,6 +184,14 @@ def _setting_changes(old: Experiment, new: Experiment) -> Iterator[str]:
         yield f"relearn with the {new.model.preset} model, {'with' if new.model.interactions else 'without'} pairs"
     if old.propensities != new.propensities:
         yield f"{'start' if new.propensities else 'stop'} recording propensities"
+    if old.control != new.control:
+        yield f"set the control to {spell(new.control)}" if new.control else "remove the control"
+    yield from _list_changes("signal", "", sorted(old.goal.signals), sorted(new.goal.signals))
+    yield from (f"remove the guardrail on {metric}" for metric in old.guardrails if metric not in new.guardrails)
+    for metric, guardrail in new.guardrails.items():
+        if guardrail != old.guardrails.get(metric):
+            bounds = (f"{key.replace('_', ' ')} {text}" for key, text in msgspec.to_builtins(guardrail).items())
+            yield f"keep {metric} {' and '.join(bounds)}"
 
 
 def _name_changes(old: Experiment, new: Experiment) -> Iterator[str]:

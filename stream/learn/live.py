@@ -92,7 +92,7 @@ class LiveExperiment(Generic[Log]):
         if definition.catalog != old.catalog:
             self._append(Trials.empty(len(definition.catalog.columns)), behind)
             self._state.dropped_context = []
-        if relearn or (definition.ignored, definition.experiment.model) != (old.ignored, old.experiment.model):
+        if relearn or _basis(definition) != _basis(old):
             self._state.edition += 1
             self._successor = self._state.fault = None
 
@@ -296,6 +296,11 @@ class LiveExperiment(Generic[Log]):
             self.set_aside(f"{doing} failed ({type(error).__name__}: {error})")
             if spoils:
                 self._trainer = self._new_trainer(_FAILED)
+
+
+def _basis(definition: Definition) -> object:
+    """What was learned has to be learned again if this changes."""
+    return definition.ignored, definition.experiment.model, sorted(definition.experiment.goal.signals)
 
 
 def _first_converted_ms(open_trials: Callable[[], Iterator[Trials]]) -> int:

@@ -25,15 +25,34 @@ class _Holdout(msgspec.Struct, frozen=True):
     layout: Layout | None = None
 
 
+class _Goal(msgspec.Struct, frozen=True, omit_defaults=True):
+    metric: str = ""
+    value: bool = False
+    signals: tuple[str, ...] = ()
+
+
+class _Guardrail(msgspec.Struct, frozen=True, omit_defaults=True):
+    at_most: str | None = None
+    at_least: str | None = None
+
+
 class Additions(msgspec.Struct, frozen=True, omit_defaults=True):
     """The keys that came after 0.1.0."""
 
     clock_skew: str | None = None
     propensities: bool = False
+    control: Layout | None = None
+    goal: _Goal = _Goal()
+    guardrails: dict[str, _Guardrail] = {}
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Additions":
-        return cls(experiment.clock_skew, experiment.propensities)
+        return msgspec.convert(experiment, cls, from_attributes=True)
+
+    @property
+    def matter_to_workers(self) -> bool:
+        """Whether a worker of 0.1.0 would serve the experiment, or pass on its events, wrongly."""
+        return self.propensities or self.goal != _Goal() or bool(self.guardrails)
 
 
 class StoredExperiment(msgspec.Struct, frozen=True, kw_only=True):
@@ -67,13 +86,14 @@ class _Column(msgspec.Struct, frozen=True):
 
 class StoredCatalog(msgspec.Struct, frozen=True):
     columns: tuple[_Column, ...] = ()
+    metrics: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, catalog: Catalog) -> "StoredCatalog":
-        return cls(tuple(_Column(c.name, c.is_slot, c.values, c.required) for c in catalog.columns))
+        return cls(tuple(_Column(c.name, c.is_slot, c.values, c.required) for c in catalog.columns), catalog.metrics)
 
     def opened(self) -> Catalog:
-        return Catalog(tuple(Column(c.name, c.is_slot, c.values, c.required) for c in self.columns))
+        return Catalog(tuple(Column(c.name, c.is_slot, c.values, c.required) for c in self.columns), self.metrics)
 
 
 class StoredDefinition(msgspec.Struct, frozen=True):
@@ -86,6 +106,7 @@ class StoredDefinition(msgspec.Struct, frozen=True):
     shipped: Layout | None = None
     imported: tuple[str, ...] = ()
     ignored: tuple[Span, ...] = ()
+    added_ms: dict[str, int] = {}
     additions: Additions = Additions()
 
     @classmethod
@@ -102,4 +123,4 @@ class StoredDefinition(msgspec.Struct, frozen=True):
         return Definition(self.experiment.opened(self.additions), self.catalog.opened(), **plain)
 
 
-_PLAIN_FIELDS = ("group", "started_ms", "era", "revision", "shipped", "imported", "ignored")
+_PLAIN_FIELDS = ("group", "started_ms", "era", "revision", "shipped", "imported", "ignored", "added_ms")

@@ -1,6 +1,6 @@
 """A page of trials as it is stored: a column at a time, each in the narrowest type that holds it.
 
-A column that is all zeros is left out. Columns are named, so metrics, values and numeric context can be added.
+A column that is all zeros is left out. Columns are named, so more can be added.
 """
 
 from collections.abc import Iterator
@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from stream.arrays import Array, Packed
+from stream.arrays import Array, Flags, Packed
 from stream.errors import FormatError
 from stream.hashing import hash_rows
 from stream.records.envelope import read, seal
@@ -28,7 +28,9 @@ class Page(NamedTuple):
 
     def parts(self) -> Iterator["Page"]:
         """Pages that each fit in one record."""
-        step = _PAGE_BYTES // (_ROW_BYTES + 2 * len(self.sizes))
+        trials = self.trials
+        more = (trials.metric_delay_ms, trials.value, trials.metrics, trials.observed)
+        step = _PAGE_BYTES // (_ROW_BYTES + 2 * len(self.sizes) + sum(c[:1].nbytes for c in more if c is not None))
         if len(self.trials) <= step:
             yield self
         else:
@@ -50,7 +52,13 @@ class Page(NamedTuple):
             "delay": None if trials.delay_ms is None else trials.delay_ms[trials.conversions > 0],
             "snapshot": trials.snapshot,
             "propensity": trials.propensity,
+            "metrics": trials.metrics,
+            "observed": trials.observed,
         }
+        if trials.value is not None:  # most are zero, so only the others are stored, with their places
+            columns |= {"has value": np.packbits(trials.value != 0), "value": trials.value[trials.value != 0]}
+        if trials.metric_delay_ms is not None:
+            columns["metric delay"] = trials.metric_delay_ms[_happened(trials.metrics, trials.metric_delay_ms.shape)]
         kept = {name: _narrowed(column) for name, column in columns.items() if column is not None and column.any()}
         return seal("trials", 1, _Page(len(trials), self.sizes, self.table, first_ms, kept))
 
@@ -67,6 +75,13 @@ class Page(NamedTuple):
         conversions, delay_ms = column("conversions", np.int64), np.zeros(stored.rows, np.int64)
         if "delay" in stored.columns:
             delay_ms[conversions > 0] = column("delay", np.int64)
+        value, metrics, metric_delay_ms = None, given("metrics", np.uint32), None
+        if "value" in stored.columns:
+            value = np.zeros(stored.rows)
+            value[np.unpackbits(column("has value", np.uint8), count=stored.rows) == 1] = column("value", np.float64)
+        if metrics is not None and "metric delay" in stored.columns:
+            metric_delay_ms = np.zeros((stored.rows, int(metrics.max()).bit_length()), np.int64)
+            metric_delay_ms[_happened(metrics, metric_delay_ms.shape)] = column("metric delay", np.int64)
         trials = Trials(
             time_ms=stored.first_ms + column("time", np.int64).cumsum(),
             arm=column("arm", np.uint8),
@@ -77,6 +92,10 @@ class Page(NamedTuple):
             delay_ms=None if stored.table else delay_ms,
             snapshot=given("snapshot", np.uint32),
             propensity=given("propensity", np.float32),
+            metric_delay_ms=metric_delay_ms,
+            value=value,
+            metrics=metrics,
+            observed=given("observed", np.uint32),
         )
         return cls(trials, stored.sizes, stored.table)
 
@@ -109,6 +128,11 @@ class _Page(msgspec.Struct, array_like=True):
     table: str
     first_ms: int
     columns: dict[str, Packed]
+
+
+def _happened(metrics: Array | None, shape: tuple[int, ...]) -> Flags:
+    """For each row and metric."""
+    return np.zeros(shape, np.bool_) if metrics is None else metrics[:, None] >> np.arange(shape[1]) & 1 == 1
 
 
 def _narrowed(column: Array) -> Packed:

@@ -1,6 +1,6 @@
 """All that passes from the learner to the workers, and to the commands that only read.
 
-A snapshot is stored as version 1, which workers of 0.1.0 serve, unless its experiment asks for propensities.
+A snapshot is stored as version 1, which workers of 0.1.0 serve, unless it has a goal, guardrails or propensities.
 """
 
 from collections.abc import Mapping
@@ -125,7 +125,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
             additions=Additions.of(self.experiment),
             trials=self.trials,
         )
-        return seal("snapshot", 2 if self.experiment.propensities else 1, _Record(self.origin, body))
+        return seal("snapshot", 2 if body.additions.matter_to_workers else 1, _Record(self.origin, body))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Snapshot":

@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from stream.arrays import Array, Codes, Ints, Singles
+from stream.arrays import Array, Codes, Floats, Ints, Singles
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
 from stream.grouping import group_rows
@@ -17,6 +17,7 @@ from stream.hashing import hash_rows
 
 PERIOD_MS = 3_600_000
 UNDATED = "undated"
+_OF_SINGLE_TRIALS = ("visitor", "delay_ms", "snapshot", "propensity", "metric_delay_ms")
 
 
 class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
@@ -37,6 +38,13 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
     delay_ms: Ints | None = None  # until the first conversion; 0 if there was none
     snapshot: Array | None = None  # the sequence number of the snapshot that chose the layout; 0 if not given
     propensity: Singles | None = None  # the chance that the layout would be chosen; 0 if not given
+    metric_delay_ms: Ints | None = None  # as `delay_ms`, with a column for each of the catalog's metrics
+
+    # Any row may have these, and None is again a column of zeros.
+    value: Floats | None = None  # the sum of the goal's values, refunds included, so it may be below zero
+    # Bit k stands for the catalog's k-th signal or guardrail. All the trials of a row have the same bits.
+    metrics: Array | None = None  # which of them happened
+    observed: Array | None = None  # which of them are known; of the others, nothing is
 
     @classmethod
     def empty(cls, columns: int) -> "Trials":
@@ -46,15 +54,15 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
     @classmethod
     def concatenated(cls, parts: Sequence["Trials"]) -> "Trials":
         """The rows of all parts, in order. Codes from earlier revisions are padded to the widest."""
-        width = max(part.codes.shape[1] for part in parts)
-        columns: dict[str, Array] = {"codes": np.concatenate([padded(part.codes, width) for part in parts])}
+        columns: dict[str, Array] = {}
         for name in cls.__struct_fields__:
             given = [getattr(part, name) for part in parts]
-            dtype = next((column.dtype for column in given if column is not None), None)
-            if name != "codes" and dtype is not None:
-                columns[name] = np.concatenate(
-                    [np.zeros(len(p), dtype) if c is None else c for p, c in zip(parts, given, strict=True)]
-                )
+            if present := [column for column in given if column is not None]:
+                shape, dtype = max(column.shape[1:] for column in present), present[0].dtype
+                filled = [
+                    np.zeros((len(p), *shape), dtype) if c is None else c for p, c in zip(parts, given, strict=True)
+                ]
+                columns[name] = np.concatenate([padded(column, *shape) for column in filled] if shape else filled)
         return cls(**columns)
 
     @classmethod
@@ -66,20 +74,41 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
     def merged(cls, parts: Sequence["Trials"]) -> "Trials":
         """One row with a count for each period, arm, layout and context, in an order that depends on those alone."""
         rows = cls.concatenated([part._in_periods() for part in parts]).summed()
-        return rows[np.argsort(hash_rows([rows.time_ms, rows.arm, *rows.codes.T]))]
+        return rows[np.argsort(hash_rows([rows.time_ms, rows.arm, *rows.codes.T, *rows._metric_bits()]))]
 
     def by_period(self) -> "Trials":
         """As `merged`, but in order of first appearance."""
         return self._in_periods().summed()
 
     def _in_periods(self) -> "Trials":
-        return Trials(self.period, self.arm, self.codes, self.impressions, self.conversions)
+        return msgspec.structs.replace(self, time_ms=self.period, **dict.fromkeys(_OF_SINGLE_TRIALS))
+
+    def _metric_bits(self) -> list[Array]:
+        return [column for column in (self.metrics, self.observed) if column is not None]
 
     def summed(self) -> "Trials":
-        """One row with a count for each exact `time_ms`, arm, layout and context, in order of first appearance."""
-        groups = group_rows(self.time_ms, self.arm, codes=self.codes)
+        """One row with a count for each exact time, arm, layout, context and set of metrics, as they first appear."""
+        groups = group_rows(self.time_ms, self.arm, *self._metric_bits(), codes=self.codes)
         first, counts = groups.first, (groups.sums(self.impressions), groups.sums(self.conversions))
-        return Trials(self.time_ms[first], self.arm[first].astype(np.int64), self.codes[first], *counts)
+        return Trials(
+            *(self.time_ms[first], self.arm[first].astype(np.int64), self.codes[first], *counts),
+            value=None if self.value is None else groups.sums(self.value),
+            metrics=None if self.metrics is None else self.metrics[first],
+            observed=None if self.observed is None else self.observed[first],
+        )
+
+    def of_metric(self, index: int) -> "Trials":
+        """The rows that observed one of the catalog's metrics, with that metric in the goal's place."""
+        nothing = np.zeros(len(self), np.uint32)
+        happened, observed = (
+            (nothing if bits is None else bits) >> index & 1 for bits in (self.metrics, self.observed)
+        )
+        delays = self.metric_delay_ms
+        delay_ms = delays[:, index] if delays is not None and index < delays.shape[1] else None
+        trials = Trials(
+            self.time_ms, self.arm, self.codes, self.impressions, self.impressions * happened, self.visitor, delay_ms
+        )
+        return trials if observed.all() else trials[observed == 1]
 
     @cached_property
     def period(self) -> Ints:
@@ -91,7 +120,7 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
 
     def without_arms(self) -> "Trials":
         """As imported: learned from, and left out of lift."""
-        return Trials.merged([Trials.counted(self.time_ms, self.codes, self.impressions, self.conversions)])
+        return Trials.merged([msgspec.structs.replace(self, arm=np.full(len(self), int(Arm.NONE)))])
 
     def __len__(self) -> int:
         return len(self.time_ms)
@@ -103,14 +132,19 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
     def digest(self, catalog: Catalog) -> str:
         """Names merged rows by their content, whatever columns have been added since they were coded."""
         used = np.flatnonzero(self.codes.any(axis=0))
-        rows = hash_rows([self.time_ms, self.impressions, self.conversions, *self.codes.T[used]])
+        more = [bits for bits in self._metric_bits() if bits.any()]
+        if self.value is not None and self.value.any():  # in single precision, since the order of a sum changes its end
+            more.append((self.value.astype(np.float32) + np.float32(0)).view(np.uint32))
+        rows = hash_rows([self.time_ms, self.impressions, self.conversions, *self.codes.T[used], *more])
         return xxh3_128_hexdigest(
             repr([catalog.columns[index].name for index in used]).encode() + np.sort(rows).tobytes()
         )
 
     def shares_cells_with(self, other: "Trials") -> bool:
         """Whether both have the same layout and context in the same period."""
-        apart = [part.without_arms() for part in (self, other)]
+        apart = [
+            Trials.merged([Trials.counted(p.time_ms, p.codes, p.impressions, p.conversions)]) for p in (self, other)
+        ]
         return len(Trials.merged(apart)) < sum(map(len, apart))
 
 
