@@ -51,8 +51,8 @@ class DelayModel:
         """
         count, conversions, oldest_ms = 0, 0, watermark_ms
         codes, delay_ms, age_ms = [self._codes], [self._delay_ms], [np.full_like(self._delay_ms, self._ends_ms[-1])]
-        for chunk in _pieces(open_trials(), watermark_ms):
-            rows = np.flatnonzero(_converted(chunk, watermark_ms))
+        for chunk in pieces_until(open_trials(), watermark_ms):
+            rows = np.flatnonzero(converted_by(chunk, watermark_ms))
             count += len(chunk.time_ms)
             oldest_ms = int(chunk.time_ms.min(initial=oldest_ms))
             kept = rows[:: 1 + (conversions + len(rows)) // _MOST_CONVERSIONS]
@@ -69,9 +69,9 @@ class DelayModel:
         # A power of two, so that periods keep their edges from one snapshot to the next.
         period_bits = ((watermark_ms - oldest_ms) // min(_MOST_PERIODS, 1 + count // _PERIOD)).bit_length()
         rate = min(conversions / count, 0.99)
-        for chunk in _pieces(open_trials(), watermark_ms):
+        for chunk in pieces_until(open_trials(), watermark_ms):
             arrived = curves.arrived(chunk.codes, watermark_ms - chunk.time_ms)
-            converted = _converted(chunk, watermark_ms)
+            converted = converted_by(chunk, watermark_ms)
             # With this weight for a failure, conversions over trials is the rate that will be settled.
             trials = np.where(converted, 1.0, arrived * (1 - rate) / (1 - rate * arrived))
             rows_seen = Trials.counted(chunk.time_ms >> period_bits, chunk.codes, trials, converted)
@@ -109,8 +109,8 @@ def reported_until_ms(open_trials: Iterable[Trials], watermark_ms: int, grace_ms
     """
     start_ms, step_ms = watermark_ms - grace_ms, grace_ms // _GRACE_BINS + 1
     counts = np.zeros((2, _GRACE_BINS + 1))  # trials and conversions by time; bin 0 has all before the last grace
-    for piece in _pieces(open_trials, watermark_ms):
-        converted_ms = (piece.time_ms + _delays(piece))[_converted(piece, watermark_ms)]
+    for piece in pieces_until(open_trials, watermark_ms):
+        converted_ms = (piece.time_ms + _delays(piece))[converted_by(piece, watermark_ms)]
         for own, time_ms in zip(counts, (piece.time_ms, converted_ms), strict=True):
             own += np.bincount(np.maximum((time_ms - start_ms) // step_ms + 1, 0), minlength=len(own))
     trials, conversions = counts.cumsum(axis=1)
@@ -180,7 +180,7 @@ def _hazards(first: Ints, past: Ints, slowness: Floats, size: int) -> Floats:
     return hazards
 
 
-def _pieces(chunks: Iterable[Trials], watermark_ms: int) -> Iterator[Trials]:
+def pieces_until(chunks: Iterable[Trials], watermark_ms: int) -> Iterator[Trials]:
     """The trials up to the watermark, in pieces that stay in the cache."""
     for chunk in chunks:
         for start in range(0, len(chunk.time_ms), _PIECE):
@@ -188,7 +188,7 @@ def _pieces(chunks: Iterable[Trials], watermark_ms: int) -> Iterator[Trials]:
             yield piece[piece.time_ms <= watermark_ms] if piece.time_ms.max() > watermark_ms else piece
 
 
-def _converted(trials: Trials, watermark_ms: int) -> Flags:
+def converted_by(trials: Trials, watermark_ms: int) -> Flags:
     """Conversions beyond the watermark are left out: some partitions have not been read that far."""
     converted: Flags = (trials.conversions > 0) & (trials.time_ms + _delays(trials) <= watermark_ms)
     return converted

@@ -266,7 +266,7 @@ class LiveExperiment(Generic[Log]):
     def _new_trainer(self, edition: int) -> Trainer:
         experiment = self.definition.experiment
         catalog = self.definition.catalog.as_of(self._state.first_sizes)
-        return Trainer(catalog, experiment.model, experiment.window_ms, edition)
+        return Trainer(catalog, experiment.model, experiment.goal, experiment.window_ms, edition)
 
     def _prior(self) -> tuple[Posterior, Features]:
         features = self._trainer.features

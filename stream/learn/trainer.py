@@ -11,14 +11,16 @@ from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
 from stream.experiment.file import ModelSettings
+from stream.experiment.goal import Goal
 from stream.experiment.revisions import Definition
 from stream.join.join import OpenTrials
 from stream.learn.delays import DelayModel, reported_until_ms
+from stream.learn.early import OpenWindows
 from stream.learn.selection import Selection
 from stream.learn.visitor_cap import VisitorCap
 from stream.model.presets import new_model
 from stream.records.checkpoint import Outage, TrainerState
-from stream.records.definitions import StoredModel
+from stream.records.definitions import StoredGoal, StoredModel
 from stream.records.pages import Page
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
@@ -27,16 +29,15 @@ _USUAL_GRACE_MS = 60_000
 
 
 class Trainer:
-    def __init__(self, catalog: Catalog, settings: ModelSettings, window_ms: int, edition: int) -> None:
-        self.settings, self.edition = settings, edition
+    def __init__(self, catalog: Catalog, settings: ModelSettings, goal: Goal, window_ms: int, edition: int) -> None:
+        self.settings, self.goal, self.edition = settings, goal, edition
         self.position = 0  # rows of the record that it has read
         self.features = Features(catalog, settings.interactions)
         self.selection = Selection()
         self.context_seen: dict[str, dict[str, int]] = {}
         self.by_arm = np.zeros((len(Arm), 2), np.int64)  # single trials learned from: unconverted, then converted
-        self.model = new_model(settings.preset, self.features)
-        self.delays = DelayModel(window_ms)
-        self._window_ms = window_ms
+        self.model = new_model(settings.preset, self.features, goal)
+        self._start_delays(window_ms)
 
     def learn(self, page: Page, definition: Definition, outages: Sequence[Outage]) -> None:
         """Takes the next page of the record."""
@@ -55,6 +56,8 @@ class Trainer:
         self.model.learn(trials)
         self._follow_window(definition.experiment.window_ms)
         self.delays.learn(trials)
+        for index, delays in self._signal_delays.items():
+            delays.learn(trials.of_metric(index))
 
     def posterior(
         self, open_trials: OpenTrials | None, watermark_ms: int, definition: Definition, outages: Sequence[Outage]
@@ -72,7 +75,7 @@ class Trainer:
             for trials in open_trials():
                 yield self._widened(selection.select(Page(trials, ()), definition.ignored, outages))
 
-        return self.model.posterior(self.delays.early(counted, watermark_ms))
+        return self.model.posterior(OpenWindows(counted, watermark_ms, self.delays, self._signal_delays))
 
     def state(self, era: str) -> TrainerState:
         return TrainerState(
@@ -89,11 +92,14 @@ class Trainer:
             by_arm=self.by_arm.tolist(),
             left_out=self.selection.left_out,
             unconverged=self.model.unconverged,
+            goal=StoredGoal.of(self.goal),
+            signal_delays={index: delays.state() for index, delays in self._signal_delays.items()},
         )
 
     @classmethod
     def restored(cls, state: TrainerState, catalog: Catalog) -> "Trainer":
-        trainer = cls(catalog.as_of(state.sizes), state.settings.opened(), state.window_ms, state.edition)
+        settings, goal = state.settings.opened(), state.goal.opened()
+        trainer = cls(catalog.as_of(state.sizes), settings, goal, state.window_ms, state.edition)
         trainer.position, trainer.context_seen, trainer.by_arm = (
             state.position,
             state.context_seen,
@@ -103,12 +109,19 @@ class Trainer:
         trainer.model.restore(state.model)
         trainer.model.unconverged = state.unconverged
         trainer.delays.restore(state.delays)
+        for index, delays in trainer._signal_delays.items():
+            delays.restore(state.signal_delays[index])
         return trainer
 
     def _follow_window(self, window_ms: int) -> None:
         """Delays that were cut off at one window say little about another."""
         if window_ms != self._window_ms:
-            self._window_ms, self.delays = window_ms, DelayModel(window_ms)
+            self._start_delays(window_ms)
+
+    def _start_delays(self, window_ms: int) -> None:
+        self._window_ms, self.delays = window_ms, DelayModel(window_ms)
+        metrics = self.features.catalog.metrics
+        self._signal_delays = {metrics.index(name): DelayModel(window_ms) for name in self.goal.signals}
 
     def _widened(self, trials: Trials) -> Trials:
         return trials.with_codes(self.features.catalog.padded(trials.codes))

@@ -10,6 +10,7 @@ import numpy as np
 
 from stream.arrays import Array, Codes, Flags, Floats, Packed
 from stream.experiment.features import Features, Group
+from stream.model.base import Early
 from stream.model.change import ChangeDetector
 from stream.model.evidence import STREAM_TOLERANCE, TABLE_TOLERANCE, Evidence, Fit, absorb
 from stream.model.observations import Level, Observations
@@ -70,12 +71,12 @@ class Adaptive:
             belief, _, _ = self._updated(apart, piece, TABLE_TOLERANCE, count_own_information=True)
             self._belief = belief._replace(recent=self._belief.recent)
 
-    def posterior(self, early: Trials | None = None) -> Posterior:
+    def posterior(self, early: Early | None = None) -> Posterior:
         rows = _in_periods(self._codes, self._converted)
         settled = len(rows)
-        if early is not None and len(early):
-            period = early.time_ms - early.time_ms.min() + _LONGEST_STEP  # after those of the settled trials
-            later = Trials.counted(period, early.codes, early.impressions, early.conversions)
+        if early is not None and len(cells := early.cells()):
+            period = cells.time_ms - cells.time_ms.min() + _LONGEST_STEP  # after those of the settled trials
+            later = Trials.counted(period, cells.codes, cells.impressions, cells.conversions)
             rows = Trials.concatenated([rows, earliest(self._features, later.summed())])
         if not len(rows):
             return _published(self._belief, Fit.of(self._belief.evidence, self._belief.prior), self._detector)

@@ -1,11 +1,29 @@
 """What the learner asks of a model, whatever its preset."""
 
+from collections.abc import Iterator
 from typing import ClassVar, Protocol
 
 from stream.arrays import Packed
 from stream.experiment.features import Features
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
+
+
+class Early(Protocol):
+    """The trials that count and whose window is open, as they stood at the watermark. Each call reads them anew."""
+
+    def cells(self, signal: int | None = None) -> Trials:
+        """Rows with counts for the goal, or for the signal with this index in the catalog's metrics.
+
+        A trial that has not converted counts as a fraction, by how much of that metric's delay has passed.
+        `time_ms` is only a label: rows with the same label share a base rate, and a higher label is later.
+        """
+
+    def trials(self) -> Iterator[Trials]:
+        """Single trials, in pieces of bounded size. What first happened after the watermark has not happened.
+
+        The value of a trial that had converted by then is the sum of all its values that have been read.
+        """
 
 
 class Model(Protocol):
@@ -23,12 +41,8 @@ class Model(Protocol):
         Memory is bounded, but time is not: to do other work meanwhile, fold each of `pieces` in turn.
         """
 
-    def posterior(self, early: Trials | None = None) -> Posterior:
-        """The posterior to serve, having also seen `early`. Leaves the state as it is.
-
-        The counts of `early` may be fractions, and its `time_ms` is only a label: rows with the same label share
-        a base rate, and a higher label is later.
-        """
+    def posterior(self, early: Early | None = None) -> Posterior:
+        """The posterior to serve, having also seen `early`. Leaves the state as it is."""
 
     def grow(self, features: Features) -> None:
         """Moves to a later revision's weights, keeping what was learned."""

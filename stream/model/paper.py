@@ -6,6 +6,7 @@ import numpy as np
 
 from stream.arrays import Packed
 from stream.experiment.features import Features
+from stream.model.base import Early
 from stream.model.evidence import TABLE_TOLERANCE, Evidence, absorb
 from stream.model.observations import Level, Observations
 from stream.model.pieces import most_rows, pieces
@@ -49,7 +50,7 @@ class Paper:
         level = observations.overall(fit.mean, Level.unknown(len(prior)))
         self._mean, self._variance = np.r_[level.at(fit.mean), fit.mean[1:]], 1 / (precision + level.usage)
 
-    def posterior(self, early: Trials | None = None) -> Posterior:
+    def posterior(self, early: Early | None = None) -> Posterior:
         return Posterior(self._mean.astype(np.float32), np.sqrt(self._variance).astype(np.float32))
 
     def grow(self, features: Features) -> None:

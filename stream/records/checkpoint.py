@@ -11,7 +11,7 @@ from msgspec import field
 from stream.arrays import Packed
 from stream.experiment.spans import MAX_TIME_MS
 from stream.records.counts import Counts
-from stream.records.definitions import StoredDefinition, StoredModel
+from stream.records.definitions import StoredDefinition, StoredGoal, StoredModel
 from stream.records.envelope import read, seal
 from stream.records.trial_index import TrialIndex
 
@@ -155,6 +155,8 @@ class TrainerState(msgspec.Struct):
     by_arm: list[list[int]]
     left_out: LeftOut = field(default_factory=LeftOut)
     unconverged: int = 0
+    goal: StoredGoal = field(default_factory=StoredGoal)  # not the experiment's, while a successor relearns
+    signal_delays: dict[int, dict[str, Packed]] = {}  # by index in the catalog's metrics
 
 
 def checkpoint_record(part: Head | ExperimentState | TrainerState) -> bytes:

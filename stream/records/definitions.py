@@ -4,6 +4,7 @@ import msgspec
 
 from stream.experiment.catalog import Catalog, Column
 from stream.experiment.file import Experiment, Layout, ModelSettings
+from stream.experiment.goal import Goal
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import Span
 
@@ -25,10 +26,17 @@ class _Holdout(msgspec.Struct, frozen=True):
     layout: Layout | None = None
 
 
-class _Goal(msgspec.Struct, frozen=True, omit_defaults=True):
+class StoredGoal(msgspec.Struct, frozen=True, omit_defaults=True):
     metric: str = ""
     value: bool = False
     signals: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, goal: Goal) -> "StoredGoal":
+        return cls(goal.metric, goal.value, goal.signals)
+
+    def opened(self) -> Goal:
+        return Goal(self.metric, self.value, self.signals)
 
 
 class _Guardrail(msgspec.Struct, frozen=True, omit_defaults=True):
@@ -42,7 +50,7 @@ class Additions(msgspec.Struct, frozen=True, omit_defaults=True):
     clock_skew: str | None = None
     propensities: bool = False
     control: Layout | None = None
-    goal: _Goal = _Goal()
+    goal: StoredGoal = StoredGoal()
     guardrails: dict[str, _Guardrail] = {}
 
     @classmethod
@@ -52,7 +60,7 @@ class Additions(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def matter_to_workers(self) -> bool:
         """Whether a worker of 0.1.0 would serve the experiment, or pass on its events, wrongly."""
-        return self.propensities or self.goal != _Goal() or bool(self.guardrails)
+        return self.propensities or self.goal != StoredGoal() or bool(self.guardrails)
 
 
 class StoredExperiment(msgspec.Struct, frozen=True, kw_only=True):

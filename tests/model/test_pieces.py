@@ -11,7 +11,7 @@ from stream.model import evidence, pieces
 from stream.model.presets import new_model
 from stream.records.trials import Trials
 from stream.simulate.worlds import Effects, World, page
-from tests.support.outcomes import single_trials
+from tests.support.outcomes import GivenEarly, single_trials
 
 presets = pytest.mark.parametrize("preset", ["paper", "adaptive"])
 WIDEST = Features(Catalog.of(page(*[2] * 64)), True)
@@ -58,7 +58,9 @@ def test_memory_is_bounded_on_the_widest_page(work):
     trials = single_trials(rng.integers(1, 3, (rows, 64), np.uint16), rng.random(rows) < 0.1, np.zeros(rows, int))
     model._periods = 1_000  # as late in an experiment, when steps are longest
     tracemalloc.start()
-    posterior = {"fold": model.fold, "learn": model.learn, "early": model.posterior}[work](trials) or model.posterior()
+    if work != "early":
+        getattr(model, work)(trials)
+    posterior = model.posterior(GivenEarly(trials) if work == "early" else None)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 125e6

@@ -15,7 +15,7 @@ from stream.model.presets import new_model
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
 from stream.simulate.worlds import Effects, World, page
-from tests.support.outcomes import errors_in_se, outcomes, single_trials, trained
+from tests.support.outcomes import GivenEarly, errors_in_se, outcomes, single_trials, trained
 
 PAGES = {"joint": page(3, 2, 2, devices=2), "independent": page(12, 12, 12)}
 presets = pytest.mark.parametrize("preset", ["paper", "adaptive"])
@@ -32,7 +32,8 @@ def test_the_state_does_not_depend_on_calls_restarts_or_snapshots(preset, form):
     cuts = sorted([0, 0, 1, 1024, *np.random.default_rng(0).integers(140_000, size=25), 140_000])
     for start, end in itertools.pairwise(cuts):
         model.learn(single_trials(*(column[start:end] for column in columns)))
-        model.posterior(Trials.counted(np.zeros(50, int), columns[0][:50], np.full(50, 0.5), columns[1][:50] / 2))
+        early = Trials.counted(np.zeros(50, int), columns[0][:50], np.full(50, 0.5), columns[1][:50] / 2)
+        model.posterior(GivenEarly(early))
         state, model = model.state(), new_model(preset, world.features)
         model.restore(state)
     assert model.state() == whole.state()

@@ -17,6 +17,19 @@ def single_trials(codes, converted, time_ms):
     return Trials.counted(time_ms, codes, np.ones(len(codes), np.int64), converted)
 
 
+class GivenEarly:
+    """Open trials whose weights are given, in place of those that a delay model would find."""
+
+    def __init__(self, rows):
+        self.rows = rows
+
+    def cells(self, signal=None):
+        return self.rows if signal is None else self.rows.of_metric(signal)
+
+    def trials(self):
+        return iter([self.rows])
+
+
 def trained(preset, world, codes, converted, time_ms):
     model = new_model(preset, world.features)
     model.learn(single_trials(codes, converted, time_ms))
