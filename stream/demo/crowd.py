@@ -45,7 +45,7 @@ class Crowd:
         self._worker.post("impressions", [visit | {"time": time_ms} for visit in shown])
 
         codes = np.array([catalog.encode(visit["layout"], visit["context"]) for visit in shown])
-        converted, rates, lost, lost_at_random = react(world, self._rng, arrivals, codes)
+        converted, rates, lost, lost_at_random, *_ = react(world, self._rng, arrivals, codes)
         for index in np.flatnonzero(converted):
             delay_ms = int(experiment.window_ms * min(self._rng.exponential(_MEAN_DELAY), _LONGEST_DELAY))
             visit = shown[index]

@@ -1,17 +1,27 @@
 """Ways of choosing layouts: the product's own learner and policy, and the baselines."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple, Protocol, TypeAlias
 
 import msgspec
 import numpy as np
 
-from stream.arrays import Codes, Flags, Floats, Ints
+from stream.arrays import Array, Codes, Flags, Floats, Hashes, Ints
 from stream.decide.policy import Policy
-from stream.events.arrays import Conversions, Impressions
+from stream.events.arrays import Conversions, Impressions, metric_hashes
 from stream.experiment.file import Layout, ModelSettings
+from stream.experiment.goal import Goal
 from stream.learn.learner import Learner
 from stream.simulate.worlds import World
+
+_CONVERSION = np.dtype([("key", np.uint64), ("time_ms", np.int64), ("metric", np.uint64), ("value", np.float64)])
+
+
+class Events(NamedTuple):
+    """Of one metric."""
+
+    sent: Flags  # for each visitor
+    delay_ms: Ints  # for each that was sent
 
 
 class Visits(NamedTuple):
@@ -22,12 +32,19 @@ class Visits(NamedTuple):
     time_ms: Ints
     delay_ms: Ints  # for each conversion
     now_ms: int
+    values: Floats  # each visitor's reward
+    events: dict[str, Events]  # of signals and other metrics
 
     def by_row(self) -> tuple[Floats, Floats]:
         """Conversions and failures for each row of `shown`."""
         rows = np.arange(len(self.converted)) % len(self.shown)
         conversions = np.bincount(rows, self.converted).astype(np.float64)
         return conversions, np.bincount(rows) - conversions
+
+    def moments(self) -> Floats:
+        """For each row of `shown`: its visitors, the sum of their rewards, and the sum of the squares."""
+        rows = np.arange(len(self.values)) % len(self.shown)
+        return np.array([np.bincount(rows, self.values**power) for power in range(3)], np.float64)
 
 
 class Player(Protocol):
@@ -41,20 +58,28 @@ Entrant: TypeAlias = Callable[[World, np.random.Generator], Player]
 
 
 class Product:
-    """Events go through the real join, and decisions come from its snapshots."""
+    """Events go through the real join, and decisions come from its snapshots.
+
+    `model` and `goal` replace the experiment's own. The world's events are all sent, whatever the goal heeds.
+    """
 
     def __init__(
-        self, world: World, rng: np.random.Generator, model: ModelSettings | None = None, context: bool = True
+        self,
+        world: World,
+        rng: np.random.Generator,
+        model: ModelSettings | None = None,
+        context: bool = True,
+        goal: Goal | None = None,
     ) -> None:
         given = world.experiment
         experiment = msgspec.structs.replace(
-            given, model=model or given.model, context=given.context if context else {}
+            given, model=model or given.model, context=given.context if context else {}, goal=goal or given.goal
         )
-        self._rng = rng
-        self._learner = Learner(experiment)
-        self._columns = len(self._learner.catalog.columns)  # context keys come last
-        self._policy = Policy(self._learner.snapshot())
-        self._coming = Conversions(np.zeros(0, np.uint64), np.zeros(0, np.int64))
+        self.learner = Learner(experiment)
+        self._world, self._rng = world, rng
+        self._columns = len(self.learner.catalog.columns)  # context keys come last
+        self._policy = Policy(self.learner.snapshot())
+        self._coming = np.zeros(0, _CONVERSION)
 
     def choose(self, contexts: Codes) -> Codes:
         seeds = self._rng.integers(2**64, size=len(contexts), dtype=np.uint64)
@@ -63,16 +88,26 @@ class Product:
     def learn(self, visits: Visits) -> None:
         keys = self._rng.integers(2**64, size=len(visits.time_ms), dtype=np.uint64)
         codes = np.resize(visits.shown[:, : self._columns], (len(keys), self._columns))
-        key = np.r_[self._coming.key, keys[visits.converted]]
-        time_ms = np.r_[self._coming.time_ms, visits.time_ms[visits.converted] + visits.delay_ms]
-        due = time_ms <= visits.now_ms
-        self._coming = Conversions(key[~due], time_ms[~due])
-        self._learner.add_decoded(Impressions(keys, visits.time_ms, codes), Conversions(key[due], time_ms[due]))
-        self._learner.advance(visits.now_ms)
-        self._policy = Policy(self._learner.snapshot())
+        coming = np.concatenate([self._coming, *self._conversions(keys, visits)])
+        is_due = coming["time_ms"] <= visits.now_ms
+        self._coming = coming[~is_due]
+        key, time_ms, metric, value = (coming[field][is_due] for field in _CONVERSION.names or ())
+        due = Conversions(key, time_ms, metric=metric, value=value)
+        self.learner.add_decoded(Impressions(keys, visits.time_ms, codes), due)
+        self.learner.advance(visits.now_ms)
+        self._policy = Policy(self.learner.snapshot())
 
     def best(self) -> Layout:
         return self._policy.best()
+
+    def _conversions(self, keys: Hashes, visits: Visits) -> Iterator[Array]:
+        goal = self._world.experiment.goal.metric
+        for metric, (sent, delay_ms) in {**visits.events, goal: Events(visits.converted, visits.delay_ms)}.items():
+            rows = np.empty(len(delay_ms), _CONVERSION)
+            rows["key"], rows["time_ms"] = keys[sent], visits.time_ms[sent] + delay_ms
+            rows["metric"] = metric_hashes([metric])
+            rows["value"] = visits.values[sent] if metric == goal and self._world.orders is not None else np.nan
+            yield rows
 
 
 class PerSlot:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, TypeAlias
 import msgspec
 import numpy as np
 
-from stream.arrays import Codes, Floats, Ints
-from stream.simulate.players import Entrant, Player, Visits
+from stream.arrays import Codes, Flags, Floats, Ints
+from stream.simulate.players import Entrant, Events, Player, Visits
 from stream.simulate.reactions import react
 from stream.simulate.worlds import World
 
@@ -29,10 +29,11 @@ class Traffic(NamedTuple):
     delay: Delay | None = None  # for each converting row; by default none
     shift: Callable[[int], float] | None = None  # added to every score, by visitors so far
     change: tuple[int, World] | None = None  # from this visitor on, another world; batches start small again
+    signal_delay: Delay | None = None  # of signals and other metrics; a buyer's never come after the purchase
 
 
 class Losses(NamedTuple):
-    """Running totals of expected conversions lost to the best layout, at the end of each batch and at the start."""
+    """Running totals of the expected reward lost to the best layout, at the end of each batch and at the start."""
 
     visitors: Ints
     lost: Floats
@@ -65,13 +66,24 @@ def batches(player: Player, world: World, traffic: Traffic, seed: int) -> Iterat
         arrivals = world.arrivals(rng, min(size, traffic.draws))
         shown = player.choose(world.contexts[arrivals])
         shift = traffic.shift(done) if traffic.shift else 0.0
-        converted, _, lost, lost_at_random = react(world, rng, arrivals, shown, visitors=size, shift=shift)
-        converting = shown[np.flatnonzero(converted) % len(shown)]
-        delay_ms = traffic.delay(delay_rng, converting) if traffic.delay else np.zeros(len(converting), np.int64)
+        reactions = react(world, rng, arrivals, shown, visitors=size, shift=shift)
+        converted = reactions.converted
+        delay_ms = _delays(traffic.delay, delay_rng, shown, converted)
+        latest_ms = np.full(size, np.iinfo(np.int64).max)
+        latest_ms[converted] = delay_ms
+        events = {
+            name: Events(sent, np.minimum(_delays(traffic.signal_delay, delay_rng, shown, sent), latest_ms[sent]))
+            for name, sent in reactions.events.items()
+        }
         time_ms = _START_MS + _GAP_MS * np.arange(done, done + size)
         done += size
-        player.learn(Visits(shown, converted, time_ms, delay_ms, _START_MS + _GAP_MS * done))
-        yield done, lost, lost_at_random
+        player.learn(Visits(shown, converted, time_ms, delay_ms, _START_MS + _GAP_MS * done, reactions.values, events))
+        yield done, reactions.lost, reactions.lost_at_random
+
+
+def _delays(delay: Delay | None, rng: np.random.Generator, shown: Codes, sent: Flags) -> Ints:
+    rows = shown[np.flatnonzero(sent) % len(shown)]
+    return delay(rng, rows) if delay else np.zeros(len(rows), np.int64)
 
 
 class Average(msgspec.Struct, frozen=True):

@@ -22,7 +22,7 @@ def test_the_best_and_the_average_are_over_allowed_layouts(seed):
     rates = np.array([world.rates(np.array(codes)) for codes in rows])
     assert world.layout_count() == len(layouts)
     assert world.best == layouts[rates.mean(axis=0).argmax()]
-    assert world.best_rates == pytest.approx(rates.max(axis=1))
+    assert world.best_rewards == pytest.approx(rates.max(axis=1))
     assert world.random_rate == pytest.approx(rates.mean())
 
 

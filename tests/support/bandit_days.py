@@ -83,7 +83,7 @@ class BanditDays:
         policy = Policy(self.learner.snapshot())
         codes = policy.choose(seeds, self.world.contexts[contexts])
         arm = np.where(policy.held_out(seeds), Arm.HOLDOUT, Arm.BANDIT)
-        converted, rates, _, _ = react(
+        converted, rates, *_ = react(
             self.world, self.rng, contexts, codes, shift=self._shift(time_ms), taste=taste, taste_sd=spread
         )
         keys = self.rng.integers(2**64, size=len(seeds), dtype=np.uint64)
