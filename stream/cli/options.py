@@ -40,6 +40,7 @@ _COLUMNS = {
     "converted": Annotated[str | None, typer.Option(metavar="COLUMN", help="The outcome, with one impression a row.")],
     "impressions": Annotated[str | None, typer.Option(metavar="COLUMN", help="The count of impressions.")],
     "conversions": Annotated[str | None, typer.Option(metavar="COLUMN", help="The count of conversions.")],
+    "value": Annotated[str | None, typer.Option(metavar="COLUMN", help="The amount, if the goal has a value.")],
 }
 
 

@@ -57,12 +57,12 @@ def read_trials(settings: Settings, snapshot: Snapshot) -> Iterator[Trials]:
 
 
 def read_summed(settings: Settings, snapshot: Snapshot) -> Trials:
-    """The same, summed by hour, arm, layout and context."""
+    """The same, summed by hour, arm, layout and context. A trial with a value stays a row of its own."""
     parts, rows, most = [Trials.empty(len(snapshot.catalog.columns))], 0, _UNMERGED_ROWS
     for trials in read_trials(settings, snapshot):
         parts.append(trials.by_period())
         if (rows := rows + len(parts[-1])) > most:
-            parts = [Trials.concatenated(parts).summed()]
+            parts = [Trials.concatenated(parts).compacted()]
             rows, most = len(parts[0]), max(most, 2 * len(parts[0]))
     return Trials.merged(parts)
 

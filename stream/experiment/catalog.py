@@ -15,6 +15,7 @@ import numpy as np
 from stream.arrays import Codes
 from stream.errors import InputError
 from stream.experiment.file import MAX_DEFINITION_BYTES, Experiment, check_size
+from stream.experiment.goal import Goal
 
 _DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
 
@@ -58,6 +59,9 @@ class Column(msgspec.Struct, frozen=True, dict=True):
 class Catalog(msgspec.Struct, frozen=True, dict=True):
     columns: tuple[Column, ...] = ()
     metrics: tuple[str, ...] = ()  # every signal and guardrail so far; a trial has a bit for each, in this order
+    # The latest revision's, which say what columns a table has. They are stored with the experiment, not here.
+    goal: Goal = Goal()
+    guardrails: tuple[str, ...] = ()
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Catalog":
@@ -82,7 +86,10 @@ class Catalog(msgspec.Struct, frozen=True, dict=True):
             )
         if self.columns:
             catalog._check_room(experiment)
-        return catalog
+        return catalog.with_goal_of(experiment)
+
+    def with_goal_of(self, experiment: Experiment) -> "Catalog":
+        return Catalog(self.columns, self.metrics, experiment.goal, tuple(experiment.guardrails))
 
     @property
     def sizes(self) -> tuple[int, ...]:
@@ -92,9 +99,8 @@ class Catalog(msgspec.Struct, frozen=True, dict=True):
     def as_of(self, sizes: Sequence[int]) -> "Catalog":
         """With the columns as they were when they had these sizes."""
         columns = zip(self.columns, sizes, strict=False)
-        return Catalog(
-            tuple(Column(c.name, c.is_slot, c.values[:size], c.required) for c, size in columns), self.metrics
-        )
+        cut = tuple(Column(c.name, c.is_slot, c.values[:size], c.required) for c, size in columns)
+        return Catalog(cut, self.metrics, self.goal, self.guardrails)
 
     @cached_property
     def context_columns(self) -> dict[str, Column]:

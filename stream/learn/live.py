@@ -89,7 +89,7 @@ class LiveExperiment(Generic[Log]):
     def redefine(self, definition: Definition, *, relearn: bool) -> None:
         old, behind = self.definition, self.behind
         self.definition, self._state.definition = definition, StoredDefinition.of(definition)
-        if definition.catalog != old.catalog:
+        if (definition.catalog.columns, definition.catalog.metrics) != (old.catalog.columns, old.catalog.metrics):
             self._append(Trials.empty(len(definition.catalog.columns)), behind)
             self._state.dropped_context = []
         if relearn or _basis(definition) != _basis(old):

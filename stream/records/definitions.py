@@ -128,7 +128,8 @@ class StoredDefinition(msgspec.Struct, frozen=True):
 
     def opened(self) -> Definition:
         plain = {name: getattr(self, name) for name in _PLAIN_FIELDS}
-        return Definition(self.experiment.opened(self.additions), self.catalog.opened(), **plain)
+        experiment = self.experiment.opened(self.additions)
+        return Definition(experiment, self.catalog.opened().with_goal_of(experiment), **plain)
 
 
 _PLAIN_FIELDS = ("group", "started_ms", "era", "revision", "shipped", "imported", "ignored", "added_ms")

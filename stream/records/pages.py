@@ -9,14 +9,16 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 
-from stream.arrays import Array, Flags, Packed
+from stream.arrays import Array, Flags, Ints, Packed
 from stream.errors import FormatError
+from stream.grouping import group_rows
 from stream.hashing import hash_rows
 from stream.records.envelope import read, seal
 from stream.records.trials import Trials
 
 _PAGE_BYTES = 900_000  # before narrowing, so a page always fits in a Kafka record
 _ROW_BYTES = 40  # at the most, without its codes
+_BLOCK_ORDERS = 64
 
 
 class Page(NamedTuple):
@@ -105,8 +107,31 @@ def table_pages(table: Trials, sizes: tuple[int, ...], name: str) -> Iterator[Pa
 
     So any run of rows is a fair sample of the layouts of its periods, and a large table can be learned in pieces.
     """
-    order = np.lexsort((hash_rows([table.arm, *table.codes.T]), table.time_ms))
-    return Page(table[order], sizes, name).parts()
+    keys = [table.arm, *table.codes.T]
+    if table.value is not None and table.value.any():
+        table, block = _in_blocks(table, table.value != 0)
+        keys = [table.arm, *table.codes.T, block]
+    return Page(table[np.lexsort((hash_rows(keys), table.time_ms))], sizes, name).parts()
+
+
+def _in_blocks(table: Trials, has_value: Flags) -> tuple[Trials, Ints]:
+    """Deals each cell's orders into numbered blocks, and gives each block an equal part of the cell's other rows.
+
+    Orders are rows of their own. Without this, a page could hold thousands of them and none of the trials that did
+    not convert.
+    """
+    cell = group_rows(table.time_ms, table.arm, codes=table.codes).of_row
+    blocks = (1 + np.bincount(cell, has_value).astype(np.int64) // _BLOCK_ORDERS)[cell]
+    copies = np.where(has_value, 1, blocks)
+    source = np.repeat(np.arange(len(table)), copies)
+    copy = np.arange(len(source)) - (np.cumsum(copies) - copies)[source]
+    block = np.where(has_value[source], (np.cumsum(has_value) % blocks)[source], copy)
+    conversions, others = (
+        (counts[source] + copy) // copies[source]
+        for counts in (table.conversions, table.impressions - table.conversions)
+    )
+    dealt = msgspec.structs.replace(table[source], impressions=conversions + others, conversions=conversions)
+    return dealt[dealt.impressions > 0], block[dealt.impressions > 0]
 
 
 def read_tallies(data: bytes | None) -> Trials:

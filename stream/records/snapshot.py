@@ -148,7 +148,8 @@ def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:
     if body is None:
         return record.origin, None
     try:
-        experiment, catalog = body.experiment.opened(body.additions), body.catalog.opened()
+        experiment = body.experiment.opened(body.additions)
+        catalog = body.catalog.opened().with_goal_of(experiment)
         if catalog.extended(experiment) != catalog or record.origin.name != experiment.name:
             raise InputError("its names do not fit its experiment")
         if body.shipped is not None:

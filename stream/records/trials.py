@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from stream.arrays import Array, Codes, Floats, Ints, Singles
+from stream.arrays import Array, Codes, Flags, Floats, Ints, Singles
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
 from stream.grouping import group_rows
@@ -72,13 +72,20 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
 
     @classmethod
     def merged(cls, parts: Sequence["Trials"]) -> "Trials":
-        """One row with a count for each period, arm, layout and context, in an order that depends on those alone."""
-        rows = cls.concatenated([part._in_periods() for part in parts]).summed()
-        return rows[np.argsort(hash_rows([rows.time_ms, rows.arm, *rows.codes.T, *rows._metric_bits()]))]
+        """As `compacted` with times cut to their period, in an order that depends on the content alone.
+
+        The rows of one period, arm, layout and context are next to each other.
+        """
+        rows = cls.concatenated([part._in_periods() for part in parts]).compacted()
+        cell = hash_rows([rows.time_ms, rows.arm, *rows.codes.T])
+        more = [bits for bits in rows._metric_bits() if bits.any()]
+        if rows.value is not None and rows.value.any():
+            more += [rows.impressions, rows.conversions, (rows.value + 0.0).view(np.uint64)]
+        return rows[np.lexsort((hash_rows(more), cell)) if more else np.argsort(cell)]
 
     def by_period(self) -> "Trials":
         """As `merged`, but in order of first appearance."""
-        return self._in_periods().summed()
+        return self._in_periods().compacted()
 
     def _in_periods(self) -> "Trials":
         return msgspec.structs.replace(self, time_ms=self.period, **dict.fromkeys(_OF_SINGLE_TRIALS))
@@ -88,7 +95,16 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
 
     def summed(self) -> "Trials":
         """One row with a count for each exact time, arm, layout, context and set of metrics, as they first appear."""
-        groups = group_rows(self.time_ms, self.arm, *self._metric_bits(), codes=self.codes)
+        return self._summed_by()
+
+    def compacted(self) -> "Trials":
+        """As `summed`, but each row with a value stays a row of its own: caps and variances need the amounts."""
+        if self.value is None:
+            return self._summed_by()
+        return self._summed_by(np.where(self.value != 0, np.arange(len(self)), -1))
+
+    def _summed_by(self, *more: Array) -> "Trials":
+        groups = group_rows(self.time_ms, self.arm, *self._metric_bits(), *more, codes=self.codes)
         first, counts = groups.first, (groups.sums(self.impressions), groups.sums(self.conversions))
         return Trials(
             *(self.time_ms[first], self.arm[first].astype(np.int64), self.codes[first], *counts),
@@ -97,18 +113,26 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
             observed=None if self.observed is None else self.observed[first],
         )
 
-    def of_metric(self, index: int) -> "Trials":
-        """The rows that observed one of the catalog's metrics, with that metric in the goal's place."""
+    @property
+    def amounts(self) -> Floats:
+        """`value`, with zeros in place of None."""
+        return np.zeros(len(self)) if self.value is None else self.value
+
+    def metric_counts(self, index: int) -> tuple[Ints, Flags]:
+        """How many of each row's trials had one of the catalog's metrics, and whether that is known."""
         nothing = np.zeros(len(self), np.uint32)
         happened, observed = (
-            (nothing if bits is None else bits) >> index & 1 for bits in (self.metrics, self.observed)
+            (nothing if bits is None else bits) >> index & 1 == 1 for bits in (self.metrics, self.observed)
         )
+        return self.impressions * happened, observed
+
+    def of_metric(self, index: int) -> "Trials":
+        """The rows that observed one of the catalog's metrics, with that metric in the goal's place."""
+        counts, observed = self.metric_counts(index)
         delays = self.metric_delay_ms
         delay_ms = delays[:, index] if delays is not None and index < delays.shape[1] else None
-        trials = Trials(
-            self.time_ms, self.arm, self.codes, self.impressions, self.impressions * happened, self.visitor, delay_ms
-        )
-        return trials if observed.all() else trials[observed == 1]
+        trials = Trials(self.time_ms, self.arm, self.codes, self.impressions, counts, self.visitor, delay_ms)
+        return trials if observed.all() else trials[observed]
 
     @cached_property
     def period(self) -> Ints:

@@ -33,7 +33,7 @@ def write_trials(
     if format == "csv":
         write_csv(file, batches)
     else:
-        from stream.tables.export_parquet import write_parquet
+        from stream.tables.parquet import write_parquet
 
         write_parquet(file, batches)
 

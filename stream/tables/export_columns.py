@@ -12,15 +12,15 @@ from stream.experiment.catalog import Catalog
 from stream.grouping import group_rows
 from stream.records.trials import Trials, period_text
 from stream.tables.fields import arm_text
-from stream.tables.header import own_titles
+from stream.tables.header import metric_title, own_titles
 
 _NO_DELAY = -1
 
 
 class ExportColumn(NamedTuple):
     title: str
-    kind: Literal["time", "name", "count", "chance"]
-    values: Array  # epoch milliseconds, indexes into `names`, whole numbers or probabilities
+    kind: Literal["time", "name", "count", "chance", "amount"]
+    values: Array  # epoch milliseconds, indexes into `names`, whole numbers, probabilities or amounts
     given: Flags  # the other cells are empty
     names: Sequence[str] = ()
 
@@ -55,4 +55,10 @@ def export_columns(catalog: Catalog, trials: Trials) -> list[ExportColumn]:
         values = np.zeros(len(trials), np.int64) if counts is None else counts.astype(np.int64, copy=False)
         columns.append(ExportColumn(titles[role], "count", values, values >= least))
     chances = np.zeros(len(trials), np.float32) if trials.propensity is None else trials.propensity.astype(np.float32)
-    return [*columns, ExportColumn(titles["propensity"], "chance", chances, chances > 0)]
+    columns.append(ExportColumn(titles["propensity"], "chance", chances, chances > 0))
+    if catalog.goal.value:
+        columns.append(ExportColumn(titles["value"], "amount", trials.amounts, always))
+    for index, metric in enumerate(catalog.metrics):
+        counts, observed = trials.metric_counts(index)
+        columns.append(ExportColumn(metric_title(catalog, metric), "count", counts.astype(np.int64), observed))
+    return columns

@@ -11,8 +11,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from stream.arrays import Array, Ints, Singles
+from stream.arrays import Array, Floats, Ints, Singles
 from stream.records.trials import PERIOD_MS
+from stream.tables.amounts import amount_text
 from stream.tables.export_columns import ExportColumn
 from stream.tables.fields import as_text
 
@@ -46,7 +47,12 @@ def _format_of(column: ExportColumn) -> tuple[Callable[[Array], Array], int]:
     if column.kind == "name":
         names = _matrix([_quoted(name) for name in column.names])
         return lambda values: names.take(values, axis=0), names.shape[1]
-    formats: dict[str, Callable[[Array], Array]] = {"time": _times, "count": _counts, "chance": _chances}
+    formats: dict[str, Callable[[Array], Array]] = {
+        "time": _times,
+        "count": _counts,
+        "chance": _chances,
+        "amount": _amounts,
+    }
     return formats[column.kind], _WIDEST_NUMBER
 
 
@@ -89,3 +95,8 @@ def _chances(values: Singles) -> Array:
     """With the fewest digits that give the same 32-bit number back."""
     distinct, index = np.unique(values, return_inverse=True)
     return _matrix(distinct.astype("S").tolist()).take(index, 0)
+
+
+def _amounts(values: Floats) -> Array:
+    distinct, index = np.unique(values, return_inverse=True)
+    return _matrix([amount_text(amount).encode() for amount in distinct.tolist()]).take(index, 0)

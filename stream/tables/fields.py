@@ -10,6 +10,7 @@ from stream.errors import InputError
 from stream.experiment.arm import Arm
 
 MAX_COUNT = 10**10
+UNKNOWN = -1  # in place of a metric's count
 
 _PLAIN = str.maketrans("‘’“”–—", "''\"\"--")
 _YES = ("1", "1.0", "1.00", "1,0", "1,00", "true", "t", "yes", "y")
@@ -77,6 +78,16 @@ def read_converted(cell: str) -> int:
     if text not in _YES + _NO:
         raise InputError(f"{shown(cell)} is not 1 or 0, true or false, yes or no")
     return int(text in _YES)
+
+
+def read_metric(cell: str, single: bool, decimal_comma: bool) -> int:
+    """How many of a row's impressions had a signal or guardrail. A `single` impression counts once at most."""
+    if is_missing(cell):
+        return UNKNOWN
+    if fold(cell) in _YES + _NO and single:
+        return read_converted(cell)
+    count = read_count(cell, decimal_comma)
+    return min(count, 1) if single else count
 
 
 def read_arm(cell: str) -> int:

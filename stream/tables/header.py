@@ -11,7 +11,7 @@ from stream.tables.fields import Names, shown
 
 SEARCHED_LINES = 100
 
-_READ = ("period", "arm", "impressions", "conversions", "converted")
+_READ = ("period", "arm", "impressions", "conversions", "converted", "value")
 _ONLY_WRITTEN = ("time", "delay_ms", "visitor", "snapshot", "propensity")  # by `export --trials`
 _SEPARATORS = " _-."
 
@@ -23,6 +23,7 @@ class ColumnTitles(TypedDict, total=False):
     converted: str | None
     impressions: str | None
     conversions: str | None
+    value: str | None
 
 
 class Header(NamedTuple):
@@ -32,7 +33,8 @@ class Header(NamedTuple):
     separator: str
     cells: list[str]
     columns: dict[int, int]  # places by column of the catalog
-    own: dict[str, int]  # places of "arm", and of "converted" or else "impressions" and "conversions"
+    own: dict[str, int]  # places of "arm", "value", and "converted" or else "impressions" and "conversions"
+    metrics: dict[int, int]  # places by metric of the catalog
     period: tuple[int, ...] = ()  # the place of a date or label, or those of a year, month and day
     hour: int | None = None  # the place of an hour that goes with the date
 
@@ -49,10 +51,21 @@ def own_titles(catalog: Catalog) -> dict[str, str]:
     return titles
 
 
+def metric_title(catalog: Catalog, metric: str) -> str:
+    """The metric's name, with a prefix if a slot, a context key or one of the table's own columns has that title."""
+    taken = [*(column.name for column in catalog.columns), *own_titles(catalog).values()]
+    while any(Names([name], _SEPARATORS).find(metric) is not None for name in taken):
+        metric = f"metric_{metric}"
+    return metric
+
+
 def find_header(lines: Sequence[str], catalog: Catalog, named: ColumnTitles) -> Header:
     """The header is the row that names the most of the columns that we look for."""
     titles = own_titles(catalog)
-    wanted = [*(column.name for column in catalog.columns), *(titles[role] for role in _READ)]
+    roles = [role for role in _READ if role != "value" or catalog.goal.value]
+    metrics = list(dict.fromkeys([*catalog.metrics, *filter(None, [catalog.goal.metric])]))
+    wanted = [column.name for column in catalog.columns]
+    wanted += [*(titles[role] for role in roles), *(metric_title(catalog, metric) for metric in metrics)]
     names = Names(wanted, _SEPARATORS)
     most, row, separator, cells = 0, 0, ",", list[str]()
     for mark in ",;\t|":
@@ -67,11 +80,17 @@ def find_header(lines: Sequence[str], catalog: Catalog, named: ColumnTitles) -> 
         places = _places(cells, names, wanted)
         width = len(catalog.columns)
         columns = {column: place for column, place in places.items() if column < width}
-        own = {role: places[width + index] for index, role in enumerate(_READ) if width + index in places}
-        header = Header(row, separator, cells, columns, own, (own.pop("period"),) if "period" in own else ())
+        own = {role: places[index] for index, role in enumerate(roles, width) if index in places}
+        of_metric = {name: places[index] for index, name in enumerate(metrics, width + len(roles)) if index in places}
+        by_index = {index: of_metric[name] for index, name in enumerate(catalog.metrics) if name in of_metric}
+        header = Header(row, separator, cells, columns, own, by_index, (own.pop("period"),) if "period" in own else ())
         if own.keys() >= {"impressions", "converted"} and titles["delay_ms"] in cells:
             own.setdefault("conversions", own.pop("converted"))  # an export of trials, where it is a count
+        if named.get("value") and not catalog.goal.value:
+            raise InputError("--value: the experiment's goal has no value; set value = true under [goal]")
         header = _with_named(header, named)
+        if catalog.goal.metric in of_metric and not header.own.keys() & {"converted", "conversions"}:
+            header.own["conversions" if "impressions" in header.own else "converted"] = of_metric[catalog.goal.metric]
         _check(header, catalog, titles)
     except InputError as error:
         raise InputError(f"row {row}: {error}") from None
@@ -88,6 +107,8 @@ def _with_named(header: Header, named: ColumnTitles) -> Header:
         raise InputError("give either --converted, or --impressions and --conversions")
     replaced = ("impressions", "conversions") if "converted" in outcome else ("converted",) if outcome else ()
     own = {role: place for role, place in header.own.items() if role not in replaced} | outcome
+    if (value := named.get("value")) is not None:
+        own["value"] = _place_of(header, "value", value)
     header = header._replace(own=own)
     if (period := named.get("period")) is not None:
         titles = [period] if isinstance(period, str) else period or []
@@ -134,9 +155,14 @@ def _check(header: Header, catalog: Catalog, titles: dict[str, str]) -> None:
     for index, column in enumerate(catalog.columns):
         if column.required and index not in header.columns:
             raise InputError(f"no column for slot {column.name!r}; {has}")
-    if header.own.keys() - {"arm"} not in ({"converted"}, {"impressions", "conversions"}):
+    also = f" or {metric_title(catalog, catalog.goal.metric)!r}" if catalog.goal.metric else ""
+    if header.own.keys() - {"arm", "value"} not in ({"converted"}, {"impressions", "conversions"}):
         raise InputError(
-            f"the outcome must be either a column {titles['converted']!r}, "
+            f"the outcome must be either a column {titles['converted']!r}{also}, "
             f"or the two columns {titles['impressions']!r} and {titles['conversions']!r}; "
             f"name yours with --converted, or --impressions and --conversions; {has}"
+        )
+    if catalog.goal.value and "value" not in header.own:
+        raise InputError(
+            f"the goal has a value, so the table needs a column {titles['value']!r}; name yours with --value; {has}"
         )

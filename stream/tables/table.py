@@ -5,20 +5,36 @@ import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from contextlib import contextmanager
+from functools import cache, partial
 from itertools import islice
-from typing import TextIO, Unpack
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TextIO, TypeVar, Unpack
 
 import msgspec
 import numpy as np
 
-from stream.arrays import Codes, Ints
+from stream.arrays import Array, Codes, Floats, Ints
 from stream.errors import InputError, suggest
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog, Column
 from stream.records.trials import Trials, period_text
-from stream.tables.fields import Names, arm_text, as_text, fold, read_arm, read_converted, read_count, shown
-from stream.tables.header import SEARCHED_LINES, ColumnTitles, Header, find_header, own_titles
+from stream.tables.amounts import Amounts, amount_text, decimal_mark
+from stream.tables.export import check_format
+from stream.tables.fields import (
+    Names,
+    arm_text,
+    as_text,
+    fold,
+    read_arm,
+    read_converted,
+    read_count,
+    read_metric,
+    shown,
+)
+from stream.tables.header import SEARCHED_LINES, ColumnTitles, Header, find_header, metric_title, own_titles
+from stream.tables.metric_columns import MetricColumns
 from stream.tables.period_columns import ASK, with_period
 from stream.tables.periods import HOURS, Periods, read_hour
 
@@ -28,25 +44,28 @@ _CHUNK_ROWS = 5_000
 _CHUNK_CELLS = 50_000
 _REMEMBERED_CELLS = 100_000
 
+_Meaning = TypeVar("_Meaning", int, float)
+
 log = logging.getLogger(__name__)
 
 
 def read_table(path: str | os.PathLike[str], catalog: Catalog, **titles: Unpack[ColumnTitles]) -> Trials:
     """The table's outcomes, merged: the order of rows and the file's spelling do not change the result.
 
-    `period`, `converted`, `impressions` and `conversions` name the columns that have other titles. `period` may
-    also be a pair, for a date and an hour, or False to say that the table has none.
+    `period`, `converted`, `impressions`, `conversions` and `value` name the columns that have other titles. `period`
+    may also be a pair, for a date and an hour, or False to say that the table has none.
 
     Raises InputError, naming the row and the cause, for a table that cannot be read in exactly one way.
     """
     try:
         if os.stat(path).st_size > MAX_TABLE_BYTES:
             raise InputError(f"larger than {MAX_TABLE_BYTES:,} bytes; sum its rows into impressions and conversions")
-        with open(path, encoding="utf-8-sig", newline="") as file:
+        with _as_csv(path) as (source, known_mark), _opened(source) as file:
             given = find_header(list(islice(file, SEARCHED_LINES)), catalog, titles)
             named = bool(given.period) or titles.get("period") is False
             header = given if named else with_period(given, lambda: (row for _, row in _rows(file, given)))
-            reader = _Reader(header, catalog, Periods(named))
+            amounts = Amounts(cache(lambda: known_mark or _decimal_mark(source, header)))
+            reader = _Reader(header, catalog, Periods(named), amounts)
             tallies = reader.read(_rows(file, header))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
@@ -64,7 +83,9 @@ def write_table(file: TextIO, catalog: Catalog, tallies: Trials) -> None:
     titles = own_titles(catalog)
     names = [as_text(column.name) for column in catalog.columns]
     writer = csv.writer(file, lineterminator="\n")
-    writer.writerow([titles["period"], titles["arm"], *names, titles["impressions"], titles["conversions"]])
+    outcomes = [titles["impressions"], titles["conversions"], *[titles["value"]] * catalog.goal.value]
+    metrics = [as_text(metric_title(catalog, metric)) for metric in catalog.metrics]
+    writer.writerow([titles["period"], titles["arm"], *names, *outcomes, *metrics])
     periods = {period: period_text(period) for period in np.unique(tallies.period).tolist()}
     arms = {arm: arm_text(arm) for arm in Arm}
     texts = [np.array(["", *map(as_text, column.values)], object) for column in catalog.columns]
@@ -73,7 +94,36 @@ def write_table(file: TextIO, catalog: Catalog, tallies: Trials) -> None:
         part = tallies[order[start : start + _CHUNK_ROWS]]
         cells = [text[codes] for text, codes in zip(texts, catalog.padded(part.codes).T, strict=True)]
         when, arm = map(periods.get, part.period.tolist()), map(arms.get, part.arm.tolist())
-        writer.writerows(zip(when, arm, *cells, part.impressions.tolist(), part.conversions.tolist(), strict=True))
+        cells += [part.impressions.tolist(), part.conversions.tolist()]
+        if catalog.goal.value:
+            cells.append(map(amount_text, part.amounts.tolist()))
+        for index in range(len(catalog.metrics)):
+            counts, observed = part.metric_counts(index)
+            cells.append(np.where(observed, counts.astype(object), ""))
+        writer.writerows(zip(when, arm, *cells, strict=True))
+
+
+@contextmanager
+def _as_csv(path: str | os.PathLike[str]) -> Iterator[tuple[str | os.PathLike[str], str | None]]:
+    """The table as a CSV file, and its decimal mark if that is known."""
+    if Path(path).suffix.lower() != ".parquet":
+        yield path, None
+        return
+    check_format("parquet")
+    from stream.tables.parquet import parquet_to_csv
+
+    with TemporaryDirectory() as folder:
+        parquet_to_csv(path, copy := Path(folder, "table.csv"))
+        yield copy, "."
+
+
+def _opened(path: str | os.PathLike[str]) -> TextIO:
+    return open(path, encoding="utf-8-sig", newline="")
+
+
+def _decimal_mark(path: str | os.PathLike[str], header: Header) -> str | None:
+    with _opened(path) as file:
+        return decimal_mark(row[header.own["value"]] for _, row in _rows(file, header))
 
 
 def _rows(file: TextIO, header: Header) -> Iterator[tuple[int, list[str]]]:
@@ -97,15 +147,18 @@ def _rows(file: TextIO, header: Header) -> Iterator[tuple[int, list[str]]]:
         raise InputError(f"row {number + 1}: not valid CSV ({error}); look for a stray quote") from None
 
 
-class _Field(dict[str, int]):
+class _Field(dict[str, _Meaning]):
     """One column of the file, or several joined by hyphens. It reads each distinct cell once, and remembers it."""
 
-    def __init__(self, header: Header, places: Sequence[int], read: Callable[[str], int], advice: str = "") -> None:
+    def __init__(
+        self, header: Header, places: Sequence[int], read: Callable[[str], _Meaning], advice: str = ""
+    ) -> None:
         self.title = shown("-".join(header.cells[place].strip() for place in places))
-        self._places, self._width, self._read, self._advice = places, len(header.cells), read, advice
+        self._places, self._width, self._advice = places, len(header.cells), advice
+        self._read: Callable[[str], _Meaning] = read
         self._latest = ""
 
-    def __missing__(self, cell: str) -> int:
+    def __missing__(self, cell: str) -> _Meaning:
         if len(self) > _REMEMBERED_CELLS:
             self.clear()
         self._latest = cell
@@ -119,24 +172,29 @@ class _Field(dict[str, int]):
             columns[0] if len(columns) == 1 else ["-".join(map(str.strip, row)) for row in zip(*columns, strict=True)]
         )
 
-    def meanings(self, numbers: Sequence[int], chunk: list[str]) -> Ints:
+    def meanings(self, numbers: Sequence[int], chunk: list[str], dtype: type = np.int64) -> Array:
         """What each of its cells means. `numbers` are the rows' numbers, for errors."""
         cells = self.cells(chunk)
         try:
-            return np.fromiter(map(self.__getitem__, cells), np.int64, len(cells))
+            return np.fromiter(map(self.__getitem__, cells), dtype, len(cells))
         except InputError as error:
             row = numbers[cells.index(self._latest)]
             raise InputError(f"row {row}, column {self.title}: {error}{self._advice}") from None
 
 
 class _Reader:
-    def __init__(self, header: Header, catalog: Catalog, periods: Periods) -> None:
+    def __init__(self, header: Header, catalog: Catalog, periods: Periods, amounts: Amounts) -> None:
         self._header, self._catalog, self._periods = header, catalog, periods
         self._ambiguous_row = 0
         self._undeclared: dict[str, str] = {}  # a remark by context key
         count = partial(read_count, decimal_comma=header.separator == ";")
         readers: dict[str, Callable[[str], int]] = {"arm": read_arm, "converted": read_converted}
-        self._own = {role: _Field(header, [place], readers.get(role, count)) for role, place in header.own.items()}
+        places = dict(header.own)
+        self._value = _Field(header, [places.pop("value")], amounts.read) if "value" in places else None
+        self._own = {role: _Field(header, [place], readers.get(role, count)) for role, place in places.items()}
+        metric = partial(read_metric, single="converted" in places, decimal_comma=header.separator == ";")
+        self._metric_fields = {index: _Field(header, [place], metric) for index, place in header.metrics.items()}
+        self._metrics = MetricColumns(catalog, header)
         advice = "" if periods.named else f". If it is not the period, {ASK}"
         if header.period:
             self._own["period"] = _Field(header, header.period, periods.add, advice)
@@ -157,8 +215,8 @@ class _Reader:
                 chunk += row
             if not numbers:
                 break
-            parts.append(self._tally(numbers, chunk).summed())
-        tallies = Trials.concatenated(parts).summed()
+            parts.append(self._tally(numbers, chunk).compacted())
+        tallies = self._metrics.finish(Trials.concatenated(parts)).compacted()
         if not len(tallies):
             raise InputError(f"no impressions below the header in row {self._header.row}")
         if self._header.period:
@@ -174,6 +232,7 @@ class _Reader:
             if index not in self._header.columns:
                 yield f"no column {column.name!r}, so the table says nothing about it"
         yield from self._undeclared.values()
+        yield from self._metrics.remarks()
 
     def _tally(self, numbers: Sequence[int], chunk: list[str]) -> Trials:
         """Until the periods are resolved, `time_ms` holds the period's ticket times 24, plus the hour."""
@@ -193,7 +252,26 @@ class _Reader:
             if wrong.any():
                 raise InputError(f"row {numbers[int(wrong.argmax())]}: {cause}")
         when = own.get("period", zeros) * HOURS + own.get("hour", zeros)
-        return Trials(when, own.get("arm", zeros), codes, impressions, conversions)[impressions > 0]
+        value = self._values(numbers, chunk, impressions, conversions)
+        trials = Trials(when, own.get("arm", zeros), codes, impressions, conversions, value=value)
+        counts = {index: field.meanings(numbers, chunk) for index, field in self._metric_fields.items()}
+        trials = self._metrics.add(trials, counts, numbers)
+        return trials[trials.impressions > 0]
+
+    def _values(self, numbers: Sequence[int], chunk: list[str], impressions: Ints, conversions: Ints) -> Floats | None:
+        if self._value is None:
+            return None
+        value = self._value.meanings(numbers, chunk, np.float64)
+        missing = np.isnan(value)
+        value[missing] = 0
+        for wrong, cause in (
+            (missing & (conversions > 0), "has no amount, though the row converted; give it, or 0 if it was free"),
+            ((value > 0) & (conversions == 0), "is above 0, though the row did not convert; correct one of the two"),
+            ((value != 0) & (impressions == 0), "is not 0, though the row has no impressions; correct one of the two"),
+        ):
+            if wrong.any():
+                raise InputError(f"row {numbers[int(wrong.argmax())]}, column {self._value.title}: {cause}")
+        return value
 
     def _codes(self, numbers: Sequence[int], chunk: list[str]) -> Codes:
         codes = np.zeros((len(numbers), len(self._catalog.columns)), np.uint16)

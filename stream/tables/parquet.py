@@ -1,12 +1,15 @@
-"""Columns as Parquet. Only this module needs the optional pyarrow."""
+"""Writing and reading Parquet. Only this module needs the optional pyarrow."""
 
+import os
 from collections.abc import Iterator
 from typing import BinaryIO
 
 import numpy as np
 import pyarrow
+import pyarrow.csv
 import pyarrow.parquet
 
+from stream.errors import InputError
 from stream.tables.export_columns import ExportColumn
 
 
@@ -23,6 +26,19 @@ def write_parquet(file: BinaryIO, batches: Iterator[list[ExportColumn]]) -> None
         except BaseException:
             sink.abandoned = True
             raise
+
+
+def parquet_to_csv(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
+    """Copies it a batch at a time, so that one reader serves both formats. Lists and other nested columns are left."""
+    try:
+        with open(source, "rb") as file:
+            table = pyarrow.parquet.ParquetFile(file)
+            schema = pyarrow.schema(field for field in table.schema_arrow if not pyarrow.types.is_nested(field.type))
+            with pyarrow.csv.CSVWriter(os.fspath(target), schema) as writer:
+                for batch in table.iter_batches(columns=schema.names):
+                    writer.write_batch(batch)
+    except pyarrow.ArrowException as error:
+        raise InputError(f"not a Parquet table that can be read ({str(error).splitlines()[0]})") from None
 
 
 class _Sink:
@@ -46,5 +62,10 @@ def _array(column: ExportColumn) -> pyarrow.Array:
     if column.kind == "name":
         indexes = pyarrow.array(column.values.astype(np.int32), mask=~column.given)
         return pyarrow.DictionaryArray.from_arrays(indexes, pyarrow.array(column.names, pyarrow.string()))
-    types = {"time": pyarrow.timestamp("ms", "UTC"), "count": pyarrow.int64(), "chance": pyarrow.float32()}
+    types = {
+        "time": pyarrow.timestamp("ms", "UTC"),
+        "count": pyarrow.int64(),
+        "chance": pyarrow.float32(),
+        "amount": pyarrow.float64(),
+    }
     return pyarrow.array(column.values, types[column.kind], mask=~column.given)
