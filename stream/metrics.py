@@ -43,13 +43,19 @@ LEADER = _metric("learner_leader", "gauge", "", "1 while this learner leads its 
 FAULTS = _metric("learner_faults_total", "counter", "", "Times that a fault sent the learner back to its checkpoint.")
 LEARNER_CONNECTED = _metric("learner_connected", "gauge", "", "1 while Kafka says where the input topics end.")
 IMPRESSIONS = _metric("impressions_total", "counter", "experiment fate", "Impressions: opened, duplicate or late.")
-CONVERSIONS = _metric("conversions_total", "counter", "fate", "Conversions: matched, unmatched or late.")
+CONVERSIONS = _metric(
+    "conversions_total", "counter", "fate", "Conversions: matched, unmatched, late, duplicate or unheeded."
+)
 DEAD_LETTERS = _metric("dead_letters_total", "counter", "reason", "Records that could not be used.")
 FOREIGN = _metric("foreign_records_total", "counter", "", "Records of experiments that this group does not have.")
 OUTCOMES = _metric(
     "outcomes_total", "counter", "experiment outcome", "Settled impressions: converted, unconverted or unknown."
 )
 ARM_OUTCOMES = _metric("arm_outcomes_total", "counter", "experiment arm outcome", "Outcomes learned from, by arm.")
+VALUE = _metric("goal_value", "gauge", "experiment", "The goal's total value over settled trials. Refunds lower it.")
+METRIC_TRIALS = _metric(
+    "metric_trials_total", "counter", "experiment metric", "Settled trials in which a signal or guardrail happened."
+)
 CAPPED = _metric("capped_outcomes_total", "counter", "experiment", "Outcomes beyond their visitor's daily weight.")
 WITHOUT_CONTEXT = _metric(
     "impressions_without_context_total", "counter", "experiment", "Impressions with a missing or undeclared context."

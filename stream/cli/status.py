@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from stream.records.snapshot import Snapshot
 
 _SPANS_SHOWN = 3
+_OTHER_CONVERSIONS = ("waiting", "unmatched", "late_conversions", "duplicate_conversions", "unheeded")
 
 
 @with_kafka
@@ -91,6 +92,8 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
     from stream.records.snapshot import TrialRecord
 
     summary, record = snapshot.summary, snapshot.trials or TrialRecord()
+    goal = snapshot.experiment.goal
+    heeded = (goal.metric, *snapshot.experiment.other_metrics)
     best, watermark_ms = Policy(snapshot).best(), summary.watermark_ms
     return {
         "name": snapshot.experiment.name,
@@ -102,6 +105,10 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
         "best": best,
         "shipped": snapshot.shipped,
         **asdict(snapshot.counts),
+        "goal": {"metric": goal.metric or None, "value": goal.value},
+        "trials_by_metric": summary.by_metric,
+        "conversions_by_metric": {metric: summary.metrics_seen.get(metric, 0) for metric in heeded},
+        "unheeded_metrics": {metric: n for metric, n in summary.metrics_seen.items() if metric not in heeded},
         "set_aside": summary.set_aside,
         "notices": summary.notices,
         "relearned": summary.relearned,
@@ -119,6 +126,26 @@ def _span(start_ms: int, end_ms: int) -> dict[str, str | None]:
 def _latest(spans: list[dict[str, Any]]) -> str:
     earlier = [f"and {len(spans) - _SPANS_SHOWN} earlier (see `history`)"] * (len(spans) > _SPANS_SHOWN)
     return "\n".join([*(span["detail"] for span in spans[: -_SPANS_SHOWN - 1 : -1]), *earlier])
+
+
+def _goal(facts: dict[str, Any]) -> str:
+    metric, trials = facts["goal"]["metric"], facts["converted"] + facts["unconverted"]
+    if not facts["goal"]["value"]:
+        return f"the rate of {metric}" if metric else ""
+    total = f": {facts['value']:,.2f} in all, {facts['value'] / trials:,.4g} a trial" if trials else ""
+    return f"the value of {metric or 'conversions'}{total}"
+
+
+def _unheeded(facts: dict[str, Any]) -> str:
+    """Says what to do if nothing has come for the goal, since the others may well be meant for it."""
+    others, goal = facts["unheeded_metrics"], facts["goal"]["metric"] or ""
+    listed = ", ".join(f"{repr(metric) if metric else 'no metric'} ({count:,})" for metric, count in others.items())
+    text = f"conversions with {listed}, which do not convert this experiment" if others else ""
+    if others and not goal:
+        return f"{text}\nits goal is those with no `metric`: send them so, or start an experiment with [goal] metric"
+    if others and not facts["conversions_by_metric"][goal]:
+        return f"{text}\nnone has come with its goal's metric, {goal!r}"
+    return text
 
 
 def _dropped(entry: dict[str, Any]) -> str:
@@ -143,6 +170,9 @@ def _describe(facts: dict[str, Any]) -> str:
         + ("" if delay is None else f", its watermark {delay} s behind"),
         "impressions": counted("open", "converted", "unconverted", others=("duplicate", "late", "unknown")),
         "of which": counted(others=("open_converted", "capped", "ignored", "without_context")),
+        "goal": _goal(facts),
+        "other metrics": ", ".join(f"{metric} in {n:,} trials" for metric, n in facts["trials_by_metric"].items()),
+        "not heeded": _unheeded(facts),
         "unknown": _latest(facts["unknown_spans"]),
         "ignored": _latest(facts["ignored_spans"]),
         "context": "\n".join(map(_dropped, facts["dropped_context"][:5])),
@@ -150,7 +180,7 @@ def _describe(facts: dict[str, Any]) -> str:
         "from tables": counted(others=("imported",)),
         "best so far": spell(facts["best"]) if informed else "none yet: nothing has converted",
         "shipped": spell(facts["shipped"] or {}),
-        "whole group": "conversions: " + counted("matched", others=("waiting", "unmatched", "late_conversions")),
+        "whole group": "conversions: " + counted("matched", others=_OTHER_CONVERSIONS),
         "": counted(others=("foreign", "rejected")) + " (see `dead-letters`)" * bool(facts["rejected"]),
     }
     heading = f"{facts['name']} (revision {facts['revision']}, group {facts['group']})"

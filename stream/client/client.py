@@ -1,10 +1,12 @@
 """`stream.Client`."""
 
+import math
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import wait
 from datetime import datetime
+from decimal import Decimal
 from typing import Self
 
 from stream.client.connection import WAIT_SECONDS, Connection, confirm, confirmed
@@ -125,9 +127,20 @@ class Client:
         visitor: Key | None = None,
         experiment: str | None = None,
         time: datetime | float | str | None = None,
+        metric: str | None = None,
+        value: float | Decimal | None = None,
+        id: Key | None = None,
     ) -> None:
-        """Returns once Kafka has it. Name the impression, the visitor or both."""
-        fields = {"impression": impression, "visitor": visitor, "experiment": experiment, "time": time}
+        """Returns once Kafka has it. Name the impression, the visitor or both. Copies of an `id` count once."""
+        if isinstance(value, float | Decimal) and not math.isfinite(value):  # JSON would make it null
+            raise InputError(f"value: {value} is not finite")
+        fields: dict[str, object] = {
+            "impression": impression,
+            "visitor": visitor,
+            "experiment": experiment,
+            "time": time,
+        }
+        fields |= {"metric": metric, "value": value, "id": id}
         self._send(Conversion, [self._started().record(parsed(Conversion, fields))])
 
     def impressions(self, events: Iterable[Mapping[str, object]]) -> None:

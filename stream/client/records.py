@@ -1,6 +1,7 @@
 """From a caller's events to records that the learner will accept."""
 
 import json
+import math
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
@@ -15,6 +16,7 @@ from stream.events import wire
 from stream.events.dropped import is_missing, shown, undeclared_keys
 from stream.events.wire import Conversion, Impression, UnknownVariant
 from stream.experiment.durations import format_duration
+from stream.experiment.goal import NO_METRIC
 from stream.records.snapshot import Snapshot
 
 MAX_EVENT_BYTES = 131_072
@@ -31,7 +33,7 @@ def _plain(value: object) -> object:
     raise TypeError(f"{type(value).__name__} is not a JSON type")
 
 
-_encode = msgspec.json.Encoder(enc_hook=_plain).encode
+_encode = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number").encode
 _DECODERS: dict[type, Any] = {kind: msgspec.json.Decoder(kind) for kind in (Impression, Conversion)}
 
 
@@ -83,6 +85,7 @@ def record_of(event: Impression | Conversion, snapshot: Snapshot | None, policie
     event.time = time_ms = now_ms if event.time is None else wire.epoch_ms(event.time)
     if isinstance(event, Conversion):
         event.check(snapshot.experiment if snapshot else None)
+        _check_value(event, [snapshot] if snapshot else (policy.snapshot for policy in policies.values()))
     elif snapshot is not None:
         try:
             event.check(snapshot.experiment, snapshot.catalog)
@@ -104,6 +107,19 @@ def each(events: Iterable[T], convert: Callable[[T], bytes]) -> list[bytes]:
         kind = UnknownExperiment if isinstance(error, UnknownExperiment) else InputError
         raise kind(f"[{len(records)}].{error}") from None
     return records
+
+
+def _check_value(event: Conversion, snapshots: Iterable[Snapshot]) -> None:
+    """Refuses it only if no experiment could use it as it is."""
+    if math.isnan(wire.as_value(event.value)):
+        metric, needing = event.metric or NO_METRIC, None
+        for experiment in (snapshot.experiment for snapshot in snapshots):
+            if metric == experiment.goal.metric and experiment.goal.value:
+                needing = experiment
+            elif metric == experiment.goal.metric or metric in experiment.other_metrics:
+                return
+        if needing:
+            raise wire.invalid_value(event.value, needing)
 
 
 def _check_ahead(ahead_ms: int, snapshots: list[Snapshot]) -> None:

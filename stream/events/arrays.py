@@ -30,7 +30,7 @@ class Conversions(NamedTuple):
     second_key: Flags | bool = False  # a further row for one record: it can convert, but is not counted again
     metric: Hashes | None = None  # of its name, from `metric_hashes`; None if no conversion names one
     value: Floats | None = None  # NaN where there is none
-    identity: Array | None = None  # 32 bits that a conversion's copies share; by default its time, metric and value
+    id: Hashes | None = None  # of its own id; 0 where there is none
 
 
 def metric_hashes(names: Sequence[str]) -> Hashes:

@@ -25,6 +25,7 @@ from stream.events.arrays import ANY_EXPERIMENT, VISITOR_SALT, Conversions, Impr
 from stream.events.dropped import DroppedContext, count_dropped
 from stream.events.foreign import ForeignRows
 from stream.events.ids import NO_ID, hash_as_spelled, hash_ids
+from stream.events.outcomes import Heeding
 from stream.events.schema import Schema
 from stream.events.wire import BadEvent, Conversion, Impression, UnknownVariant
 from stream.experiment.arm import Arm
@@ -64,6 +65,8 @@ class Reading:
     foreign: int = 0
     # About how often each (experiment number, key, value) was dropped. The value is None if the key is not declared.
     dropped_context: DroppedContext = field(default_factory=Counter)
+    metrics: Counter[str] = field(default_factory=Counter)  # conversions by the metric that they name
+    unheeded: int = 0  # conversions of a metric that their experiments do not name
 
     @classmethod
     def of(cls, records: Sequence[object]) -> "Reading":
@@ -90,6 +93,7 @@ class Reader:
         self._numbers[None] = ANY_EXPERIMENT
         self._context_codes = {schema.row: schema.context_codes for schema in schemas.values()}
         self._catalogs = {number: (schema.catalog, schema.experiment.context) for number, schema in schemas.items()}
+        self._heeding = Heeding({number: schema.experiment for number, schema in schemas.items()})
         self._foreign = ForeignRows()
         self._remake_decoder()
         self._width = max((len(schema.catalog.columns) for schema in schemas.values()), default=0)
@@ -160,6 +164,10 @@ class Reader:
         numbers = np.array([self._numbers.get(event.experiment, _FOREIGN) for event in events], np.int64)
         events, places, numbers = _without_foreign(events, places, numbers, reading)
         time_ms, keep = self._times(events, places, numbers, append_ms, reading)
+        reading.time_ms[places[keep]] = time_ms[keep]
+        outcomes = self._heeding.read(events, numbers)
+        reading.metrics, reading.unheeded = outcomes.names, int((keep & ~outcomes.heeded).sum())
+        keep &= outcomes.heeded
 
         has_id = np.array([event.impression is not None for event in events], np.bool_)
         has_visitor = np.array([event.visitor is not None for event in events], np.bool_)
@@ -169,7 +177,11 @@ class Reader:
             experiment = self._schemas[int(numbers[index])].experiment if has_any[index] else None
             reading.reject(int(places[index]), wire.missing_key(experiment))
         keep &= has_key
-        reading.time_ms[places[keep]] = time_ms[keep]
+        # One that lacks its value is a dead letter, but still converts the experiments that need none.
+        lacking = keep & outcomes.needs_value & (outcomes.value is None or np.isnan(outcomes.value))
+        for index in np.flatnonzero(lacking).tolist():
+            experiment = self._heeding.valued[int(numbers[index]), events[index].metric or ""]
+            reading.reject(int(places[index]), wire.invalid_value(events[index].value, experiment))
 
         # A record gives a row for each of its keys that some experiment attributes by, and always at least one.
         by_visitor = keep & has_visitor & (~has_id | ("visitor" in self._attributions))
@@ -185,7 +197,8 @@ class Reader:
             again = early & (old_keys != keys)
             keys, source = np.concatenate([keys, old_keys[again]]), np.concatenate([source, source[again]])
             second_key = np.concatenate([second_key, np.ones(again.sum(), np.bool_)])
-        return Conversions(keys, time_ms[source], numbers[source], second_key), reading
+        details = (None if column is None else column[source] for column in outcomes[:3])
+        return Conversions(keys, time_ms[source], numbers[source], second_key | lacking[source], *details), reading
 
     def lack_context(self, codes: Codes, numbers: Ints) -> Flags:
         """Which rows have no usable value for a context key that their experiment declares."""

@@ -15,6 +15,7 @@ from stream.experiment.spans import MAX_TIME_MS as MAX_TIME_MS
 from stream.experiment.spans import MIN_TIME_MS as MIN_TIME_MS
 
 MAX_ID_LENGTH = 512
+MAX_VALUE = 1e15
 
 Id: TypeAlias = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)] | int
 Visitor: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)] | int | None  # a placeholder is none
@@ -28,6 +29,7 @@ Reason: TypeAlias = Literal[
     "unknown_variant",
     "missing_slot",
     "missing_key",
+    "invalid_value",
 ]
 
 T = TypeVar("T")
@@ -89,17 +91,23 @@ class Impression(msgspec.Struct, kw_only=True, omit_defaults=True):
 
 
 class Conversion(msgspec.Struct, kw_only=True, omit_defaults=True):
-    """A visitor did what the page is for."""
+    """A visitor did something: what the page is for, or the `metric` that it names."""
 
     impression: Visitor = None
     visitor: Visitor = None
     experiment: str | None = None
     time: Time | None = None  # as for an impression
+    # These take any content, because a producer may have had fields of its own by these names.
+    metric: Annotated[Any, msgspec.Meta(description="Its name, such as `purchase`.")] = None
+    value: Annotated[Any, msgspec.Meta(description="A number. Below zero, it is a refund.")] = None
+    id: Annotated[Any, msgspec.Meta(description="Such as the order's. Copies of an id count once.")] = None
 
     def __post_init__(self) -> None:
         self.impression = None if self.impression in PLACEHOLDERS else self.impression
         self.visitor = None if self.visitor in PLACEHOLDERS else self.visitor
         self.experiment = self.experiment or None  # some languages write an unset field as ""
+        if self.metric is not None and type(self.metric) is not str:
+            self.metric = msgspec.json.encode(self.metric).decode()
 
     def check(self, experiment: Experiment | None = None) -> None:
         """Raises BadEvent if it could match nothing. Pass the experiment that it names, if any."""
@@ -117,6 +125,21 @@ def missing_key(experiment: Experiment | None, id_field: str = "impression") -> 
     by = experiment.attribution
     field = "visitor" if by == "visitor" else id_field
     return BadEvent("missing_key", f"{field}: {_NO_KEY}, and {experiment.name!r} attributes by {by}")
+
+
+def as_value(value: object) -> float:
+    """NaN unless it is a number that can be summed."""
+    return value if (type(value) is float or type(value) is int) and abs(value) <= MAX_VALUE else math.nan
+
+
+def invalid_value(value: object, experiment: Experiment) -> BadEvent:
+    if value is None:
+        cause = "missing"
+    elif type(value) in (int, float) or value in _NOT_FINITE:
+        cause = f"not finite, or beyond {MAX_VALUE:g}"
+    else:
+        cause = "text, not a number" if isinstance(value, str) else "not a number"
+    return BadEvent("invalid_value", f"value: {cause}, and the goal of {experiment.name!r} needs one, such as 59.9")
 
 
 def as_snapshot(value: object) -> int | None:
@@ -178,6 +201,8 @@ def parse(text: bytes, decoder: "msgspec.json.Decoder[T]") -> T:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         if b"\\u" in text and (mended := _ESCAPES.sub(_spell_out_surrogate, text)) != text:
             return parse(mended, decoder)
+        if (b"NaN" in text or b"Infinity" in text) and (mended := _BARE_VALUE.sub(rb'\1"\2"', text)) != text:
+            return parse(mended, decoder)
         cause = str(error) if isinstance(error, msgspec.DecodeError) else "it is not UTF-8"
         raise BadEvent("not_json", f"not JSON ({cause}); Avro and Protobuf are not read") from None
 
@@ -194,6 +219,9 @@ def _spell_out_surrogate(escape: re.Match[bytes]) -> bytes:
 _ESCAPES = re.compile(
     rb"\\(?:\\|u(?i:d[89ab][0-9a-f]{2})\\u(?i:d[c-f][0-9a-f]{2})|(?P<lone>u(?i:d[89a-f][0-9a-f]{2})))"
 )
+# Python's json writes these bare, which is not JSON. Read as text, they are refused only where a value is needed.
+_NOT_FINITE = ("NaN", "Infinity", "-Infinity")
+_BARE_VALUE = re.compile(rb'("value"\s*:\s*)(NaN|-?Infinity)')
 _NO_KEY = "missing or a placeholder"
 _NO_OFFSET = "time: has no UTC offset; end it with Z or an offset such as +02:00"
 _NOT_A_TIME = "time: not RFC 3339 with an offset, nor a number of epoch milliseconds"

@@ -3,7 +3,8 @@
 W is an experiment's window, G its grace and S its clock skew.
 
 1. An impression is one trial. Copies of its key dated within W of the earliest belong to that trial.
-2. It converted if a conversion has its key and a time from S before it to W after it, both ends included.
+2. Its conversions are those with its key and a time from S before it to W after it, both ends included. It converted
+   if one is of the goal's metric and is no refund. Its value is the sum of the goal's. Copies of one count once.
 3. It settles when the watermark is beyond its time + W + G, whether it converted or not.
 4. Trials settle in order of their window's end and their key, so arrival order and batch size leave no trace.
 5. An impression that arrives after it would have settled is late.
@@ -14,12 +15,13 @@ W is an experiment's window, G its grace and S its clock skew.
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from stream.arrays import Array, Codes, Flags, Hashes, Ints
+from stream.arrays import Array, Flags, Hashes, Ints
 from stream.events.arrays import Conversions, Impressions
+from stream.join.arrivals import conversion_rows, impression_rows
 from stream.join.journal import Journal
 from stream.join.matching import match
 from stream.join.rows import (
@@ -38,14 +40,15 @@ from stream.join.rows import (
     SHARED,
     WAITING,
     Rows,
+    Sides,
     distinct,
     lane_of,
     new_rows,
-    stamp_of,
     time_of,
 )
 from stream.join.settled import Settled, until_ms
-from stream.join.timing import EXPERIMENT, GRACE, SKEW, WINDOW, Lanes
+from stream.join.stragglers import Stragglers
+from stream.join.timing import EXPERIMENT, GRACE, METRICS, SKEW, UNHEEDED, VALUED, WINDOW, Lanes, Rules
 from stream.records.checkpoint import JoinState
 from stream.records.journal import WAS_CONVERTED, Entry
 from stream.records.trials import Trials
@@ -55,14 +58,6 @@ _CHUNK = 250_000  # rows handled at once, so that temporary arrays stay small be
 _AS_ARRIVED = np.array([GONE, OPEN, OPEN, OPEN, SETTLED, WAITING, WAITING, LATE], np.uint8)  # by state
 
 OpenTrials: TypeAlias = Callable[[], Iterator[Trials]]
-
-
-class Stragglers(NamedTuple):
-    """Conversions that came after the windows of their time had closed."""
-
-    time_ms: Ints
-    missed_ms: Ints  # the times of trials that had settled as unconverted, and that one of them would have converted
-    missed_by: Ints  # and each one's experiment
 
 
 class Join:
@@ -75,10 +70,10 @@ class Join:
         self._retimed = True
         self._unchecked = 0  # conversions since the spare rows were last counted
 
-    def start(self, window_ms: int, grace_ms: int, skew_ms: int) -> int:
+    def start(self, rules: Rules) -> int:
         """Adds an experiment, and returns the number by which events are to name it."""
         self._retimed = True
-        return self._lanes.start(window_ms, grace_ms, skew_ms)
+        return self._lanes.start(rules)
 
     def drop(self, number: int) -> None:
         """Removes an experiment with its open trials."""
@@ -86,45 +81,44 @@ class Join:
         del self._state.timings[number]
         self._retimed = True
 
-    def retime(self, number: int, window_ms: int, grace_ms: int, skew_ms: int, from_ms: int) -> None:
-        """The window holds for impressions dated from `from_ms` on; the others hold for open trials too.
+    def retime(self, number: int, rules: Rules, from_ms: int) -> None:
+        """The window holds for impressions dated from `from_ms` on; the rest holds for open trials too.
 
         Call `advance` next: a shorter grace may have closed some windows.
         """
         state, timing = self._state, self._state.timings[number]
-        raised = window_ms > timing.windows[-1].window_ms or grace_ms > timing.grace_ms or skew_ms > timing.skew_ms
-        new_skew = skew_ms != timing.skew_ms
-        self._lanes.change(number, window_ms, grace_ms, skew_ms, from_ms)
+        before = timing.windows[-1].window_ms, timing.grace_ms, timing.skew_ms
+        raised = any(new > old for new, old in zip(rules[:3], before, strict=True))
+        rematch = (rules.skew_ms, rules.metrics) != (timing.skew_ms, timing.metrics)
+        self._lanes.change(number, rules, from_ms)
         self._retimed = True
         self._refresh()
         if raised:
             state.keep_journal_until_ms = state.latest_ms + self._lanes.longest_hold_ms()
-        if new_skew:
+        if rematch:
             rows = self._table.rows[: self._table.size]
             self._match(rows["key"][rows["flags"] & SHARED != 0], self._table.size)
 
     def add_impressions(self, batch: Impressions) -> Flags:
         """Returns which of them were late."""
         self._refresh()
-        lanes = self._lanes.for_impressions(batch.experiment, batch.time_ms)
-        rows = new_rows(batch.key, stamp_of(batch.time_ms, lanes), OPEN)
-        rows["visitor"], rows["flags"] = batch.visitor, batch.arm
+        rows, sides = impression_rows(batch, self._lanes)
         late = ~self._lanes.current(rows)
         if self._state.forgotten_ms:
-            late |= batch.time_ms - self._lanes.rules[lanes, SKEW] < self._state.forgotten_ms
-        parts = rows, batch.codes, _decision_words(batch)
-        self._add(*((part[~late] for part in parts) if late.any() else parts))
+            late |= batch.time_ms - self._lanes.rules[lane_of(rows["stamp"]), SKEW] < self._state.forgotten_ms
+        on_time = np.flatnonzero(~late)
+        self._add(*((rows[on_time], sides.at(on_time)) if late.any() else (rows, sides)))
         return late
 
     def add_conversions(self, batch: Conversions) -> Stragglers:
         self._refresh()
-        rows = new_rows(batch.key, stamp_of(batch.time_ms, batch.experiment), WAITING)
-        rows["flags"] = np.where(batch.second_key, SECOND_KEY, 0)
-        counted, current = rows["flags"] == 0, self._lanes.current(rows)
+        rows, sides = conversion_rows(batch, self._lanes, keep_values=self._table.sides.values.shape[1] > 0)
+        counted, current = rows["flags"] & SECOND_KEY == 0, self._lanes.current(rows)
         self._state.conversions += int(counted.sum())
         self._state.late_conversions += int((counted & ~current).sum())
-        stragglers = self._stragglers(rows[self._straggling(rows)])
-        self._add(rows[current])
+        stragglers = Stragglers(rows[self._straggling(rows)], self._table, self._settled, self._lanes)
+        wanted = np.flatnonzero(current & (rows["delay"] != UNHEEDED))
+        self._add(rows[wanted], sides.at(wanted))
         self._unchecked += len(rows)
         if self._unchecked >= MAX_SPARE_ROWS // 8:
             self._limit_spare_rows()
@@ -167,7 +161,7 @@ class Join:
             for lane in self._lanes.of(number):
                 for start in range(starts[lane], starts[lane + 1], _CHUNK):
                     places = found[start : min(start + _CHUNK, starts[lane + 1])]
-                    yield self._trials(self._table.rows.take(places), self._table.codes.take(places, axis=0))
+                    yield self._trials(places, lane)
 
         return {number: partial(chunks, number) for number in self._state.timings}
 
@@ -184,34 +178,39 @@ class Join:
         for entry in entries():
             settled = entry.settled[until_ms(entry.settled["stamp"], self._lanes.remember) >= self._state.watermark_ms]
             self._settled.add(settled["key"].copy(), settled["stamp"].copy(), self._lanes.remember)
-            current, old = self._lanes.current(entry.rows), self._forgettable(entry.rows)
+            current, old = self._needed(entry.rows), self._forgettable(entry.rows)
             skipped |= bool((current & old).any())
             shared.append(self._append_again(entry, current & ~old))
         if skipped:  # of those old enough to have been forgotten, only the ones that open trials have are taken
             rows = self._table.rows[: self._table.size]
             open_keys = distinct(rows["key"][rows["state"] < SETTLED])
             for entry in entries():
-                wanted = self._lanes.current(entry.rows) & self._forgettable(entry.rows)
+                wanted = self._needed(entry.rows) & self._forgettable(entry.rows)
                 shared.append(self._append_again(entry, wanted & _among(entry.rows["key"], open_keys)))
         # Only now: a row's state can depend on one from later in the journal.
         table = self._table
-        match(table, np.concatenate(shared), self._lanes.rules, self._state.watermark_ms, table.size, self._census)
-        self._census[0, MATCHED] = 0
+        match(table, np.concatenate(shared), self._lanes, self._state.watermark_ms, table.size, self._census)
+        rows = table.rows[: table.size]
+        expired = np.flatnonzero((rows["state"] >= WAITING) & (rows["visitor"] != 0))
+        self._discard(expired[~self._lanes.current(rows[expired])])
+        self._census[0, MATCHED] = self._census[0, COPY] = 0
 
     def _refresh(self) -> None:
         """Brings the tables up to date, once however many experiments have changed."""
         if self._retimed:
             self._retimed = False
             self._lanes.refresh()
+            rules = self._lanes.rules[self._lanes.in_use]
+            self._table.make_room_for_outcomes(int(rules[:, METRICS].max(initial=1)) - 1, bool(rules[:, VALUED].any()))
             self._table.rebuild()
 
-    def _add(self, rows: Array, codes: Codes | None = None, decisions: Array | None = None) -> None:
+    def _add(self, rows: Array, sides: Sides) -> None:
         if not len(rows):
             return
         self._state.latest_ms = max(self._state.latest_ms, int(time_of(rows["stamp"].max())))
         straggling = self._straggling(rows)
         shared = [self._keep_settled(*self._settled.find(rows["key"][straggling]))] if straggling.any() else []
-        shared.append(self._append(rows, codes, decisions))
+        shared.append(self._append(rows, sides))
         first_new = self._table.size - len(rows)
         self._match(np.concatenate(shared), first_new)
         self._note(first_new)
@@ -221,22 +220,41 @@ class Join:
         closed_ms = max(self._state.watermark_ms - self._lanes.rules[0, GRACE], self._lanes.closed_ms)
         return time_of(rows["stamp"]) < closed_ms
 
-    def _append(self, rows: Array, codes: Codes | None, decisions: Array | None) -> Hashes:
+    def _append(self, rows: Array, sides: Sides) -> Hashes:
         trials = np.bincount(lane_of(rows["stamp"][rows["state"] == OPEN]))
         self._census[: len(trials), OPEN] += trials
         self._census[0, WAITING] += _count_waiting(rows)
-        return self._table.append(rows, codes, decisions)
+        return self._table.append(rows, sides)
 
     def _append_again(self, entry: Entry, wanted: Flags) -> Hashes:
-        rows, codes, decisions = (part.take(np.flatnonzero(wanted), axis=0) for part in entry[:3])
-        rows["state"], rows["delay"] = _AS_ARRIVED[rows["state"]], NO_DELAY
-        return self._append(rows, codes, decisions)
+        places = np.flatnonzero(wanted)
+        rows = entry.rows.take(places)
+        rows["state"] = _AS_ARRIVED[rows["state"]]
+        rows["delay"][rows["state"] < WAITING] = NO_DELAY
+        return self._append(rows, Sides(entry.codes, entry.decisions, entry.values).at(places))
+
+    def _needed_until_ms(self, rows: Array) -> Ints:
+        """For a restore. A conversion is needed after it has expired, to tell that a later one is only its copy."""
+        until_ms = self._lanes.until_ms(rows)
+        places = np.flatnonzero((rows["state"] >= WAITING) & (rows["visitor"] != 0))
+        until_ms[places] += self._lanes.hold[lane_of(rows["stamp"][places]), WAITING]
+        return until_ms
+
+    def _needed(self, rows: Array) -> Flags:
+        is_conversion = rows["state"] >= WAITING
+        return self._lanes.current(rows) | (is_conversion & (self._needed_until_ms(rows) >= self._state.watermark_ms))
+
+    def _discard(self, places: Ints) -> None:
+        """Drops these conversions and settled trials."""
+        self._census[0, WAITING] -= _count_waiting(self._table.rows[places])
+        self._table.rows["state"][places] = GONE
 
     def _match(self, keys: Hashes, first_new: int) -> None:
-        match(self._table, keys, self._lanes.rules, self._state.watermark_ms, first_new, self._census)
+        match(self._table, keys, self._lanes, self._state.watermark_ms, first_new, self._census)
         self._state.matched += int(self._census[0, MATCHED])
         self._state.late_conversions += int(self._census[0, LATE])
-        self._census[0, MATCHED:] = 0
+        self._state.duplicate_conversions += int(self._census[0, COPY])
+        self._census[0, MATCHED:] = self._census[0, COPY] = 0
 
     def _keep_settled(self, keys: Hashes, stamps: Ints, flags: Array | int = 0) -> Hashes:
         """Puts settled trials in the table, where the other rows of their keys can meet them."""
@@ -252,8 +270,8 @@ class Join:
         table = self._table
         if self._journal is not None and first < table.size:
             places = first + np.flatnonzero(table.rows["state"][first : table.size] != GONE)
-            rows, codes, decisions = (part.take(places, axis=0) for part in (table.rows, table.codes, table.decisions))
-            self._journal.note_rows(rows, codes, decisions, int(self._lanes.until_ms(rows).max(initial=0)))
+            rows = table.rows.take(places)
+            self._journal.note_rows(rows, table.sides.at(places), int(self._needed_until_ms(rows).max(initial=0)))
 
     def _settle(self, places: Ints) -> Iterator[tuple[int, Trials]]:
         if not len(places):
@@ -265,13 +283,12 @@ class Join:
         order = np.argsort(table.rows["key"][places])
         for column in (time_of(stamps) + rules[:, WINDOW].take(lanes), numbers):
             order = order[np.argsort(column[order], kind="stable")]
-        rows, codes, decisions = (
-            part.take(places[order], axis=0) for part in (table.rows, table.codes, table.decisions)
-        )
-        self._remember(rows)
-        numbers = numbers[order]
-        for start, end in pairwise([0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(rows)]):
-            yield int(numbers[start]), self._trials(rows[start:end], codes[start:end], decisions[start:end])
+        places, numbers, lanes = places[order], numbers[order], lanes[order]
+        # All are read before any is remembered, since that adds rows to the table and so may move them.
+        runs = pairwise([0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(places)])
+        settled = [(int(numbers[start]), self._trials(places[start:end], lanes[start])) for start, end in runs]
+        self._remember(table.rows.take(places))
+        yield from settled
 
     def _remember(self, rows: Array) -> None:
         """Keeps trials that have just settled for a while, so that a straggling copy is not learned again."""
@@ -282,12 +299,20 @@ class Join:
         if self._journal is not None:
             self._journal.note_settled(keys, stamps, int(until_ms(stamps, self._lanes.remember).max(initial=0)))
 
-    def _trials(self, rows: Array, codes: Array, decisions: Array | None = None) -> Trials:
-        converted, delay_ms = rows["delay"] != NO_DELAY, np.zeros(len(rows), np.int64)
-        places = np.flatnonzero(converted)
-        window_ms = self._lanes.rules[lane_of(rows["stamp"][places]), WINDOW]
-        delay_ms[places] = np.rint((rows["delay"][places] / DELAY_STEPS) ** 2 * window_ms)
-        words = [] if decisions is None else list(decisions.T)
+    def _trials(self, places: Ints, lane: int) -> Trials:
+        """From rows of one experiment, of which this is a lane."""
+        table, rules = self._table, self._lanes.rules
+        rows, (codes, decisions, values) = table.rows.take(places), table.sides.at(places)
+
+        def in_ms(delays: Array, happened: Flags) -> Ints:
+            delay_ms, where = np.zeros(delays.shape, np.int64), np.nonzero(happened)
+            delay_ms[where] = np.rint(
+                (delays[where] / DELAY_STEPS) ** 2 * rules[lane_of(rows["stamp"][where[0]]), WINDOW]
+            )
+            return delay_ms
+
+        converted, metrics = rows["delay"] != NO_DELAY, rules[lane, METRICS] - 1
+        others = table.metric_delays.take(places, axis=0)[:, :metrics] if metrics else None
         return Trials(
             time_ms=time_of(rows["stamp"]),
             arm=rows["flags"] & ARM,
@@ -295,28 +320,13 @@ class Join:
             impressions=np.ones(len(rows), np.int64),
             conversions=converted.astype(np.int64),
             visitor=rows["visitor"].copy(),
-            delay_ms=delay_ms,
-            snapshot=words[0].copy() if len(words) > 0 else None,
-            propensity=words[1].copy().view(np.float32) if len(words) > 1 else None,
+            delay_ms=in_ms(rows["delay"], converted),
+            snapshot=decisions[:, 0].copy() if decisions.shape[1] > 0 else None,
+            propensity=decisions[:, 1].copy().view(np.float32) if decisions.shape[1] > 1 else None,
+            metric_delay_ms=None if others is None else in_ms(others - 1, others > 0),
+            value=values[:, 0].copy() if rules[lane, VALUED] else None,
+            metrics=None if others is None else (others > 0) @ (1 << np.arange(metrics, dtype=np.uint32)),
         )
-
-    def _stragglers(self, conversions: Array) -> Stragglers:
-        """Looks for the unconverted trials that these missed. Of each key's conversions it tries only one."""
-        if not len(conversions):
-            return Stragglers(*np.zeros((3, 0), np.int64))
-        conversions = conversions[np.argsort(conversions["key"])]
-        held = self._table.rows[self._table.with_keys(distinct(conversions["key"]))]
-        held = held[(held["state"] == SETTLED) & (held["flags"] & WAS_CONVERTED == 0)]
-        keys, stamps = self._settled.find(conversions["key"])
-        keys, stamps = np.r_[keys, held["key"]], np.r_[stamps, held["stamp"]]
-        own = conversions["stamp"][np.searchsorted(conversions["key"], keys)]
-        rules, delay_ms = self._lanes.rules[lane_of(stamps)], time_of(own) - time_of(stamps)
-        fits = (-rules[:, SKEW] <= delay_ms) & (delay_ms <= rules[:, WINDOW])
-        fits &= (lane_of(own) == 0) | (lane_of(own) == rules[:, EXPERIMENT])
-        fits &= self._lanes.remember[lane_of(stamps)] >= 0  # or its experiment has been dropped
-        missed = distinct(stamps[fits].view(np.uint64)).view(np.int64)
-        counted = conversions["stamp"][conversions["flags"] == 0]
-        return Stragglers(time_of(counted), time_of(missed), self._lanes.rules[lane_of(missed), EXPERIMENT])
 
     def _limit_spare_rows(self) -> None:
         """Rule 6."""
@@ -332,9 +342,7 @@ class Join:
             ends_ms, excess = self._last_use_ms(rows[spare]), len(spare) - MAX_SPARE_ROWS * 3 // 4
             self._state.forgotten_ms = max(self._state.forgotten_ms, int(np.partition(ends_ms, excess)[excess]) + 1)
             self._state.floods += 1
-            forgotten = spare[ends_ms < self._state.forgotten_ms]
-            self._census[0, WAITING] -= _count_waiting(rows[forgotten])
-            states[forgotten] = GONE
+            self._discard(spare[ends_ms < self._state.forgotten_ms])
 
     def _forgettable(self, rows: Array) -> Flags:
         if not self._state.forgotten_ms:
@@ -345,18 +353,6 @@ class Join:
         """A conversion's time, or the end of a settled trial's window."""
         stamps = rows["stamp"]
         return time_of(stamps) + np.where(rows["state"] == SETTLED, self._lanes.rules[lane_of(stamps), WINDOW], 0)
-
-
-def _decision_words(batch: Impressions) -> Array:
-    """The snapshot's number and the propensity's bits, as far as the batch has them."""
-    words = np.zeros(
-        (len(batch.key), 2 if batch.propensity is not None else int(batch.snapshot is not None)), np.uint32
-    )
-    if batch.snapshot is not None:
-        words[:, 0] = batch.snapshot
-    if batch.propensity is not None:
-        words[:, 1] = batch.propensity.astype(np.float32).view(np.uint32)
-    return words
 
 
 def _count_waiting(rows: Array) -> int:

@@ -6,6 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from stream.arrays import Array, Hashes, Ints
+from stream.join.rows import Sides
 from stream.records.journal import ROW, SETTLED_ROW, Entry
 
 _RECORD_BYTES = 700_000
@@ -16,12 +17,12 @@ class Journal:
     def __init__(self) -> None:
         self._entries: list[tuple[Entry, int]] = []
 
-    def note_rows(self, rows: Array, codes: Array, decisions: Array, until_ms: int) -> None:
+    def note_rows(self, rows: Array, sides: Sides, until_ms: int) -> None:
         rows["link"] = 0  # means nothing elsewhere, and zeros compress
-        step = _RECORD_BYTES // (ROW.itemsize + codes[:1].nbytes + decisions[:1].nbytes)
+        step = _RECORD_BYTES // sum(part[:1].nbytes for part in (rows, *sides)) if len(rows) else 1
         for start in range(0, len(rows), step):
             part = slice(start, start + step)
-            self._entries.append((Entry(rows[part], codes[part], decisions[part], np.zeros(0, SETTLED_ROW)), until_ms))
+            self._entries.append((Entry(rows[part], *sides.at(part), np.zeros(0, SETTLED_ROW)), until_ms))
 
     def note_settled(self, keys: Hashes, stamps: Ints, until_ms: int) -> None:
         settled = np.empty(len(keys), SETTLED_ROW)
@@ -29,7 +30,9 @@ class Journal:
         like = self._entries[-1][0] if self._entries else _NOTHING  # so that it can share a record with that entry
         step = _RECORD_BYTES // SETTLED_ROW.itemsize
         for start in range(0, len(settled), step):
-            entry = Entry(like.rows[:0], like.codes[:0], like.decisions[:0], settled[start : start + step])
+            entry = Entry(
+                like.rows[:0], like.codes[:0], like.decisions[:0], like.values[:0], settled[start : start + step]
+            )
             self._entries.append((entry, until_ms))
 
     def drain(self) -> Iterator[tuple[bytes, int]]:
@@ -44,7 +47,7 @@ def read_entries(values: Iterable[bytes | None]) -> Iterator[Entry]:
     return (entry for entry, _ in _joined(((Entry.from_bytes(value), 0) for value in values), _RESTORE_BYTES))
 
 
-_NOTHING = Entry(np.zeros(0, ROW), np.zeros((0, 0), np.uint8), np.zeros((0, 0), np.uint32), np.zeros(0, SETTLED_ROW))
+_NOTHING = Entry(np.zeros(0, ROW), *Sides.none(0), np.zeros(0, SETTLED_ROW))
 
 
 def _joined(entries: Iterable[tuple[Entry, int]], most_bytes: int) -> Iterator[tuple[Entry, int]]:

@@ -3,11 +3,13 @@
 The answer depends only on which rows there are, so arrival order cannot matter. For each experiment, in order
 of time: an impression within the window of the last trial is a copy, and any other opens a trial. A trial takes
 the conversions from the clock skew before it to the window after it, except those that the trial before could take.
+Of conversions that are copies of each other, only the earliest counts.
 
 `census[lane, state]` counts the rows in each state, with all conversions under lane 0.
 """
 
 import math
+from typing import TypeAlias
 
 import numpy as np
 
@@ -24,7 +26,9 @@ from stream.join.rows import (
     MATCHED,
     NEVER,
     NO_DELAY,
+    NO_VALUE,
     OPEN,
+    REFUND,
     SECOND_KEY,
     SETTLED,
     SHARED,
@@ -34,23 +38,31 @@ from stream.join.rows import (
     lane_of,
     time_of,
 )
-from stream.join.timing import EXPERIMENT, GRACE, SKEW, WINDOW
+from stream.join.timing import EXPERIMENT, GRACE, METRICS, SKEW, VALUED, WINDOW, Lanes
 
 _MANY_CONVERSIONS = 64  # for one key; beyond this, those that could never decide an outcome are dropped
+MAX_CONVERSIONS = 10_000  # for one key at a time; beyond this, the latest are dropped whatever they are
 _KEYS_AT_ONCE = 100_000
 
+_Tables: TypeAlias = tuple[
+    Ints, Array, Ints
+]  # the lanes' rules, heeds and hold. numba drops writes to a tuple's arrays
 
-def match(table: Rows, keys: Hashes, rules: Ints, watermark_ms: int, first_new: int, census: Ints) -> None:
-    """Gives every row of these keys its state. The rows from `first_new` on have just arrived."""
+
+def match(table: Rows, keys: Hashes, lanes: Lanes, watermark_ms: int, first_new: int, census: Ints) -> None:
+    """Gives every row of these keys its state, and each trial its outcomes. Rows from `first_new` on are new."""
     keys = distinct(keys)
     for start in range(0, len(keys), _KEYS_AT_ONCE):
         found = table.with_keys(keys[start : start + _KEYS_AT_ONCE])
-        rows = table.rows[found]
-        # Copies with the same time may differ: which one is the trial must not depend on which came first.
-        sides = (side[found] @ _odd_numbers(side.shape[1]) for side in (table.codes, table.decisions))
-        content = hash_rows([*sides, rows["flags"] & ARM, rows["visitor"]])
-        order = np.lexsort((content, rows["stamp"], rows["key"]))
-        _match(table.rows, found[order], rules, watermark_ms, first_new, census, np.empty(len(rules), np.int64))
+        rows, (codes, decisions, values) = table.rows[found], table.sides.at(found)
+        # Copies with the same time may differ: which one counts must not depend on which came first.
+        shown = rows["state"] < WAITING
+        sums = codes @ _odd_numbers(codes.shape[1]), decisions @ _odd_numbers(decisions.shape[1])
+        amounts = values.sum(axis=1).view(np.int64) * (rows["flags"] & NO_VALUE == 0)
+        content = hash_rows([np.where(shown, sums[0], amounts), sums[1] * shown, rows["flags"] & ARM, rows["visitor"]])
+        order = found[np.lexsort((content, rows["stamp"], rows["key"]))]
+        tables, outcomes = (lanes.rules, lanes.heeds, lanes.hold), (table.sides.values, table.metric_delays)
+        _match(table.rows, *outcomes, order, tables, watermark_ms, first_new, census)
 
 
 def _odd_numbers(count: int) -> Ints:
@@ -59,9 +71,21 @@ def _odd_numbers(count: int) -> Ints:
 
 
 @kernel
-def _match(rows: Array, order: Ints, rules: Ints, watermark_ms: int, first_new: int, census: Ints, ends: Ints) -> None:
-    conversions = np.empty(len(order), np.int64)
-    verdicts = np.empty(len(order), np.int64)
+def _match(
+    rows: Array,
+    values: Array,
+    metric_delays: Array,
+    order: Ints,
+    tables: _Tables,
+    watermark_ms: int,
+    first_new: int,
+    census: Ints,
+) -> None:
+    rules, _, hold = tables
+    ends = np.empty(len(rules), np.int64)
+    # For each of a key's conversions: its row, its new state, and the one before it that it is a copy of, or -1.
+    scratch = np.empty((3, len(order)), np.int64)
+    conversions, verdicts, originals = scratch[0], scratch[1], scratch[2]
     start = 0
     while start < len(order):
         end, count = start, 0
@@ -69,23 +93,77 @@ def _match(rows: Array, order: Ints, rules: Ints, watermark_ms: int, first_new: 
             row = rows[order[end]]
             row["flags"] |= SHARED
             if row["state"] >= WAITING:
-                conversions[count], verdicts[count] = order[end], WAITING
+                conversions[count], verdicts[count], originals[count] = order[end], WAITING, -1
                 count += 1
             else:
                 ends[rules[lane_of(row["stamp"]), EXPERIMENT]] = -NEVER
             end += 1
+        own = conversions[:count]
+        if count > 1:
+            _find_copies(rows, own, verdicts, originals, hold)
         for place in range(start, end):
             if rows[order[place]]["state"] < WAITING:
-                _judge(rows, order[place], conversions[:count], verdicts, rules, ends, watermark_ms, census)
-        _mark_conversions(rows, conversions[:count], verdicts, rules[0, WINDOW], first_new, census)
+                _judge(
+                    rows,
+                    values,
+                    metric_delays,
+                    order[place],
+                    own,
+                    verdicts,
+                    originals,
+                    tables,
+                    ends,
+                    watermark_ms,
+                    census,
+                )
+        _mark_conversions(rows, own, verdicts, rules[0, WINDOW], first_new, census)
         start = end
 
 
 @kernel
+def _find_copies(rows: Array, conversions: Ints, verdicts: Ints, originals: Ints, hold: Ints) -> None:
+    """A copy's verdict is COPY, unless it may convert an experiment that its original does not name."""
+    identities = np.empty(len(conversions), np.int64)
+    for index in range(len(conversions)):
+        identities[index] = np.int64(rows[conversions[index]]["visitor"]) * len(conversions) + index
+    identities.sort()
+    latest = -1  # of the ones with this identity that count
+    for place in range(len(identities)):
+        identity, index = divmod(identities[place], len(conversions))
+        if place == 0 or identity == 0 or identity != identities[place - 1] // len(conversions):
+            latest = -1
+        stamp, earlier = rows[conversions[index]]["stamp"], latest
+        if latest >= 0 and time_of(stamp) - time_of(rows[conversions[latest]]["stamp"]) > hold[lane_of(stamp), WAITING]:
+            earlier = latest = -1  # too long ago to be sure of still being here
+        while earlier >= 0 and not _is_for(rows[conversions[earlier]]["stamp"], lane_of(stamp)):
+            earlier = originals[earlier]
+        if earlier >= 0:
+            verdicts[index] = COPY
+        else:
+            originals[index], latest = latest, index
+
+
+@kernel
+def _is_for(stamp: int, experiment: int) -> bool:
+    return lane_of(stamp) == 0 or lane_of(stamp) == experiment
+
+
+@kernel
 def _judge(
-    rows: Array, at: int, conversions: Ints, verdicts: Ints, rules: Ints, ends: Ints, watermark_ms: int, census: Ints
+    rows: Array,
+    values: Array,
+    metric_delays: Array,
+    at: int,
+    conversions: Ints,
+    verdicts: Ints,
+    originals: Ints,
+    tables: _Tables,
+    ends: Ints,
+    watermark_ms: int,
+    census: Ints,
 ) -> None:
     """Gives one impression its state. `ends[experiment]` is where the window of the trial before it ended."""
+    rules, heeds, _ = tables
     row = rows[at]
     time, lane, settled = time_of(row["stamp"]), lane_of(row["stamp"]), row["state"] == SETTLED
     window, experiment = rules[lane, WINDOW], rules[lane, EXPERIMENT]
@@ -94,18 +172,34 @@ def _judge(
         state = GONE if settled or time + rules[lane, GRACE] <= watermark_ms else COPY
     else:
         state = SETTLED if settled else OPEN
-        row["delay"] = NO_DELAY
+        row["delay"], total = NO_DELAY, 0.0
+        for column in range(metric_delays.shape[1]):
+            metric_delays[at, column] = 0
         earliest = max(time - rules[lane, SKEW], ends[experiment] + 1)
         for index in range(_first_from(rows, conversions, earliest), len(conversions)):
-            stamp = rows[conversions[index]]["stamp"]
-            if time_of(stamp) > time + window:
+            conversion, earlier = rows[conversions[index]], originals[index]
+            if time_of(conversion["stamp"]) > time + window:
                 break
-            if lane_of(stamp) != 0 and lane_of(stamp) != experiment:
+            while earlier >= 0 and not _is_for(rows[conversions[earlier]]["stamp"], experiment):
+                earlier = originals[earlier]
+            if verdicts[index] == COPY or earlier >= 0 or not _is_for(conversion["stamp"], experiment):
                 continue
-            verdicts[index] = LATE if settled and verdicts[index] != MATCHED else MATCHED
-            if state == OPEN:
-                state = CONVERTED
-                row["delay"] = round(DELAY_STEPS * math.sqrt(max(0, time_of(stamp) - time) / window))
+            delay = round(DELAY_STEPS * math.sqrt(max(0, time_of(conversion["stamp"]) - time) / window))
+            for metric in range(rules[lane, METRICS]):  # the goal is the first
+                needs_value = metric == 0 and rules[lane, VALUED]
+                if heeds[lane, metric] != conversion["delay"] or (needs_value and conversion["flags"] & NO_VALUE):
+                    continue
+                verdicts[index] = LATE if settled and verdicts[index] != MATCHED else MATCHED
+                if needs_value:
+                    total += values[conversions[index], 0]
+                if conversion["flags"] & REFUND:
+                    continue
+                if metric == 0 and state == OPEN:
+                    state, row["delay"] = CONVERTED, delay
+                elif metric > 0 and metric_delays[at, metric - 1] == 0:
+                    metric_delays[at, metric - 1] = delay + 1
+        if values.shape[1]:
+            values[at, 0] = total
         ends[experiment] = time + window
     census[lane, row["state"]] -= 1
     census[lane, state] += 1
@@ -128,7 +222,7 @@ def _first_from(rows: Array, conversions: Ints, time_ms: int) -> int:
 def _mark_conversions(
     rows: Array, conversions: Ints, verdicts: Ints, least_window: int, first_new: int, census: Ints
 ) -> None:
-    kept = 0
+    kept = count = 0
     for index in range(len(conversions)):
         row = rows[conversions[index]]
         counted = not row["flags"] & SECOND_KEY
@@ -138,12 +232,22 @@ def _mark_conversions(
             census[0, row["state"]] -= counted
             census[0, state] += counted
             row["state"] = state
-        if len(conversions) > _MANY_CONVERSIONS and 0 < index < len(conversions) - 1:
-            # Between two others at most a window apart: a trial that takes it takes one of them too.
-            before, after = rows[conversions[kept]]["stamp"], rows[conversions[index + 1]]["stamp"]
-            alike = lane_of(before) == lane_of(row["stamp"]) == lane_of(after)
-            if alike and time_of(after) - time_of(before) <= least_window:
-                census[0, WAITING] -= counted and row["state"] == WAITING
-                row["state"] = GONE
-                continue
-        kept = index
+        if state == COPY:
+            row["state"] = GONE
+        elif count >= MAX_CONVERSIONS or _adds_nothing(rows, conversions, kept, index, least_window):
+            census[0, WAITING] -= counted and row["state"] == WAITING
+            row["state"] = GONE
+        else:
+            kept, count = index, count + 1
+
+
+@kernel
+def _adds_nothing(rows: Array, conversions: Ints, kept: int, index: int, least_window: int) -> bool:
+    """Whether it lies between two like it that are at most a window apart: a trial that takes it takes one of them."""
+    if len(conversions) <= _MANY_CONVERSIONS or not 0 < index < len(conversions) - 1:
+        return False
+    row, before, after = rows[conversions[index]], rows[conversions[kept]], rows[conversions[index + 1]]
+    for other in (before, after):
+        if other["visitor"] or other["delay"] != row["delay"] or lane_of(other["stamp"]) != lane_of(row["stamp"]):
+            return False
+    return bool(row["visitor"] == 0 and time_of(after["stamp"]) - time_of(before["stamp"]) <= least_window)

@@ -4,11 +4,11 @@ Rows lie in order of arrival. Each hash bucket is a chain through `link`, and ea
 first is due. A row that is finished with is only marked; space is reclaimed when the table fills.
 """
 
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from stream.arrays import Array, Codes, Flags, Hashes, Ints
+from stream.arrays import Array, Flags, Hashes, Ints
 from stream.jit import inlined, kernel
 from stream.records.journal import ROW
 
@@ -18,14 +18,15 @@ T = TypeVar("T", int, Ints)
 #   key      the hash of the id or the visitor
 #   stamp    its time and its lane, packed by `stamp_of`. A lane is one experiment with one length of window.
 #            A conversion's is the number of the experiment that it names, or 0 if it names none.
-#   visitor  32 bits of the visitor's hash
+#   visitor  32 bits of the visitor's hash. A conversion has here what its copies share, or 0 if copies do no harm
 #   link     the next row in its hash bucket
-#   delay    the square root of delay / window in DELAY_STEPS, so that short delays are the most exact; or NO_DELAY
+#   delay    the square root of delay / window in DELAY_STEPS, so that short delays are the most exact; or NO_DELAY.
+#            A conversion has here the code of its metric, which is NO_DELAY if it names none.
 #   state    one of these, with impressions before conversions:
 GONE, OPEN, CONVERTED, COPY, SETTLED, WAITING, MATCHED, LATE = range(8)
 #   flags    the arm; whether another row has had its key; whether it is a conversion's second key, which is not
-#            counted again; and WAS_CONVERTED
-ARM, SHARED, SECOND_KEY = 3, 4, 8
+#            counted again; WAS_CONVERTED; and whether a conversion's value is below zero, or is not given
+ARM, SHARED, SECOND_KEY, REFUND, NO_VALUE = 3, 4, 8, 32, 64
 
 DELAY_STEPS, NO_DELAY = 65_534, 65_535
 MAX_LANE = 0xFFFF
@@ -56,6 +57,21 @@ def new_rows(keys: Hashes, stamps: Ints, state: int) -> Array:
     return rows
 
 
+class Sides(NamedTuple):
+    """What lies beside each row. Each table is only as wide as some row has needed, and may have no columns."""
+
+    codes: Array
+    decisions: Array  # the snapshot's number, and the bits of the propensity
+    values: Array  # a conversion's, or a trial's sum of them
+
+    @classmethod
+    def none(cls, rows: int) -> "Sides":
+        return cls(np.zeros((rows, 0), np.uint8), np.zeros((rows, 0), np.uint32), np.zeros((rows, 0)))
+
+    def at(self, rows: Array | slice) -> "Sides":
+        return Sides(*(side[rows] if isinstance(rows, slice) else side.take(rows, axis=0) for side in self))
+
+
 class Rows:
     """`hold[lane, state]` says for how long after its time a row is kept; -NEVER drops it."""
 
@@ -63,25 +79,28 @@ class Rows:
         self.hold = hold
         self.size = 0
         self.rows = np.zeros(0, ROW)
-        # Beside each impression. Both are only as wide as some row has needed.
-        self.codes: Array = np.zeros((0, 0), np.uint8)
-        self.decisions: Array = np.zeros((0, 0), np.uint32)
+        self.sides = Sides.none(0)
+        self.metric_delays: Array = np.zeros((0, 0), np.uint16)  # for each metric, a trial's delay + 1, or else 0
         self.rebuild()
 
-    def append(self, rows: Array, codes: Codes | None = None, decisions: Array | None = None) -> Hashes:
+    def append(self, rows: Array, sides: Sides | None = None) -> Hashes:
         """Returns the keys that are now held more than once. Row numbers from before the call are void."""
         if self.size + len(rows) > len(self.rows):
             self.rebuild(len(rows))
         first, self.size = self.size, self.size + len(rows)
         self.rows.view("V28")[first : self.size] = rows.view("V28")  # as bytes, not field by field
-        if codes is not None and len(codes):
-            if self.codes.itemsize == 1 and codes.max(initial=0) > 255:
-                self.codes = self.codes.astype(np.uint16)
-            self.codes = _filled(self.codes, first, codes)
-            self.decisions = _filled(self.decisions, first, codes[:, :0] if decisions is None else decisions)
+        if sides is not None and len(rows):
+            if self.sides.codes.itemsize == 1 and sides.codes.max(initial=0) > 255:
+                self.sides = self.sides._replace(codes=self.sides.codes.astype(np.uint16))
+            self.sides = Sides(*(_filled(own, first, new) for own, new in zip(self.sides, sides, strict=True)))
+            self.metric_delays[first : self.size] = 0
         shared = np.zeros(len(rows), np.bool_)
         _link(self.rows, first, self.size, self._heads, self._due, self.hold, shared)
         return rows["key"][shared]
+
+    def make_room_for_outcomes(self, metrics: int, valued: bool) -> None:
+        self.metric_delays = _filled(self.metric_delays, 0, np.zeros((0, metrics)))
+        self.sides = self.sides._replace(values=_filled(self.sides.values, 0, np.zeros((0, int(valued)))))
 
     def with_keys(self, keys: Hashes) -> Ints:
         """The rows that have these distinct keys."""
@@ -108,11 +127,15 @@ class Rows:
         return found
 
     def rebuild(self, room: int = 0) -> None:
-        self.size = _compact(self.rows, self.codes.view(np.uint8), self.decisions, self.size, self.hold)
+        sides = [*self.sides, self.metric_delays]
+        for side in sides:
+            if side.size:
+                _compact_side(self.rows, side.view(np.uint8), self.size, self.hold)
+        self.size = _compact(self.rows, self.size, self.hold)
         capacity = self.size + room + max(int(self.size * _SPARE), _LEAST_SPARE)
         # In place, so that the old and the new never both take up memory.
         self.rows.resize(capacity, refcheck=False)
-        for side in (self.codes, self.decisions):
+        for side in sides:
             side.resize((capacity, side.shape[1]), refcheck=False)
         self._heads = self._due = np.zeros(0, np.int64)  # frees the old ones first
         self._heads = np.full(capacity, -1, np.int32)
@@ -214,14 +237,21 @@ def _list_open(rows: Array, size: int, next_place: Ints, found: Array) -> None:
 
 
 @kernel
-def _compact(rows: Array, codes: Array, decisions: Array, size: int, hold: Ints) -> int:
+def _compact(rows: Array, size: int, hold: Ints) -> int:
     kept = 0
     for at in range(size):
         if hold[lane_of(rows[at]["stamp"]), rows[at]["state"]] >= 0:
             rows[kept] = rows[at]
-            for column in range(codes.shape[1]):
-                codes[kept, column] = codes[at, column]
-            for column in range(decisions.shape[1]):
-                decisions[kept, column] = decisions[at, column]
             kept += 1
     return kept
+
+
+@kernel
+def _compact_side(rows: Array, side: Array, size: int, hold: Ints) -> None:
+    """Moves the bytes beside the rows as `_compact` is about to move the rows."""
+    kept = 0
+    for at in range(size):
+        if hold[lane_of(rows[at]["stamp"]), rows[at]["state"]] >= 0:
+            for column in range(side.shape[1]):
+                side[kept, column] = side[at, column]
+            kept += 1

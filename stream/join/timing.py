@@ -1,19 +1,34 @@
-"""Each experiment's window, grace and clock skew, as the tables that the join's kernels read.
+"""Each experiment's window, grace, clock skew and metrics, as the tables that the join's kernels read.
 
 A window can be changed for trials from some time on. So rows do not name their experiment but a lane, which is one
 experiment with one length of window. An experiment's number is that of its first lane.
 """
 
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
 
-from stream.arrays import Array, Flags, Ints
+from stream.arrays import Array, Flags, Hashes, Ints
 from stream.errors import InputError
-from stream.join.rows import COPY, LATE, MAX_LANE, NEVER, OPEN, SETTLED, WAITING, lane_of, time_of
+from stream.events.arrays import metric_hashes
+from stream.experiment.catalog import MAX_METRICS_EVER
+from stream.experiment.goal import NO_METRIC
+from stream.join.rows import COPY, LATE, MAX_LANE, NEVER, NO_DELAY, OPEN, SETTLED, WAITING, lane_of, time_of
 from stream.records.checkpoint import JoinState, Timing, Window
 
-WINDOW, GRACE, SKEW, EXPERIMENT = range(4)  # the columns of `Lanes.rules`
+WINDOW, GRACE, SKEW, EXPERIMENT, VALUED, METRICS = range(6)  # the columns of `Lanes.rules`
+UNHEEDED = 0  # in place of a metric's code
+
+
+class Rules(NamedTuple):
+    """What the join needs to know of an experiment."""
+
+    window_ms: int
+    grace_ms: int
+    skew_ms: int
+    metrics: list[str | None]  # the goal's, then one for each bit of a trial's `metrics`; None for a retired one
+    valued: bool
 
 
 class Lanes:
@@ -21,7 +36,8 @@ class Lanes:
 
     def __init__(self, state: JoinState) -> None:
         self._state = state
-        self.rules = np.zeros((MAX_LANE + 1, 4), np.int64)  # row 0 has the least of each
+        self.rules = np.zeros((MAX_LANE + 1, METRICS + 1), np.int64)  # row 0 has the least of each
+        self.heeds = np.zeros((MAX_LANE + 1, 1 + MAX_METRICS_EVER), np.uint16)  # the codes of a lane's `Rules.metrics`
         self.hold = np.full((MAX_LANE + 1, LATE + 1), -NEVER)  # by state, for how long after its time a row is kept
         self.remember = np.full(MAX_LANE + 1, -NEVER)  # the same for a settled trial whose key no other row has had
         self.in_use: list[int] = []
@@ -33,18 +49,19 @@ class Lanes:
     def of(self, number: int) -> list[int]:
         return [window.lane for window in self._state.timings[number].windows]
 
-    def start(self, window_ms: int, grace_ms: int, skew_ms: int) -> int:
+    def start(self, rules: Rules) -> int:
         number = self._new_lane()
-        self._state.timings[number] = Timing([Window(number, 0, window_ms)], grace_ms, skew_ms)
+        windows = [Window(number, 0, rules.window_ms)]
+        self._state.timings[number] = Timing(windows, rules.grace_ms, rules.skew_ms, 0, rules.metrics, rules.valued)
         return number
 
-    def change(self, number: int, window_ms: int, grace_ms: int, skew_ms: int, from_ms: int) -> None:
-        state, timing = self._state, self._state.timings[number]
+    def change(self, number: int, rules: Rules, from_ms: int) -> None:
+        state, timing, window_ms = self._state, self._state.timings[number], rules.window_ms
         if window_ms != timing.windows[-1].window_ms:
             from_ms = max(from_ms, timing.windows[-1].from_ms)
             timing.windows.append(Window(self._new_lane(), from_ms, window_ms, max(from_ms, state.latest_ms)))
         timing.closed_ms = max(timing.closed_ms, state.watermark_ms - timing.grace_ms)
-        timing.grace_ms, timing.skew_ms = grace_ms, skew_ms
+        timing.grace_ms, timing.skew_ms, timing.metrics = rules.grace_ms, rules.skew_ms, rules.metrics
 
     def refresh(self) -> None:
         timings = self._state.timings
@@ -56,11 +73,22 @@ class Lanes:
         # A conversion waits for as long as an impression that it could convert might still be accepted.
         waits = {n: max(w.window_ms for w in t.windows) + t.grace_ms + t.skew_ms for n, t in timings.items()}
         self.hold[:, WAITING:] = longest_wait = max(waits.values(), default=0)
+        codes = self._metric_codes()
         for number, timing in timings.items():
             self.hold[number, WAITING:] = waits[number]
             for window in timing.windows:
                 lane, window_ms = window.lane, window.window_ms
-                self.rules[lane] = window_ms, timing.grace_ms, timing.skew_ms, number
+                self.rules[lane] = (
+                    window_ms,
+                    timing.grace_ms,
+                    timing.skew_ms,
+                    number,
+                    timing.valued,
+                    len(timing.metrics),
+                )
+                self.heeds[lane, : len(timing.metrics)] = [
+                    UNHEEDED if metric is None else codes[metric] for metric in timing.metrics
+                ]
                 self.hold[lane, OPEN : COPY + 1] = window_ms + timing.grace_ms
                 self.hold[lane, SETTLED] = window_ms + longest_wait
                 self.remember[lane] = 2 * (window_ms + timing.grace_ms)
@@ -76,6 +104,13 @@ class Lanes:
                 numbers == number, np.take(self.of(number), np.searchsorted(starts, time_ms, "right")), lanes
             )
         return lanes
+
+    def for_conversions(self, metrics: Hashes | None) -> Array | int:
+        """The code of each one's metric."""
+        if metrics is None:
+            return NO_DELAY
+        places = np.searchsorted(self._hashes, metrics).clip(max=len(self._hashes) - 1)
+        return np.where(self._hashes[places] == metrics, self._codes[places], UNHEEDED)
 
     def until_ms(self, rows: Array) -> Ints:
         """The watermark beyond which each row is no longer kept."""
@@ -93,7 +128,24 @@ class Lanes:
 
     def longest_hold_ms(self) -> int:
         """For how long after its time anything is remembered."""
-        return int(max(self.hold[self.in_use, SETTLED].max(initial=0), self.remember[self.in_use].max(initial=0)))
+        return 2 * int(self.hold[0, WAITING])
+
+    def _metric_codes(self) -> dict[str, int]:
+        """Codes go round as lanes do. That of no metric is NO_DELAY, which the rows of 0.1.0 have in its place."""
+        state = self._state
+        names = dict.fromkeys(name for timing in state.timings.values() for name in timing.metrics if name)
+        state.metric_codes = {name: code for name, code in state.metric_codes.items() if name in names}
+        taken = set(state.metric_codes.values())
+        free = (
+            code for code in chain(range(state.last_metric_code + 1, NO_DELAY), range(1, NO_DELAY)) if code not in taken
+        )
+        for name in names:
+            if name not in state.metric_codes:
+                state.metric_codes[name] = state.last_metric_code = next(free)
+        codes = {NO_METRIC: NO_DELAY, **state.metric_codes}
+        order = np.argsort(hashes := metric_hashes(list(codes)))
+        self._hashes, self._codes = hashes[order], np.array(list(codes.values()))[order]
+        return codes
 
     def _retire_windows(self, timing: Timing) -> int:
         """Drops earlier windows once their trials are forgotten. Returns the watermark at which the next will be."""

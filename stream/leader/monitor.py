@@ -99,6 +99,8 @@ class Monitor(Collector):
             ("matched", counts.matched),
             ("unmatched", counts.unmatched),
             ("late", counts.late_conversions),
+            ("duplicate", counts.duplicate_conversions),
+            ("unheeded", counts.unheeded),
         ):
             # An earlier copy of an impression can unmatch a conversion, and Prometheus takes any dip for a reset.
             self._highest[fate] = max(count, self._highest.get(fate, 0))
@@ -134,6 +136,8 @@ def _of_experiments(leader: "Leader") -> Iterator[Sample]:
             yield metrics.ARM_OUTCOMES, (name, arm.name.lower(), outcome), counters[f"{arm.name.lower()} {outcome}"]
         holdout = definition.experiment.holdout
         yield metrics.HOLDOUT_SHARE, (name,), holdout.share if holdout and not definition.shipped else 0
+        yield metrics.VALUE, (name,), counts.value
+        yield from ((metrics.METRIC_TRIALS, (name, metric), count) for metric, count in live.by_metric.items())
         yield metrics.OPEN, (name,), counts.open
         yield metrics.CAPPED, (name,), counters["capped"]
         yield metrics.WITHOUT_CONTEXT, (name,), counts.without_context

@@ -22,6 +22,7 @@ from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS, Span, format_time
 from stream.join.join import OpenTrials
 from stream.learn.outages import Outages, describe_outage
+from stream.learn.selection import running_sum
 from stream.learn.trainer import Trainer
 from stream.learn.trial_log import Log
 from stream.model.pieces import most_rows
@@ -72,6 +73,11 @@ class LiveExperiment(Generic[Log]):
         return self._state.fault
 
     @property
+    def by_metric(self) -> dict[str, int]:
+        """For each signal and guardrail, the settled trials in which it happened."""
+        return {name: self._state.by_metric.get(name, 0) for name in self.definition.experiment.other_metrics}
+
+    @property
     def behind(self) -> bool:
         """Whether the trainer has yet to read some of the record."""
         return not self._at_end(self._trainer)
@@ -117,10 +123,14 @@ class LiveExperiment(Generic[Log]):
         self._state.counts.open = still_open
 
     def settle(self, trials: Trials) -> None:
-        state, experiment = self._state, self.definition.experiment
+        state, experiment, trials = self._state, self.definition.experiment, self._observed(trials)
         converted, was_ongoing = int(trials.conversions.sum()), self._outages.ongoing
         state.counts.converted += converted
         state.counts.unconverted += len(trials) - converted
+        state.counts.value = running_sum(state.counts.value, trials.value)
+        if (bits := trials.metrics) is not None:
+            for index, name in enumerate(self.definition.catalog.metrics):
+                state.by_metric[name] = state.by_metric.get(name, 0) + int(np.count_nonzero(bits & 1 << index))
         self._now_unknown(self._outages.settled(trials, experiment.window_ms, experiment.grace_ms))
         if was_ongoing and converted:
             first_ms = int(trials.time_ms[trials.conversions.argmax()])
@@ -178,6 +188,7 @@ class LiveExperiment(Generic[Log]):
             duplicate=self._state.received - trials - settled.late,
             capped=settled.capped + left_out.capped,
             ignored=left_out.ignored,
+            value=settled.value - left_out.unknown_value,
         )
 
     def counters(self) -> dict[str, int]:
@@ -197,7 +208,7 @@ class LiveExperiment(Generic[Log]):
         definition, trainer = self.definition, self._trainer
         if trainer.edition != _FAILED:
             with self._guarded("working out its posterior"):
-                early = open_trials if counts.open and not self.behind else None
+                early = self.observed(open_trials) if open_trials and counts.open and not self.behind else None
                 outages = self._outages.found
                 if early and self._outages.ongoing:
                     outages = self._outages.for_open_trials(_first_converted_ms(early))
@@ -215,7 +226,7 @@ class LiveExperiment(Generic[Log]):
             self._last_good = (last.posterior, last.features) if last and usable else self._prior()
         return self._for_today(*self._last_good)
 
-    def summary(self, counts: Counts, watermark_ms: int, notices: list[str]) -> Summary:
+    def summary(self, counts: Counts, watermark_ms: int) -> Summary:
         trainer = self._trainer
         return Summary(
             counts=counts,
@@ -226,7 +237,7 @@ class LiveExperiment(Generic[Log]):
             unconverged=trainer.model.unconverged,
             relearned=self._progress(),
             set_aside=self.fault,
-            notices=notices,
+            by_metric=self.by_metric,
         )
 
     def record(self) -> TrialRecord:
@@ -246,6 +257,19 @@ class LiveExperiment(Generic[Log]):
 
     def trainer_state(self) -> TrainerState:
         return self._trainer.state(self.definition.era)
+
+    def observed(self, open_trials: OpenTrials) -> OpenTrials:
+        """The join's open trials, marked as settled ones are with the metrics that they have observed."""
+        return lambda: map(self._observed, open_trials())
+
+    def _observed(self, trials: Trials) -> Trials:
+        """A trial knows nothing of a metric that has been retired, or that was added after its window opened."""
+        if trials.metrics is None:
+            return trials
+        definition, observed = self.definition, np.zeros(len(trials), np.uint32)
+        for name in definition.experiment.other_metrics:
+            observed[trials.time_ms >= definition.added_ms.get(name, 0)] |= 1 << definition.catalog.metrics.index(name)
+        return replace(trials, metrics=trials.metrics & observed, observed=observed)
 
     def _append(self, trials: Trials, behind: bool) -> None:
         page, trainer = Page(trials, self.definition.catalog.sizes), self._trainer

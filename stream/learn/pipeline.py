@@ -14,10 +14,10 @@ from msgspec.structs import replace
 from stream.arrays import Ints
 from stream.events.arrays import Conversions, Impressions
 from stream.events.reader import Reading
-from stream.experiment.file import Experiment
 from stream.experiment.revisions import Apply, Command, Definition, Import, Relearn, carry_out
 from stream.join.join import Join, OpenTrials
 from stream.join.journal import Journal
+from stream.join.timing import Rules
 from stream.learn.intake import Intake
 from stream.learn.live import Host, LiveExperiment
 from stream.learn.trial_log import Log
@@ -115,11 +115,10 @@ class Pipeline(Generic[Log]):
     def join_conversions(self, batch: Conversions) -> None:
         if not len(batch.key):
             return
-        late_ms, missed_ms, missed_by = self._join.add_conversions(batch)
-        late_ms = np.sort(late_ms)
+        stragglers = self._join.add_conversions(batch)
         for number, live in self._by_number.items():
-            if len(late_ms):
-                live.conversions_came_late(late_ms, missed_ms[missed_by == number])
+            if stragglers and len((late := stragglers.of_goal(number))[0]):
+                live.conversions_came_late(*late)
                 self._changes.to_store.add(live.name)
             elif self._join.open(number)[0]:
                 self._changes.to_publish.add(live.name)
@@ -164,13 +163,15 @@ class Pipeline(Generic[Log]):
         """These counts, with those that belong to no one experiment."""
         join = self._state.join
         # After a restart, those that matched an experiment since reset or deleted look as if they were waiting.
-        spare = join.conversions - join.matched - join.late_conversions
+        spare = join.conversions - join.matched - join.late_conversions - join.duplicate_conversions
         waiting = min(self._join.waiting, spare)
         return replace(
             counts,
             waiting=waiting,
             matched=join.matched,
             late_conversions=join.late_conversions,
+            duplicate_conversions=join.duplicate_conversions,
+            unheeded=self._state.unheeded,
             unmatched=spare - waiting,
             rejected=sum(self._state.rejected.values()),
             foreign=self._state.foreign,
@@ -195,6 +196,7 @@ class Pipeline(Generic[Log]):
             posterior = live.posterior(open_trials.get(live.number), counts, watermark_ms)
             if live.fault != fault:
                 self._changes.to_store.add(name)
+            seen = self._intake.metrics_seen(definition.experiment)
             yield Snapshot(
                 origin=self.next_origin(definition, now_ms),
                 experiment=definition.experiment,
@@ -202,7 +204,7 @@ class Pipeline(Generic[Log]):
                 posterior=posterior,
                 revision=definition.revision,
                 shipped=definition.shipped,
-                summary=live.summary(counts, watermark_ms, list(notices)),
+                summary=replace(live.summary(counts, watermark_ms), notices=list(notices), metrics_seen=seen),
                 trials=live.record(),
             )
 
@@ -219,7 +221,7 @@ class Pipeline(Generic[Log]):
         )
 
     def _start(self, definition: Definition, since_ms: int) -> None:
-        number = self._join.start(*_timing(definition.experiment))
+        number = self._join.start(_rules(definition))
         try:
             self._add(
                 ExperimentState(StoredDefinition.of(definition), number, since_ms, definition.catalog.sizes), None
@@ -235,10 +237,10 @@ class Pipeline(Generic[Log]):
         self._changes.to_publish.add(live.name)
 
     def _revise(self, live: LiveExperiment[Log], definition: Definition, time_ms: int, *, relearn: bool) -> None:
-        retimed = _timing(definition.experiment) != _timing(live.definition.experiment)
+        retimed = _rules(definition) != _rules(live.definition)
         self._intake.define(live.number, definition, live.since_ms)
         if retimed:
-            self._join.retime(live.number, *_timing(definition.experiment), from_ms=time_ms)
+            self._join.retime(live.number, _rules(definition), from_ms=time_ms)
         live.redefine(definition, relearn=relearn)
         if retimed:
             self.advance(0)
@@ -251,9 +253,12 @@ class Pipeline(Generic[Log]):
             del self._by_name[live.name]
 
     def _noted(self, reading: Reading) -> Reading:
-        self._changes.to_publish.update(self._by_name if reading.rejected else ())
+        self._changes.to_publish.update(self._by_name if reading.rejected or reading.unheeded else ())
         return reading
 
 
-def _timing(experiment: Experiment) -> tuple[int, int, int]:
-    return experiment.window_ms, experiment.grace_ms, experiment.clock_skew_ms
+def _rules(definition: Definition) -> Rules:
+    experiment = definition.experiment
+    others = [metric if metric in experiment.other_metrics else None for metric in definition.catalog.metrics]
+    times_ms = experiment.window_ms, experiment.grace_ms, experiment.clock_skew_ms
+    return Rules(*times_ms, [experiment.goal.metric, *others], experiment.goal.value)

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 import numpy as np
 
-from stream.arrays import Flags, Ints
+from stream.arrays import Flags, Floats, Ints
 from stream.experiment.spans import Span, union
 from stream.learn.visitor_cap import VisitorCap
 from stream.records.checkpoint import LeftOut, Outage
@@ -32,6 +32,7 @@ class Selection:
             converted = int(trials.conversions[inside].sum())
             left_out.unknown_converted += converted
             left_out.unknown_unconverted += int(inside.sum()) - converted
+            left_out.unknown_value = running_sum(left_out.unknown_value, trials[inside].value)
             trials = trials[~inside]
         admitted = self.cap.admit(trials)
         left_out.capped += len(trials) - len(admitted)
@@ -59,3 +60,8 @@ def counted_trials(pages: Iterable[Page], ignored: Sequence[Span], outages: Sequ
 def within(time_ms: Ints, spans: Iterable[Span]) -> Flags:
     inside: Flags = np.searchsorted(np.ravel(union(spans)), time_ms, "right") % 2 == 1
     return inside
+
+
+def running_sum(total: float, values: Floats | None) -> float:
+    """Adds one value at a time, so that the rounding does not depend on how they came in batches."""
+    return total if values is None else float(np.r_[total, values[values != 0]].cumsum()[-1])

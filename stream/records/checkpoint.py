@@ -29,12 +29,14 @@ class Window(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Timing(msgspec.Struct):
-    """One experiment's rules of time, as the join has them."""
+    """One experiment's rules, as the join has them."""
 
     windows: list[Window]  # oldest first; an earlier one is kept until its trials are gone
     grace_ms: int
     skew_ms: int
     closed_ms: int = 0  # windows that end before this have closed, though a grace raised since would leave them open
+    metrics: list[str | None] = field(default_factory=lambda: [""])  # the goal's, then the catalog's; None if retired
+    valued: bool = False  # whether the goal has a value
 
 
 class JoinState(msgspec.Struct):
@@ -42,6 +44,8 @@ class JoinState(msgspec.Struct):
 
     timings: dict[int, Timing] = {}  # by the experiment's number
     last_lane: int = 0
+    metric_codes: dict[str, int] = {}  # what the join's rows call each metric
+    last_metric_code: int = 0
     watermark_ms: int = 0
     latest_ms: int = 0  # no event so far is dated after this
     keep_journal_until_ms: int = 0  # rows journalled before a grace was raised are needed for longer than they said
@@ -50,12 +54,15 @@ class JoinState(msgspec.Struct):
     conversions: int = 0
     matched: int = 0
     late_conversions: int = 0
+    duplicate_conversions: int = 0
 
 
 class GroupState(msgspec.Struct):
     join: JoinState = field(default_factory=JoinState)
     rejected: dict[str, int] = {}  # by reason
     foreign: int = 0
+    unheeded: int = 0
+    metrics: dict[str, int] = {}  # conversions by name: every metric that is heeded, and some others
     sequences: dict[str, int] = {}  # each experiment's last snapshot number, which outlives a reset
     exact_ids_until_ms: int = 0  # until then, windows that 0.1.0 opened may be waiting under ids as they were spelled
 
@@ -120,6 +127,7 @@ class ExperimentState(msgspec.Struct):
     first_sizes: tuple[int, ...]  # of its catalog, when its record of trials began
     received: int = 0  # usable impressions, whatever became of them
     counts: Counts = field(default_factory=Counts)
+    by_metric: dict[str, int] = {}  # settled trials in which each signal or guardrail's metric happened
     latest_ms: int = 0  # the time of its latest settled trial
     edition: int = 0  # raised whenever what was learned has to be learned again
     fault: str | None = None  # why it is set aside
@@ -137,6 +145,7 @@ class LeftOut(msgspec.Struct):
     capped: int = 0
     unknown_converted: int = 0
     unknown_unconverted: int = 0
+    unknown_value: float = 0.0
 
 
 class TrainerState(msgspec.Struct):

@@ -95,11 +95,13 @@ def translated(records: Mapping[str, bytes]) -> Checkpoint:
     topics = decode("checkpoint", bytes(old.progress), _Progress).topics.values()
     seen_ms = max((partition.seen_ms for topic in topics for partition in topic.partitions), default=0)
     latest_ms = seen_ms + max((timing.grace_ms for timing in timings.values()), default=0)
-    join = JoinState(timings, engine.last_number, engine.join.watermark_ms, latest_ms, floods=engine.join.floods)
+    join = JoinState(timings, engine.last_number, watermark_ms=engine.join.watermark_ms, latest_ms=latest_ms)
+    join.floods = engine.join.floods
     join.conversions, join.matched = engine.join.conversions, engine.join.matched
     join.late_conversions = engine.join.late_conversions
     longest_ms = max((timing.windows[0].window_ms for timing in timings.values()), default=0)
-    group = GroupState(join, engine.rejected, engine.foreign, engine.sequences, latest_ms + longest_ms)
+    group = GroupState(join, engine.rejected, engine.foreign, sequences=engine.sequences)
+    group.exact_ids_until_ms = latest_ms + longest_ms
     journal = JournalState(
         old.journal_offset, old.journal_first, old.journal_next, old.journal_writers, old.journal_gaps
     )

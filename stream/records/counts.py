@@ -19,6 +19,8 @@ class Counts(msgspec.Struct, kw_only=True):
     matched: int = 0
     unmatched: int = 0
     late_conversions: int = 0
+    duplicate_conversions: int = 0  # copies of one that has an id or a value
+    unheeded: int = 0  # of a metric that their experiments do not name
 
     # Records of either topic, over all of a learner's experiments
     rejected: int = 0
@@ -30,6 +32,7 @@ class Counts(msgspec.Struct, kw_only=True):
     ignored: int = 0  # settled or imported, but in a span that `ignore` leaves out
     without_context: int = 0
     imported: int = 0
+    value: float = 0.0  # of the goal, over the converted and unconverted trials
 
     @property
     def tallied(self) -> int:

@@ -29,12 +29,13 @@ class Entry(NamedTuple):
     rows: Array  # of ROW
     codes: Array  # for each row, its layout and context
     decisions: Array  # for each row, up to two 32-bit words: the snapshot's number and the propensity's bits
+    values: Array  # for each row, a conversion's value, if any goal has one
     settled: Array  # of SETTLED_ROW
 
     @property
-    def shape(self) -> tuple[int, int, int]:
+    def shape(self) -> tuple[int, int, int, int]:
         """Entries can be joined if this is the same."""
-        return self.codes.shape[1], self.codes.itemsize, self.decisions.shape[1]
+        return self.codes.shape[1], self.codes.itemsize, self.decisions.shape[1], self.values.shape[1]
 
     @property
     def nbytes(self) -> int:
@@ -62,7 +63,7 @@ class Entry(NamedTuple):
         old = decode("journal", body, _Version1)
         rows = np.frombuffer(old.rows, ROW).copy()
         rows["flags"] |= WAS_CONVERTED  # not known, and this way a resent conversion is not taken for a missed one
-        return _entry(_Version2((*old.code_type, 0), rows.tobytes(), old.codes, b"", old.settled))
+        return _entry(_Version2((*old.code_type, 0, 0), rows.tobytes(), old.codes, b"", b"", old.settled))
 
 
 class _Version1(msgspec.Struct, array_like=True):
@@ -73,15 +74,17 @@ class _Version1(msgspec.Struct, array_like=True):
 
 
 class _Version2(msgspec.Struct, array_like=True):
-    shape: tuple[int, int, int]
+    shape: tuple[int, int, int, int]
     rows: bytes
     codes: bytes
     decisions: bytes
+    values: bytes
     settled: bytes
 
 
 def _entry(stored: _Version2) -> Entry:
-    rows, (columns, size, words) = np.frombuffer(stored.rows, ROW), stored.shape
+    rows, (columns, size, words, amounts) = np.frombuffer(stored.rows, ROW), stored.shape
     codes = np.frombuffer(stored.codes, f"<u{size}").reshape(len(rows), columns)
     decisions = np.frombuffer(stored.decisions, "<u4").reshape(len(rows), words)
-    return Entry(rows, codes, decisions, np.frombuffer(stored.settled, SETTLED_ROW))
+    values = np.frombuffer(stored.values, "<f8").reshape(len(rows), amounts)
+    return Entry(rows, codes, decisions, values, np.frombuffer(stored.settled, SETTLED_ROW))

@@ -43,6 +43,8 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     context_seen: dict[str, dict[str, int]] = {}  # impressions by context key and value; "" is "none"
     delays: list[tuple[int, int]] = []  # settled conversions by delay: (bin's upper end in ms, how many)
     dropped_context: list[tuple[str, str | None, int]] = []  # key, value (None if the key is undeclared), how often
+    metrics_seen: dict[str, int] = {}  # the group's conversions by metric: this experiment's, and the commonest others
+    by_metric: dict[str, int] = {}  # settled trials in which each signal or guardrail's metric happened
     unconverged: int = 0  # fits that stopped at their limit of steps
     relearned: float | None = None  # while the posterior is behind the trials, the share of them that has been read
     set_aside: str | None = None  # why the learner has stopped work on the experiment

@@ -21,8 +21,8 @@ def impression(id, time=T0, **fields):
     return json.dumps({"id": id, "experiment": "page", "time": time, "layout": LAYOUT, **fields}).encode()
 
 
-def conversion(id=None, time=T0, **fields):
-    return json.dumps({"impression": id, "time": time, **fields}).encode()
+def conversion(key=None, time=T0, **fields):
+    return json.dumps({"impression": key, "time": time, **fields}).encode()
 
 
 def reference_trials(impressions, conversions, window, skew):
