@@ -19,6 +19,7 @@ from stream.records.definitions import Additions, StoredCatalog, StoredExperimen
 from stream.records.envelope import read, seal
 from stream.records.posterior import Posterior, StoredPosterior
 from stream.records.trial_index import TrialIndex
+from stream.records.withdrawals import Withdrawal, as_served
 
 
 class Origin(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,6 +69,7 @@ class _Body(msgspec.Struct, frozen=True):
     summary: Summary
     additions: Additions = Additions()
     trials: TrialRecord | None = None
+    withdrawn: tuple[Withdrawal, ...] = ()
 
 
 class _Head(msgspec.Struct, frozen=True):
@@ -88,6 +90,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
     shipped: Layout | None = None
     summary: Summary = msgspec.field(default_factory=Summary)
     trials: TrialRecord | None = None  # None if a learner of 0.1.0 published it
+    withdrawn: tuple[Withdrawal, ...] = ()  # variants that break a guardrail, oldest first
 
     @property
     def sequence(self) -> int:
@@ -96,6 +99,11 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
     @property
     def counts(self) -> Counts:
         return self.summary.counts
+
+    @cached_property
+    def served(self) -> Experiment:
+        """The experiment without its withdrawn variants. A shipped layout is served whether or not it has any."""
+        return as_served(self.experiment, self.withdrawn)
 
     @cached_property
     def features(self) -> Features:
@@ -126,6 +134,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
             summary=self.summary,
             additions=Additions.of(self.experiment),
             trials=self.trials,
+            withdrawn=self.withdrawn,
         )
         return seal("snapshot", 2 if body.additions.matter_to_workers else 1, _Record(self.origin, body))
 
@@ -167,6 +176,7 @@ def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:
         shipped=body.shipped,
         summary=body.summary,
         trials=body.trials,
+        withdrawn=body.withdrawn,
     )
 
 
