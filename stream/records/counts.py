@@ -38,3 +38,11 @@ class Counts(msgspec.Struct, kw_only=True):
     def tallied(self) -> int:
         """How many impressions the tallies of 0.1.0 held."""
         return self.converted + self.unconverted - self.capped + self.imported
+
+
+class CappedValues(msgspec.Struct, frozen=True):
+    """What was done to the amounts of a goal with a value, so that a few of them do not decide the experiment."""
+
+    orders: int = 0  # that count for less than their amount; a row of a table is one
+    cap: float | None = None  # the most that one order counts for, above or below zero; None before the first
+    rescaled: int = 0  # orders that came in another unit than most, such as cents, and were converted

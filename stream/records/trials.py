@@ -139,6 +139,11 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
         """Each row's time, cut to the hour if it is a date."""
         return np.where(self.time_ms > 0, self.time_ms // PERIOD_MS * PERIOD_MS, self.time_ms)
 
+    @property
+    def values(self) -> Floats:
+        """`value`, with zeros in the place of None."""
+        return np.zeros(len(self)) if self.value is None else self.value
+
     def with_codes(self, codes: Codes) -> "Trials":
         return msgspec.structs.replace(self, codes=codes)
 

@@ -1,0 +1,119 @@
+"""Keeping a few freak amounts from deciding an experiment. The model and the report share this rule.
+
+Amounts are first put into one unit (see `units`). The cap on an order's magnitude is then the highest of:
+
+- Twice the third largest order. So one or two freak orders are capped, while large orders that keep coming count in
+  full. "Third" goes up by one each time the number of orders doubles, from 1,000 on.
+- Twenty times the median order.
+- Half the standard error of the sum of all orders, since an order below that cannot decide anything.
+
+A row of a table that sums several orders is capped only if one order at the cap could not account for its sum. It is
+then taken to be that one order, and others of the median amount.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from stream.arrays import Flags, Floats, Packed
+from stream.model.units import MARGIN, Units
+from stream.records.counts import CappedValues
+from stream.records.trials import Trials
+
+MOST_CAPPED = 16  # the cap never rests on an order further from the top than this
+_RANK = 3
+_MEDIANS = 20.0
+_STANDARD_ERRORS = 0.5
+_REMEMBERED = 512  # orders that give the median
+_BATCH = 128
+
+
+def has_order(trials: Trials) -> Flags:
+    """An order is a trial that converted or has a value. One that only lost money has not converted."""
+    found: Flags = (trials.conversions > 0) | (trials.values != 0)
+    return found
+
+
+def as_orders(trials: Trials) -> Trials:
+    """The same rows, with the number of orders in the place of conversions."""
+    return replace(trials, conversions=np.maximum(trials.conversions, trials.values != 0).astype(np.int64))
+
+
+class Cap(NamedTuple):
+    largest: Floats  # the magnitudes of the largest orders, falling
+    recent: Floats  # those of the latest
+    rows: int = 0  # seen, leaving out those with a value of 0
+    error: float = 0.0  # the root of the sum of the squares of all orders, after capping
+
+    @classmethod
+    def fresh(cls) -> "Cap":
+        return cls(np.zeros(0), np.zeros(0))
+
+    @property
+    def limit(self) -> float:
+        """The most that one order counts for, above or below zero."""
+        return max(self._plausible(), _STANDARD_ERRORS * self.error)
+
+    def after(self, orders: Trials) -> tuple["Cap", Floats]:
+        """The cap that has also seen these orders, and their values under it."""
+        values, counts = orders.values, orders.conversions
+        each, weights = np.abs(values / counts)[values != 0], counts[values != 0]
+        if not len(each):
+            return self, values
+        largest = np.sort(np.r_[self.largest, each])[: -MOST_CAPPED - 1 : -1]
+        cap = Cap(largest, np.r_[self.recent, each][-max(_REMEMBERED, len(each)) :], self.rows + len(each))
+        median, plausible = cap._median(), cap._plausible()
+        error = plausible * math.sqrt((weights * (np.minimum(each, plausible) / plausible) ** 2).sum())
+        cap = cap._replace(error=math.hypot(self.error, error))
+        over = np.abs(values) > (counts - 1) * plausible + cap.limit
+        values = np.where(over, np.sign(values) * ((counts - 1) * median + cap.limit), values)
+        return cap._replace(recent=cap.recent[-_REMEMBERED:]), values
+
+    def state(self) -> dict[str, Packed]:
+        numbers = np.array([self.rows, self.error])
+        return {"largest": Packed.of(self.largest), "recent": Packed.of(self.recent), "numbers": Packed.of(numbers)}
+
+    @classmethod
+    def restored(cls, state: dict[str, Packed]) -> "Cap":
+        rows, error = state["numbers"].unpack(np.float64).tolist()
+        return cls(state["largest"].unpack(np.float64), state["recent"].unpack(np.float64), int(rows), error)
+
+    def _median(self) -> float:
+        return float(np.sort(self.recent)[(len(self.recent) - 1) // 2])
+
+    def _plausible(self) -> float:
+        """The largest amount that the other orders make believable."""
+        if not self.rows:
+            return 0.0
+        rank = min(_RANK + (self.rows // 1000).bit_length(), self.rows // 2 + 1, MOST_CAPPED)
+        return max(2 * float(self.largest[rank - 1]), _MEDIANS * self._median())
+
+
+def capped(trials: Trials) -> tuple[Trials, CappedValues]:
+    """The same rows in the same order, with their values in one unit and capped; and what was changed.
+
+    Give it single trials where there are any: once they are summed, a freak order is harder to see. Rows with no
+    order play no part, and may be left out.
+    """
+    rows = np.flatnonzero(has_order(trials))
+    rows = rows[np.argsort(trials.time_ms[rows], kind="stable")]
+    orders = as_orders(trials[rows])
+    units, in_one_unit = in_first_unit(Units.fresh(), orders)
+    in_one_unit *= units.to_commonest
+    cap, under_cap = Cap.fresh().after(replace(orders, value=in_one_unit))
+    values = np.zeros(len(trials))
+    values[rows] = under_cap
+    changed = CappedValues(int((under_cap != in_one_unit).sum()), cap.limit or None, units.rescaled)
+    return replace(trials, value=values), changed
+
+
+def in_first_unit(units: Units, orders: Trials) -> tuple[Units, Floats]:
+    """`Units.after` for any number of orders, in order of time. They go in batches that split no period of a table."""
+    values, start = np.zeros(len(orders)), 0
+    while start < len(orders):
+        end = int(np.searchsorted(orders.time_ms, orders.time_ms[min(start + _BATCH, len(orders)) - 1], "right"))
+        units, values[start:end] = units.after(orders[start:end], orders[end : end + MARGIN])
+        start = end
+    return units, values
