@@ -5,7 +5,8 @@ plus the weights that the row switches on. Levels are fitted and then eliminated
 comparing layouts within a run, and a night or a sale that moves all layouts alike says nothing about any of them.
 """
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from stream.experiment.features import Features
 from stream.jit import fast_kernel
 from stream.model.probit import fit_levels
 from stream.records.trials import Trials
+
+Likelihood: TypeAlias = Callable[[Floats, Floats, Floats, Ints, Floats, Floats], tuple[Floats, Floats]]  # `fit_levels`
 
 NEW_LEVEL_PRECISION = 0.05  # of a new level's prior, which is only there to keep the level finite
 # A jump of this many standard errors in the base rate starts a new run. A needless split loses little, unless the
@@ -58,9 +61,9 @@ class Observations:
     shares its level with the earlier trials that `before` describes.
     """
 
-    def __init__(self, features: Features, rows: Trials) -> None:
+    def __init__(self, features: Features, rows: Trials, likelihood: Likelihood = fit_levels) -> None:
         rows = rows[np.argsort(rows.time_ms, kind="stable")]
-        self.size = features.size
+        self.size, self.likelihood = features.size, likelihood
         self.trials, self.successes = rows.impressions.astype(np.float64), rows.conversions.astype(np.float64)
         # Levels replace the bias, so its term is dropped and weight 0 is always taken as zero. Terms that are absent
         # from a row (-1) point at weight 0, which spares the kernels a branch.
@@ -112,7 +115,9 @@ class Observations:
 
     def _at_one_level(self, weights: Floats, level: float, precision: float) -> tuple[float, Floats, Floats]:
         levels, bounds = np.array([level]), self.bounds[[0, -1]]
-        parts = fit_levels(self.scores(weights), self.trials, self.successes, bounds, levels, np.array([precision]))
+        parts = self.likelihood(
+            self.scores(weights), self.trials, self.successes, bounds, levels, np.array([precision])
+        )
         return float(levels[0]), *parts
 
 

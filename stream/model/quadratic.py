@@ -5,7 +5,6 @@ import numpy as np
 from stream.arrays import Array, Floats
 from stream.jit import fast_kernel
 from stream.model.observations import NEW_LEVEL_PRECISION, Level, Observations, within_runs
-from stream.model.probit import fit_levels
 
 
 class Quadratic:
@@ -21,7 +20,7 @@ class Quadratic:
         levels, precisions = np.full(runs, observations.guess), np.full(runs, NEW_LEVEL_PRECISION)
         levels[0] = start = before.at(weights)
         precisions[0] = before.usage[0]
-        slope, self._curvature = fit_levels(
+        slope, self._curvature = observations.likelihood(
             observations.scores(weights),
             observations.trials,
             observations.successes,

@@ -46,11 +46,11 @@ class _Orders(NamedTuple):
         return cls(time_ms, orders.codes, np.minimum(orders.conversions, _MOST_VOTES), logs, np.zeros_like(time_ms))
 
     def rows(self, rows: Array | slice) -> "_Orders":
-        return _Orders(*(column[rows] for column in self))
+        return _Orders._make(column[rows] for column in self)
 
     def then(self, later: "_Orders") -> "_Orders":
         earlier = self._replace(codes=padded(self.codes, later.codes.shape[1]))
-        return _Orders(*map(np.concatenate, zip(earlier, later, strict=True)))
+        return _Orders._make(np.r_[one, other] for one, other in zip(earlier, later, strict=True))
 
 
 class Units(NamedTuple):

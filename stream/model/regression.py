@@ -1,0 +1,152 @@
+"""One set of weights, learned step by step: learned priors, a base level free to move, and forgetting after a change.
+
+It works for any likelihood. Rows are `Trials` whose `time_ms` labels their period.
+"""
+
+import copy
+from typing import NamedTuple
+
+import numpy as np
+
+from stream.arrays import Array, Floats, Packed
+from stream.experiment.features import Features, Group
+from stream.model.change import ChangeDetector
+from stream.model.evidence import STREAM_TOLERANCE, TABLE_TOLERANCE, Evidence, Fit, absorb
+from stream.model.observations import Level, Likelihood, Observations
+from stream.model.priors import Priors
+from stream.model.quadratic import Quadratic
+from stream.model.serving import WIDTHS, with_probe
+from stream.records.posterior import Posterior
+from stream.records.trials import Trials
+
+_MOST_JOINT_WEIGHTS = 320  # beyond this a draw with correlations is too slow, and their matrix too large
+_WARM_UP = 48  # periods before a fall in the base rate can start a probe
+_LEVEL_MEMORY = 50_000.0  # information; the base rate is then known to about 1%
+# A draw's spread as a multiple of the posterior's (second list), by log10 of the information per weight (first list).
+# Early on, plain Thompson sampling explores more than pays. Later, wide draws are cheap and dislodge a wrong leader.
+_WIDTH_BY_DECADE = ([1.5, 3.0, 4.0], [0.7, 0.82, 1.2])
+_PAIR_WIDTH = 0.78  # pairs are many, and trying them all costs more than it finds
+
+
+class Belief(NamedTuple):
+    evidence: Evidence
+    prior: Floats  # each weight's prior variance
+    mean: Floats  # entry 0 is not used: the levels take the place of the bias
+    recent: Level  # the base rate since it last moved
+    overall: Level  # its long-run average, for reporting rates
+    seen: float  # all the information taken in and not forgotten
+
+
+class Regression:
+    def __init__(self, features: Features, likelihood: Likelihood) -> None:
+        size, self.unconverged = features.size, 0
+        self.periods = 0  # learned from since the start or the last change
+        self._features, self._likelihood, self._priors = features, likelihood, Priors(features, np.zeros(size))
+        evidence, prior = Evidence.none(size, size <= _MOST_JOINT_WEIGHTS), self._priors.start()
+        self._belief = Belief(evidence, prior, np.zeros(size), Level.unknown(size), Level.unknown(size), 0.0)
+        self._detector = ChangeDetector.fresh(size)
+
+    def step(self, rows: Trials, periods: int) -> None:
+        """Takes the next settled rows, which count as this many periods."""
+        self.periods += periods
+        old = self._belief
+        belief, fit, quadratic = self._updated(old, rows, STREAM_TOLERANCE, count_own_information=False)
+        tested = np.isin(self._features.group_of, [Group.VARIANT, Group.VARIANT_CONTEXT])
+        self._detector, kept = self._detector.after(quadratic, fit, tested, self.periods > _WARM_UP)
+        if kept < 1:  # the weights have changed, so take the step again from less evidence
+            self.periods = int(self.periods * kept)
+            overall = old.overall.capped(max(1.0, old.overall.usage[0] * kept))
+            recent = Level.unknown(len(old.mean), quadratic.observations.guess)
+            faded = Belief(old.evidence.scaled(kept), old.prior, old.mean, recent, overall, old.seen * kept)
+            belief, _, _ = self._updated(faded, rows, STREAM_TOLERANCE, count_own_information=False)
+        self._belief = belief
+
+    def fold(self, rows: Trials) -> None:
+        """Takes rows of a table. A past test shares no level with live traffic, before it or after."""
+        apart = self._belief._replace(recent=Level.unknown(self._features.size))
+        belief, _, _ = self._updated(apart, rows, TABLE_TOLERANCE, count_own_information=True)
+        self._belief = belief._replace(recent=self._belief.recent)
+
+    def posterior(self, rows: Trials, *, some_open: bool) -> Posterior:
+        """Having also seen these rows, which it does not keep."""
+        if not len(rows):
+            return _published(self._belief, Fit.of(self._belief.evidence, self._belief.prior), self._detector)
+        belief, fit, _ = self._updated(self._belief, rows, STREAM_TOLERANCE, count_own_information=some_open)
+        return _published(belief, fit, self._detector)
+
+    def rescaled(self, factor: float) -> "Regression":
+        """A copy that has learned from outcomes `factor` times as large. Only for the Gaussian likelihood."""
+        new, old, detector = copy.copy(self), self._belief, self._detector
+        evidence = old.evidence._replace(shift=old.evidence.shift * factor)
+        recent, overall = (level._replace(total=level.total * factor) for level in (old.recent, old.overall))
+        new._belief = Belief(evidence, old.prior, old.mean * factor, recent, overall, old.seen)
+        new._detector = detector._replace(
+            errors=detector.errors * factor, levels=detector.levels * factor, floors=detector.floors * factor
+        )
+        return new
+
+    def grow(self, features: Features) -> None:
+        places, old = features.places_of(self._features), self._belief
+
+        def moved(values: Floats) -> Floats:
+            return np.bincount(places, values, features.size).astype(np.float64)
+
+        self._features, self._priors = features, self._priors.grown(features, moved(old.mean))
+        prior = self._priors.start()
+        prior[places] = old.prior
+        evidence = old.evidence.moved(places, features.size, features.size <= _MOST_JOINT_WEIGHTS, old.mean, old.prior)
+        recent, overall = (Level(moved(level.usage), level.total) for level in (old.recent, old.overall))
+        self._belief = Belief(evidence, prior, moved(old.mean), recent, overall, old.seen)
+        self._detector = ChangeDetector.fresh(features.size)
+
+    def state(self) -> dict[str, Packed]:
+        (evidence, prior, mean, recent, overall, seen), detector = self._belief, self._detector
+        vectors = [evidence.shift, prior, mean, recent.usage, overall.usage, detector.errors, detector.information]
+        arrays: dict[str, Array] = {
+            "information": evidence.information[np.tri(len(mean), dtype=np.bool_) if evidence.joint else slice(None)],
+            "vectors": np.array(vectors),
+            "own": self._priors.own,
+            "numbers": np.array([recent.total, overall.total, seen, self.periods, detector.probing]),
+            "watch": np.array([detector.sums, detector.levels, detector.floors]),
+        }
+        return {name: Packed.of(array) for name, array in arrays.items()}
+
+    def restore(self, state: dict[str, Packed]) -> None:
+        shift, prior, mean, recent, overall, errors, error_information = state["vectors"].unpack(np.float64)
+        recent_total, overall_total, seen, periods, probing = state["numbers"].unpack(np.float64).tolist()
+        information = state["information"].unpack(np.float64)
+        if len(mean) <= _MOST_JOINT_WEIGHTS:
+            triangle, lower, information = information, np.tri(len(mean), dtype=np.bool_), np.empty((len(mean),) * 2)
+            information[lower] = information.T[lower] = triangle
+        levels = Level(recent, recent_total), Level(overall, overall_total)
+        self._belief = Belief(Evidence(information, shift), prior, mean, *levels, seen)
+        self._priors = Priors(self._features, state["own"].unpack(np.float64))
+        sums, smoothed, floors = state["watch"].unpack(np.float64)
+        self._detector = ChangeDetector(errors, error_information, sums, smoothed, floors, int(probing))
+        self.periods = int(periods)
+
+    def _updated(
+        self, old: Belief, rows: Trials, tolerance: float, *, count_own_information: bool
+    ) -> tuple[Belief, Fit, Quadratic]:
+        observations = Observations(self._features, rows, self._likelihood)
+        observations.join_periods(old.mean, old.evidence.diagonal, old.recent, count_own_information)
+        start = Quadratic(observations, old.mean)
+        fit, quadratic, converged = absorb(old.evidence, start, old.prior, self._priors.learn, tolerance)
+        self.unconverged += not converged
+        overall = observations.overall(fit.mean, old.overall).capped(_LEVEL_MEMORY)
+        prior, seen = self._priors.learn(fit), old.seen + quadratic.information
+        return Belief(fit.evidence, prior, fit.mean, quadratic.last_level, overall, seen), fit, quadratic
+
+
+def _published(belief: Belief, fit: Fit, detector: ChangeDetector) -> Posterior:
+    """Puts the long-run base rate in as the bias."""
+    usage, factor, variance = belief.overall.usage, fit.root.T.astype(np.float32, order="C"), fit.variance.copy()
+    variance[0] = 1 / usage[0]
+    if factor.size:  # bias = mean score − Σ share·weight, so its error is correlated with theirs
+        factor[0] = -np.einsum("ij,j->i", fit.root[:, 1:], usage[1:] / usage[0])
+        factor[0, 0] = np.sqrt(variance[0])
+        variance[0] = (factor[0] ** 2).sum()
+    mean = np.r_[belief.overall.at(fit.mean), fit.mean[1:]]
+    widths = np.full(WIDTHS, np.interp(np.log10(1 + belief.seen / len(mean)), *_WIDTH_BY_DECADE), np.float32)
+    posterior = Posterior(mean.astype(np.float32), np.sqrt(variance).astype(np.float32), factor, widths, _PAIR_WIDTH)
+    return with_probe(posterior) if detector.probing else posterior
