@@ -6,87 +6,139 @@ from collections.abc import Sequence
 import numpy as np
 from msgspec.structs import replace
 
+from stream.analysis.amounts import counted_values
 from stream.analysis.design import Design
 from stream.analysis.effects import EffectEstimates
-from stream.analysis.joint import Joint, fit_joint
+from stream.analysis.families import Sinh
+from stream.analysis.fit import Fit
+from stream.analysis.guardrails import Guardrails
+from stream.analysis.joint import Joint
 from stream.analysis.layouts import Layouts
-from stream.analysis.lift import holdout_lift
+from stream.analysis.lift import holdout_lift, holdout_value_lift
 from stream.analysis.outcomes import Outcomes
-from stream.analysis.rates import Audience, Rates, estimate
+from stream.analysis.rates import estimate
 from stream.analysis.ratio_tests import ratio_tests
-from stream.analysis.result import RatioTest, Report
+from stream.analysis.result import PassedOver, RatioTest, Report
 from stream.analysis.timeline import delay_curve, timeline
 from stream.analysis.verdict import CLEAR_P, CONVINCING_BAYES_FACTOR, decision, verdict
+from stream.arrays import Codes
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Group
 from stream.experiment.file import Experiment
 from stream.records.trials import Trials
+from stream.records.withdrawals import Withdrawal
 
 
 def analyse(
-    experiment: Experiment, catalog: Catalog, tallies: Trials, delays: Sequence[tuple[int, int]] | None = None
+    experiment: Experiment,
+    catalog: Catalog,
+    tallies: Trials,
+    delays: Sequence[tuple[int, int]] | None = None,
+    withdrawn: Sequence[Withdrawal] = (),
 ) -> Report:
-    """The same input always gives the same report. `delays` is a snapshot's `summary.delays`."""
-    tallies = replace(tallies, codes=catalog.padded(tallies.codes))
-    outcomes = Outcomes.of(tallies)
-    design = Design.largest(catalog, len(outcomes.cells))
-    layouts = Layouts(experiment, design)
+    """The same input always gives the same report. `delays` and `withdrawn` are a snapshot's."""
+    tallies = replace(
+        tallies, codes=catalog.padded(tallies.codes), value=tallies.value if experiment.goal.value else None
+    )
+    values = counted_values(tallies) if experiment.goal.value else None
+    tallies = values.tallies if values else tallies
+    of_rate = Outcomes.of(tallies)
+    of_goal = Outcomes.of_values(tallies, values.squares) if values else of_rate
+    guarded = {name: Outcomes.of(tallies.of_metric(catalog.metrics.index(name))) for name in experiment.guardrails}
+    design = Design.largest(catalog, max(len(each.cells) for each in (of_rate, of_goal, *guarded.values())))
+    every = layouts = Layouts(experiment, design)
+    guardrails = Guardrails(experiment, design, every, guarded, withdrawn) if guarded else None
+    if guardrails:
+        layouts = every.restricted(guardrails.allows, guardrails.avoided)
+    best = layouts.typical[0]
     report = Report(
         experiment=experiment.name,
         impressions=int(tallies.impressions.sum()),
         conversions=int(tallies.conversions.sum()),
-        best=layouts.named(layouts.typical[0]),
+        best=layouts.named(best),
+        control=experiment.control_layout,
+        value=values.summary if values else None,
         tests={"pairs": RatioTest(None, note="too little data")},
         timeline=timeline(catalog, tallies),
         delays=delay_curve(delays or [], experiment.window_ms),
     )
-    if len(outcomes.cells):
-        active = design.active(outcomes.cells)
-        joint = fit_joint(design, outcomes, active, layouts.retired, np.random.default_rng(0))
-        guess = joint.weights.mean(axis=1, dtype=np.float64)
-        tests = ratio_tests(design, outcomes, active, guess, joint.dispersion.proven)
-        report = replace(report, tests=tests, interactions_p_value=tests["pairs"].p_value, notes=_notes(design, joint))
-        report = _compare_layouts(report, experiment, design, joint, layouts, outcomes, tallies)
-    return replace(report, holdout=holdout_lift(tallies, report.dispersion), verdict=verdict(report))
+    if len(of_goal.cells):
+        goal = Fit(design, of_goal, report.impressions, layouts.retired)
+        rate: Fit | None = goal
+        if values:
+            rate = Fit(design, of_rate, report.impressions, layouts.retired) if len(of_rate.cells) else None
+        guess = goal.joint.weights.mean(axis=1, dtype=np.float64)
+        tests = ratio_tests(design, of_goal, goal.active, guess, goal.joint.dispersion.proven)
+        report = replace(report, tests=tests, interactions_p_value=tests["pairs"].p_value)
+        report, best = _compare_layouts(report, experiment, design, layouts, goal, rate, tallies)
+        report = replace(report, notes=[*_notes(design, goal.joint), *report.notes])
+        if guardrails:
+            report = replace(report, passed_over=_passed_over(design, every, goal, guardrails))
+    if guardrails:
+        report = replace(report, guardrails=guardrails.checks(best), ruled_out=guardrails.ruled_out)
+    holdout = holdout_lift(tallies, report.dispersion)
+    if values and holdout:
+        holdout = holdout_value_lift(holdout, tallies, values.squares, report.dispersion)
+    report = replace(report, holdout=holdout, decision=decision(report))
+    return replace(report, verdict=verdict(report))
 
 
 def _compare_layouts(
     report: Report,
     experiment: Experiment,
     design: Design,
-    joint: Joint,
     layouts: Layouts,
-    outcomes: Outcomes,
+    goal: Fit,
+    rate: Fit | None,
     tallies: Trials,
-) -> Report:
-    audience, rates = Audience.of(design, outcomes), Rates(design, joint, outcomes, tallies)
+) -> tuple[Report, Codes]:
+    """The report with all that follows from the goal's posterior, and the best layout."""
+    joint, ratio = goal.joint, goal.rates.ratio
     weights = np.vstack([joint.weights.mean(axis=1), joint.weights.T])
-    contenders = layouts.contenders(weights, audience.shares(design))
-    draws = rates.of_layouts(contenders, audience)
+    contenders = layouts.contenders(weights, goal.audience.shares(design))
+    draws = goal.draws(contenders)
     index, winners = int(draws.mean(axis=1).argmax()), draws.argmax(axis=0)
-    best, loss = contenders[index], float(draws.max(axis=0).mean() / draws[index].mean() - 1)
-    compared = rates.of_layouts(np.vstack([best, layouts.typical]), audience)
+    best, loss = contenders[index], float(ratio(draws.max(axis=0).mean(), draws[index].mean()) - 1)
+    compared = goal.draws(np.vstack([best, layouts.typical]))
     own, typical = compared[0], compared[1:]
     differ = joint.log_bayes_factor >= math.log(CONVINCING_BAYES_FACTOR)
-    # Layouts can differ with none ahead: in opposite ways by context, or only where rules forbid them.
-    winner = differ and estimate(own - typical.mean(axis=0)).low > 0
-    effects = EffectEstimates(experiment, design, joint, layouts, rates, audience)
-    return replace(
+    effects = EffectEstimates(experiment, design, layouts, goal, rate)
+    report = replace(
         report,
-        decision=decision(winner, loss),
         best=layouts.named(best),
         layouts_differ=differ,
-        winner=winner,
+        # Layouts can differ with none ahead: in opposite ways by context, or only where rules forbid them.
+        winner=differ and estimate(own - typical.mean(axis=0)).low > 0,
         log10_bayes_factor=joint.log_bayes_factor / math.log(10),
-        best_rate=estimate(rates.of_layouts(best[None], audience)[0]),
+        best_rate=estimate(rate.draws(best[None])[0]) if rate else None,
         chance_best=float((winners == index).mean()),
         expected_loss=loss,
-        lift_over_median=estimate(own / np.median(typical, axis=0) - 1),
+        lift_over_median=estimate(ratio(own, np.median(typical, axis=0)) - 1),
         variants=effects.variants(contenders[winners], tallies),
         pairs=effects.pairs(report.interactions_p_value is not None and report.interactions_p_value < CLEAR_P),
         by_context=effects.by_context(best),
         dispersion=joint.dispersion.factor,
     )
+    references, family = [np.median(typical, axis=0), own], goal.outcomes.family
+    if layouts.control is not None:
+        own, control = goal.draws(np.stack([best, layouts.control]))
+        references.append(control)
+        gain = estimate(own - control) if report.value else None
+        report = replace(report, lift_over_control=estimate(ratio(own, control) - 1), gain_over_control=gain)
+    if isinstance(family, Sinh):
+        report = replace(report, best_value=estimate(goal.draws(best[None])[0]))
+        if any(abs(np.median(reference)) < family.least_size for reference in references):
+            note = (
+                f"Some layouts' value is near zero, so changes from it are shares of {family.least_size:.3g} a trial."
+            )
+            report = replace(report, notes=[note])
+    return report, best
+
+
+def _passed_over(design: Design, every: Layouts, goal: Fit, guardrails: Guardrails) -> PassedOver | None:
+    contenders = every.contenders(goal.joint.weights.mean(axis=1)[None], goal.audience.shares(design))
+    leader = contenders[goal.draws(contenders).mean(axis=1).argmax()]
+    return None if guardrails.allows(leader[None])[0] else PassedOver(every.named(leader), guardrails.checks(leader))
 
 
 def _notes(design: Design, joint: Joint) -> list[str]:

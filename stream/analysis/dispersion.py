@@ -12,8 +12,6 @@ from stream.analysis.outcomes import Outcomes
 from stream.arrays import Floats, Ints
 from stream.grouping import group_rows
 
-DAY_MS = 86_400_000
-
 _MIN_FREEDOM = 8
 # Over the whole experiment, a layout's loyal visitors cannot be told from a real effect of that layout.
 # A ratio above this is taken to be a real effect, and widens the intervals no further.
@@ -28,7 +26,7 @@ class Dispersion(NamedTuple):
 def measure_dispersion(outcomes: Outcomes, rates: Floats, pair_rates: Floats, weights_used: float) -> Dispersion:
     """`rates` are the fit's for each row, and `pair_rates` those without the weights of whole layouts."""
     factor = proven = 1.0
-    day = np.unique(np.where(outcomes.starts > 0, outcomes.starts // DAY_MS, outcomes.starts), return_inverse=True)[1]
+    day = outcomes.days()
     for span in (np.arange(len(day)), day):
         if span.max() > 0:
             group, _ = group_rows(span[outcomes.period], outcomes.cell)
@@ -49,8 +47,8 @@ def _shrunk_to_one(ratio: float, freedom: float) -> float:
 
 def _pearson(outcomes: Outcomes, group: Ints, rates: Floats, parameters: float) -> tuple[float, float]:
     """Pearson's ratio and its degrees of freedom. A group counts for less when it expects under one conversion."""
-    residual = np.bincount(group, outcomes.conversions - outcomes.impressions * rates)
-    variance = np.bincount(group, outcomes.impressions * rates * (1 - rates))
+    residual = np.bincount(group, outcomes.totals - outcomes.impressions * rates)
+    variance = np.bincount(group, outcomes.family.variance(outcomes.impressions, rates))
     counts = variance / (variance + 1)
     freedom = float(counts.sum() - parameters * (counts @ variance) / variance.sum())
     if freedom < _MIN_FREEDOM:

@@ -5,9 +5,9 @@ from itertools import combinations
 import numpy as np
 
 from stream.analysis.design import Design
-from stream.analysis.joint import Joint
+from stream.analysis.fit import Fit
 from stream.analysis.layouts import Layouts
-from stream.analysis.rates import Audience, Rates, estimate
+from stream.analysis.rates import Audience, estimate
 from stream.analysis.result import ContextBest, PairEffect, VariantEffect
 from stream.arrays import Codes, Floats, Ints
 from stream.experiment.features import Group
@@ -20,13 +20,13 @@ _CLEAR = 0.975  # a pair of slots matters if one of its cells has this chance of
 
 
 class EffectEstimates:
-    def __init__(
-        self, experiment: Experiment, design: Design, joint: Joint, layouts: Layouts, rates: Rates, audience: Audience
-    ) -> None:
-        self._experiment, self._design, self._weights = experiment, design, joint.weights
-        self._layouts, self._rates, self._audience = layouts, rates, audience
+    """`rate` is the fit of the conversion rate, which is `goal` itself unless the goal has a value."""
+
+    def __init__(self, experiment: Experiment, design: Design, layouts: Layouts, goal: Fit, rate: Fit | None) -> None:
+        self._experiment, self._design, self._weights = experiment, design, goal.joint.weights
+        self._layouts, self._rates, self._audience, self._rate = layouts, goal.rates, goal.audience, rate
         self._codes: dict[str, Ints] = {}  # today's variants, counted from 0
-        self._shares = audience.shares(design)  # the loop adds an even share for each of today's variants
+        self._shares = goal.audience.shares(design)  # the loop adds an even share for each of today's variants
         for slot, names in experiment.slots.items():
             column = layouts.columns[slot]
             self._codes[slot] = np.array([design.catalog.columns[column].values.index(name) for name in names])
@@ -42,7 +42,8 @@ class EffectEstimates:
             size = self._design.sizes[column] + 1
             shown = np.bincount(tallies.codes[:, column], tallies.impressions, size)[codes + 1]
             chances = np.bincount(winners[:, column], minlength=size)[codes + 1] / len(winners)
-            for name, count, draws, chance in zip(names, shown, rates / rates.mean(axis=0), chances, strict=True):
+            ratios = self._rates.ratio(rates, rates.mean(axis=0))
+            for name, count, draws, chance in zip(names, shown, ratios, chances, strict=True):
                 found.append(VariantEffect(slot, name, int(count), estimate(draws - 1), float(chance)))
         return found
 
@@ -60,7 +61,9 @@ class EffectEstimates:
         average = self._design.average(self._shares) @ self._weights
         found = []
         for _, mean, (first, second) in ranked[: min(count, _MAX_PAIRS)]:
-            effects = self._rates.of_scores(average + mean[..., None]) / self._rates.of_scores(average)
+            effects = self._rates.ratio(
+                self._rates.of_scores(average + mean[..., None]), self._rates.of_scores(average)
+            )
             names = self._experiment.slots[first], self._experiment.slots[second]
             found.append(PairEffect((first, second), *names, (effects.mean(axis=2) - 1).tolist()))
         return found
@@ -83,7 +86,11 @@ class EffectEstimates:
         best = contenders[self._rates.mean_scores(contenders, shares).argmax()]
         own, other = self._rates.of_layouts(np.stack([best, overall]), audience)
         impressions = int(audience.impressions.sum())
-        return ContextBest(key, value, impressions, self._layouts.named(best), estimate(own), estimate(own / other - 1))
+        named, gain = self._layouts.named(best), estimate(self._rates.ratio(own, other) - 1)
+        if not self._experiment.goal.value:
+            return ContextBest(key, value, impressions, named, estimate(own), gain)
+        rate = estimate(self._rate.rates.of_layouts(best[None], audience)[0]) if self._rate else None
+        return ContextBest(key, value, impressions, named, rate, gain, estimate(own))
 
     def _average_with(self, column: int, code: int) -> Floats:
         shares = self._shares.copy()

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
-from scipy.special import logsumexp, ndtr, softmax
+from scipy.special import logsumexp, softmax
 
 from stream.analysis.design import HIGHER, Design
 from stream.analysis.dispersion import Dispersion, measure_dispersion
@@ -43,6 +43,7 @@ _FOR_TESTING = {
     Group.VARIANT_CONTEXT: (8, 1, 1, 1, 1),
     HIGHER: (9, 1, 1, 1),
 }
+_WIDE_SCALE = 0.5  # leaves a variant's effect to its own data
 _FIRST_GUESS = (3, 2, 1, 0)
 _NEGLIGIBLE = 5.0  # in log evidence
 _SEARCH_FLOPS = 3e10
@@ -60,13 +61,15 @@ class Joint(NamedTuple):
     dispersion: Dispersion
 
 
-def fit_joint(design: Design, outcomes: Outcomes, active: Array, retired: Flags, rng: np.random.Generator) -> Joint:
+def fit_joint(
+    design: Design, outcomes: Outcomes, active: Array, retired: Flags, rng: np.random.Generator, shrink_variants: bool
+) -> Joint:
     """Draws from the joint posterior.
 
     `retired` marks the variants that are no longer served. Their effects are fitted under both hypotheses, so they
     do not count towards the Bayes factor.
     """
-    priors = _ScaleGrid(design, retired)
+    priors = _ScaleGrid(design, retired, shrink_variants)
     likelihood = Likelihood(outcomes, active, np.arange(design.size))
     first = priors.first_guess()
     near = likelihood.maximise(likelihood.start(np.zeros(design.size)), priors.precision(first), 0.5 * design.size)
@@ -76,7 +79,8 @@ def fit_joint(design: Design, outcomes: Outcomes, active: Array, retired: Flags,
     near = likelihood.maximise(rough.mode(priors.sd(likeliest)), priors.precision(likeliest), 1e-3 * design.size)
 
     exact = _Laplace(near, 1.0)
-    fitted = {s: ndtr(likelihood.scores(exact.mode(priors.sd(s)))) for s in {likeliest, (*likeliest[:-1], 0)}}
+    mean = outcomes.family.mean
+    fitted = {s: mean(likelihood.scores(exact.mode(priors.sd(s)))) for s in {likeliest, (*likeliest[:-1], 0)}}
     used = exact.weights_used(priors.sd(likeliest) * (design.group_of != HIGHER))
     dispersion = measure_dispersion(outcomes, fitted[likeliest], fitted[(*likeliest[:-1], 0)], used)
 
@@ -99,11 +103,13 @@ def fit_joint(design: Design, outcomes: Outcomes, active: Array, retired: Flags,
 class _ScaleGrid:
     """The priors to average over. Weights with a positive `fixed` keep that standard deviation in all of them."""
 
-    def __init__(self, design: Design, retired: Flags) -> None:
+    def __init__(self, design: Design, retired: Flags, shrink_variants: bool) -> None:
         self._group_of = design.group_of
-        retired_sd = np.where(design.group_of == Group.VARIANT, 0.5, 0.05)
+        retired_sd = np.where(design.group_of == Group.VARIANT, _WIDE_SCALE, 0.05)
         self.fixed: Floats = np.where(design.group_of == Group.CONTEXT, 1.0, retired_sd * design.needs(retired))
         self._scales = [scales if group in design.group_of else (0.0,) for group, scales in _SCALES.items()]
+        if not shrink_variants:
+            self._scales[0] = (_WIDE_SCALE,)
 
     def first_guess(self) -> GridPoint:
         return tuple(min(index, len(scales) - 1) for index, scales in zip(_FIRST_GUESS, self._scales, strict=True))

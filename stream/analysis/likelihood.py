@@ -1,6 +1,6 @@
-"""The probit likelihood with a free base rate for each period, and Newton's method on it.
+"""The likelihood with a free base for each period, and Newton's method on it.
 
-    P(convert) = Φ(base[period] + Σ active weights)
+    score = base[period] + Σ active weights
 
 The bases' block of the Hessian is diagonal, so they are solved out and thousands of periods cost little.
 """
@@ -9,12 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
-from scipy.special import log_ndtr, ndtri
 
 from stream.analysis.outcomes import Outcomes
 from stream.arrays import Array, Floats, Ints
 from stream.jit import kernel
-from stream.model.probit import derivatives
 
 _MAX_STEPS = 60
 _CHUNK_ROWS = 8_192
@@ -56,7 +54,7 @@ class Likelihood:
         data = self.outcomes
         impressions = data.by_period(data.impressions)
         average = data.by_period(data.impressions * self._cell_scores(weights)[data.cell]) / impressions
-        return Point(weights, ndtri(data.by_period(data.conversions) / impressions) - average)
+        return Point(weights, data.family.score(data.by_period(data.totals) / impressions) - average)
 
     def scores(self, point: Point) -> Floats:
         return point.base[self.outcomes.period] + self._cell_scores(point.weights)[self.outcomes.cell]
@@ -93,12 +91,8 @@ class Likelihood:
         return out
 
     def _fit(self, point: Point) -> tuple[float, Floats, Floats]:
-        """The log likelihood, and each row's first and (negated) second derivative by its score."""
-        scores, data, value = self.scores(point), self.outcomes, 0.0
-        for sign, counts in ((1, data.conversions), (-1, data.impressions - data.conversions)):
-            rows = np.flatnonzero(counts)
-            value += float(counts[rows] @ log_ndtr(sign * scores[rows]))
-        return value, *derivatives(scores, data.impressions, data.conversions)
+        data = self.outcomes
+        return data.family.fit(self.scores(point), data.impressions, data.totals)
 
     def _expand(self, point: Point, value: float, slope: Floats, curvature: Floats) -> Expansion:
         data = self.outcomes

@@ -4,35 +4,59 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream.arrays import Codes, Floats, Ints
+from stream.analysis.families import Probit, Sinh
+from stream.arrays import Array, Codes, Flags, Floats, Ints
 from stream.grouping import group_rows, sums
 from stream.records.trials import Trials
 
+DAY_MS = 86_400_000
 MAX_PERIODS = 1_000
 MIN_PERIOD_CONVERSIONS = 10  # expected at the overall rate, so that joining does not look at a period's outcomes
 
 
 class Outcomes(NamedTuple):
-    """One row for each period and cell. Periods in which nobody or everybody converted are left out."""
+    """One row for each period and cell. Periods that cannot set one layout against another are left out."""
 
+    family: Probit | Sinh
     cells: Codes
     starts: Ints  # for each joined period, the first of the trials' own periods in it
     cell: Ints
     period: Ints
+    traffic: Floats  # impressions
+    # What the likelihood sees. For value, both are divided by the row's dispersion, so noisy rows count for less.
     impressions: Floats
-    conversions: Floats
+    totals: Floats
+    events: float  # how many trials had the rarer outcome
 
     @classmethod
     def of(cls, tallies: Trials) -> "Outcomes":
-        period, starts = _joined_periods(tallies)
+        """For the rate. It leaves out periods in which nobody or everybody converted."""
+        rate = tallies.conversions.sum() / max(tallies.impressions.sum(), 1)
+        period, starts = _joined_periods(tallies, min(rate, 1 - rate))
         impressions, conversions = np.bincount(period, tallies.impressions), np.bincount(period, tallies.conversions)
         varied = (conversions > 0) & (conversions < impressions)
-        if not varied.all():
-            tallies, period = tallies[varied[period]], (np.cumsum(varied) - 1)[period[varied[period]]]
-        cell, one_of_cell = group_rows(codes=tallies.codes)
-        row, one_of_row = group_rows(period, cell)
-        totals = sums(row, tallies.impressions), sums(row, tallies.conversions)
-        return cls(tallies.codes[one_of_cell], starts[varied], cell[one_of_row], period[one_of_row], *totals)
+        rows, (shown, won) = _summed(tallies, period, starts, varied, tallies.impressions, tallies.conversions)
+        family = Probit(float(tallies.conversions.sum() - won.sum()))
+        return cls(family, *rows, shown, shown, won, float(min(won.sum(), shown.sum() - won.sum())))
+
+    @classmethod
+    def of_values(cls, tallies: Trials, squares: Floats) -> "Outcomes":
+        """`squares` has each row's sum of squared values. It leaves out periods with no value at all."""
+        value, total = tallies.values, max(int(tallies.impressions.sum()), 1)
+        events = float(np.maximum(tallies.conversions, 1)[value != 0].sum())
+        period, starts = _joined_periods(tallies, events / total)
+        gains, losses = value.clip(0).sum() / total, -value.clip(None, 0).sum() / total
+        # Effects multiply if values have one sign, and add if gains and losses are of a size.
+        unit = float(max(3 * np.sqrt(gains) * np.sqrt(losses), 0.02 * (gains + losses))) or 1.0
+        columns = tallies.impressions, value / unit, squares / unit / unit
+        rows, (shown, totals, squared) = _summed(tallies, period, starts, np.bincount(period, value != 0) > 0, *columns)
+        plain = cls(Sinh(unit), *rows, shown, shown, totals, events)
+        dispersion = _dispersion_of_values(plain, squared) if len(shown) else 1.0
+        return plain._replace(impressions=shown / dispersion, totals=totals / dispersion)
+
+    def days(self) -> Ints:
+        """For each period, a number that those of one day share. A labelled period has its own."""
+        return np.unique(np.where(self.starts > 0, self.starts // DAY_MS, self.starts), return_inverse=True)[1]
 
     def by_period(self, values: Floats) -> Floats:
         return sums(self.period, values, len(self.starts))
@@ -41,12 +65,14 @@ class Outcomes(NamedTuple):
         return sums(self.cell, values, len(self.cells))
 
 
-def _joined_periods(tallies: Trials) -> tuple[Ints, Ints]:
-    """Joins quiet periods to their neighbours, though never dated, labelled and undated ones to each other."""
+def _joined_periods(tallies: Trials, rate: float) -> tuple[Ints, Ints]:
+    """Joins quiet periods to their neighbours, though never dated, labelled and undated ones to each other.
+
+    Returns each row's joined period, and where each of those starts. `rate` is that of the events that count.
+    """
     periods, period = np.unique(tallies.period, return_inverse=True)
     sizes = np.bincount(period, tallies.impressions)
-    rate = tallies.conversions.sum() / max(sizes.sum(), 1)
-    least = MIN_PERIOD_CONVERSIONS / max(min(rate, 1 - rate), 1e-12)
+    least = MIN_PERIOD_CONVERSIONS / max(rate, 1e-12)
     if len(periods) > MAX_PERIODS:
         least = max(least, sizes.sum() / MAX_PERIODS)
     opens = np.diff(np.sign(periods), prepend=2) != 0
@@ -55,3 +81,35 @@ def _joined_periods(tallies: Trials) -> tuple[Ints, Ints]:
         opens[index] |= filled >= least
         filled = size if opens[index] else filled + size
     return (np.cumsum(opens) - 1)[period], periods[opens]
+
+
+def _summed(
+    tallies: Trials, period: Ints, starts: Ints, kept: Flags, *columns: Array
+) -> tuple[tuple[Codes, Ints, Ints, Ints], list[Floats]]:
+    """The `cells`, `starts`, `cell` and `period` of the periods that are kept, and each column's sums."""
+    codes = tallies.codes
+    if not kept.all():
+        rows = kept[period]
+        codes, period, columns = codes[rows], (np.cumsum(kept) - 1)[period[rows]], tuple(c[rows] for c in columns)
+    cell, one_of_cell = group_rows(codes=codes)
+    row, one_of_row = group_rows(period, cell)
+    return (codes[one_of_cell], starts[kept], cell[one_of_row], period[one_of_row]), [sums(row, c) for c in columns]
+
+
+def _dispersion_of_values(outcomes: Outcomes, squares: Floats) -> Floats:
+    """For each row, the variance of a trial's value over what the family expects at that mean.
+
+    It is measured for the whole table and for each variant, context value and day, and a row gets the largest that
+    applies to it. So a variant with rare large orders is as uncertain as it should be, and one that has not had
+    its large orders yet does not look steadier than the rest.
+    """
+
+    def within(group: Array) -> Floats:
+        count = sums(group, outcomes.traffic).clip(1)
+        mean = sums(group, outcomes.totals) / count
+        return np.asarray(((sums(group, squares) - count * mean**2) / outcomes.family.variance(count, mean))[group])
+
+    dispersion = np.maximum(within(np.zeros_like(outcomes.cell)), within(outcomes.days()[outcomes.period]))
+    for codes in outcomes.cells.T:
+        dispersion = np.maximum(dispersion, within(codes[outcomes.cell]))
+    return dispersion.clip(1e-4)  # every trial may have the very same value

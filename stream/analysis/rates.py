@@ -1,10 +1,9 @@
-"""Draws of a layout's conversion rate, had it been shown to all the traffic in the report."""
+"""Draws of a layout's conversion rate, or value for each trial, had it been shown to all the traffic in the report."""
 
 from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
-from scipy.special import ndtr
 
 from stream.analysis.design import Design
 from stream.analysis.joint import Joint
@@ -12,10 +11,9 @@ from stream.analysis.outcomes import Outcomes
 from stream.analysis.result import Estimate
 from stream.arrays import Array, Codes, Floats, Ints
 from stream.grouping import group_rows, sums
-from stream.records.trials import Trials
 
-_REACH, _POINTS = 8.0, 641  # the grid of scores on which the rate, averaged over periods, is tabulated
 _MAX_ROWS = 8_192  # layouts × contexts
+_FEWEST_CONTEXTS = 8
 
 
 class Audience(NamedTuple):
@@ -28,7 +26,7 @@ class Audience(NamedTuple):
     def of(cls, design: Design, outcomes: Outcomes) -> "Audience":
         keys = np.array([not column.is_slot for column in design.catalog.columns])
         context, one = group_rows(codes=outcomes.cells[:, keys])
-        return cls(outcomes.cells[one] * keys, sums(context, outcomes.by_cell(outcomes.impressions)))
+        return cls(outcomes.cells[one] * keys, sums(context, outcomes.by_cell(outcomes.traffic)))
 
     def where(self, column: int, code: int) -> "Audience":
         rows = self.codes[:, column] == code
@@ -41,19 +39,15 @@ class Audience(NamedTuple):
 
 
 class Rates:
-    def __init__(self, design: Design, joint: Joint, outcomes: Outcomes, tallies: Trials) -> None:
+    def __init__(self, design: Design, joint: Joint, outcomes: Outcomes, impressions: int) -> None:
         self._design, self._joint = design, joint
-        total = tallies.impressions.sum()
-        grid = np.linspace(-_REACH, _REACH, _POINTS)
-        # Periods that the fit left out add the rate that they had, 0 or 1.
-        sure = tallies.conversions.sum() - outcomes.conversions.sum()
-        curve = (ndtr(grid[:, None] + joint.base) @ outcomes.by_period(outcomes.impressions) + sure) / total
-        self._log_curve = np.log(curve + 1e-30).astype(np.float32)
-        self._log_slope = np.diff(self._log_curve, append=self._log_curve[-1])
+        self._curve = outcomes.family.curve(joint.base, outcomes.by_period(outcomes.traffic), impressions)
+        self.ratio = outcomes.family.ratio
 
-    def of_layouts(self, layouts: Codes, audience: Audience) -> Floats:
-        """A row of draws for each layout."""
-        contexts, shares = self._thinned(audience, max(8, _MAX_ROWS // max(8, len(layouts))))
+    def of_layouts(self, layouts: Codes, audience: Audience, *, fewest_contexts: bool = False) -> Floats:
+        """A row of draws for each layout. The more layouts there are, the fewer contexts stand for the audience."""
+        most = _FEWEST_CONTEXTS if fewest_contexts else max(_FEWEST_CONTEXTS, _MAX_ROWS // max(8, len(layouts)))
+        contexts, shares = self._thinned(audience, most)
         rates = np.zeros((len(layouts), len(self._joint.level)))
         for context, share in zip(contexts, shares, strict=True):
             rates += share * self.of_scores(self._rows(layouts + context) @ self._joint.weights)
@@ -66,11 +60,7 @@ class Rates:
 
     def of_scores(self, scores: Array) -> Floats:
         """Takes draws of a sum of weights along the last axis."""
-        place = (scores + (self._joint.level + _REACH).astype(scores.dtype)) * ((_POINTS - 1) / (2 * _REACH))
-        place = place.clip(0, _POINTS - 1)
-        below = np.floor(place)
-        index = below.astype(np.intp)
-        return np.asarray(np.exp(self._log_curve[index] + self._log_slope[index] * (place - below)))
+        return self._curve(scores, self._joint.level)
 
     def _rows(self, codes: Codes) -> "csr_array[np.float32]":
         active = self._design.active(codes)

@@ -49,8 +49,7 @@ def ratio_tests(
 ) -> dict[str, RatioTest]:
     """`guess` is weights near the best fit, which saves steps."""
     slots = sum(column.is_slot for column in design.catalog.columns)
-    converted = outcomes.conversions.sum()
-    sample = _Sample(min(converted, outcomes.impressions.sum() - converted), dispersion)
+    sample = _Sample(outcomes.events, dispersion)
     wider = design.with_triples() if slots > 2 and Group.PAIR in design.groups else None
     shared = design.group_of != HIGHER
     if wider is not None:

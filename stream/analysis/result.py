@@ -35,8 +35,47 @@ class ContextBest(msgspec.Struct, frozen=True):
     value: str
     impressions: int
     best: Layout
-    rate: Estimate
+    rate: Estimate | None  # None only if the goal has a value, and all trials or none converted
     gain: Estimate  # over the layout that is best overall
+    best_value: Estimate | None = None  # for each trial
+
+
+class GuardrailCheck(msgspec.Struct, frozen=True):
+    """One layout against the control. The estimates are None until the metric has both happened and not happened."""
+
+    metric: str
+    at_most: str | None
+    at_least: str | None
+    status: Literal["holds", "breaks", "unknown"]
+    change: Estimate | None = None
+    rate: Estimate | None = None
+    control_rate: Estimate | None = None
+
+
+class RuledOut(msgspec.Struct, frozen=True):
+    slot: str
+    variant: str
+    withdrawn: bool  # by the learner
+    breaks: list[str]  # the guardrails that the control would break with this variant
+
+
+class PassedOver(msgspec.Struct, frozen=True):
+    """The layout that would be best if there were no guardrails."""
+
+    layout: Layout
+    guardrails: list[GuardrailCheck]
+
+
+class ValueSummary(msgspec.Struct, frozen=True, kw_only=True):
+    """What became of the amounts before the fit."""
+
+    total: float  # as recorded
+    counted: float  # after rescaling and capping
+    cap: float | None = None  # the most that one order counts for, either side of zero
+    capped: int = 0  # orders beyond it; a row that sums several is one
+    rescaled: int = 0  # orders that came in another unit than most, such as cents, and were converted
+    summed: int = 0  # conversions whose amounts are known only as sums
+    spread_assumed: bool = False  # whether there are too few such sums to measure how much amounts vary
 
 
 class HoldoutLift(msgspec.Struct, frozen=True):
@@ -47,6 +86,10 @@ class HoldoutLift(msgspec.Struct, frozen=True):
     holdout_impressions: int
     holdout_conversions: int
     lift: Estimate | None  # its interval holds at every look; None until both arms have converted
+    # If the goal has a value, `lift` is in value, and None until the holdout's can be told from zero.
+    bandit_value: float | None = None
+    holdout_value: float | None = None
+    gain: Estimate | None = None  # in value for each trial
 
 
 class RatioTest(msgspec.Struct, frozen=True):
@@ -64,6 +107,7 @@ class Timeline(msgspec.Struct, frozen=True):
     impressions: list[int]
     rates: dict[str, list[float | None]]  # for "all", and for each arm
     shares: dict[str, dict[str, list[float | None]]]  # by slot and variant
+    values: dict[str, list[float | None]] = {}  # for each trial, as `rates`, if the goal has a value
 
 
 class DelayCurve(msgspec.Struct, frozen=True):
@@ -84,10 +128,18 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     winner: bool = False
     log10_bayes_factor: float | None = None
     best_rate: Estimate | None = None
+    best_value: Estimate | None = None  # for each trial. With it, chances, losses, lifts and effects are about value.
     chance_best: float | None = None
-    expected_loss: float | None = None  # from shipping `best` now, as a share of its conversions
+    expected_loss: float | None = None  # from shipping `best` now, as a share of its conversions or value
     lift_over_median: Estimate | None = None
+    control: Layout | None = None
+    lift_over_control: Estimate | None = None
+    gain_over_control: Estimate | None = None  # in value for each trial
     holdout: HoldoutLift | None = None
+    value: ValueSummary | None = None  # if the goal has a value
+    guardrails: list[GuardrailCheck] = []  # for `best`
+    ruled_out: list[RuledOut] = []
+    passed_over: PassedOver | None = None
     variants: list[VariantEffect] = []
     pairs: list[PairEffect] = []
     by_context: list[ContextBest] = []

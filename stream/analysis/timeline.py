@@ -33,17 +33,24 @@ def timeline(catalog: Catalog, tallies: Trials) -> Timeline | None:
     def summed(kind: Array, kinds: int, counts: Ints) -> Array:
         return np.bincount(kind.astype(np.int64) * points + point, counts, kinds * points).reshape(kinds, points)
 
-    shown, won = (summed(tallies.arm, len(Arm), counts) for counts in (tallies.impressions, tallies.conversions))
+    shown = summed(tallies.arm, len(Arm), tallies.impressions)
     total = shown.sum(axis=0)
-    rates = {"all": _ratios(won.sum(axis=0), total)}
-    rates |= {arm.name.lower(): _ratios(won[arm], shown[arm]) for arm in (Arm.BANDIT, Arm.HOLDOUT) if shown[arm].any()}
+
+    def for_each_trial(column: Array) -> dict[str, list[float | None]]:
+        won = summed(tallies.arm, len(Arm), column)
+        arms = {
+            arm.name.lower(): _ratios(won[arm], shown[arm]) for arm in (Arm.BANDIT, Arm.HOLDOUT) if shown[arm].any()
+        }
+        return {"all": _ratios(won.sum(axis=0), total), **arms}
+
+    rates, values = for_each_trial(tallies.conversions), {} if tallies.value is None else for_each_trial(tallies.value)
     shares = {}
     for column, codes in zip(catalog.columns, tallies.codes.T, strict=True):
         if column.is_slot:
             counts = summed(codes, len(column.values) + 1, tallies.impressions)[1:]
             shares[column.name] = {name: _ratios(row, total) for name, row in zip(column.values, counts, strict=True)}
     labels = [period_text(start if dated else -start) for start in periods[first].tolist()]
-    return Timeline(dated, labels, total.astype(np.int64).tolist(), rates, shares)
+    return Timeline(dated, labels, total.astype(np.int64).tolist(), rates, shares, values)
 
 
 def delay_curve(histogram: Sequence[tuple[int, int]], window_ms: int) -> DelayCurve | None:

@@ -52,8 +52,8 @@ def ship(
     json: Json = False,
 ) -> None:
     """Pin every worker to one layout."""
+    from stream.control.advice import layout_to_ship
     from stream.control.read import read_experiment
-    from stream.decide.policy import Policy
 
     if undo and choices:
         raise InputError("--undo takes no layout")
@@ -62,11 +62,7 @@ def ship(
             raise InputError(f"{choice!r}: write each choice as slot=variant")
     layout = None if undo else {slot: variant for slot, _, variant in (c.partition("=") for c in choices or ())}
     if layout == {}:
-        snapshot = read_experiment(settings, name)
-        counts = snapshot.counts
-        if not counts.converted + counts.open_converted + counts.imported:
-            raise InputError(f"{name!r} has had no conversion, so no layout is best; name one as slot=variant ...")
-        layout = Policy(snapshot).best()
+        layout = layout_to_ship(settings, read_experiment(settings, name))
     _show([_admin(settings).ship(name, layout, reason=reason)], json)
 
 

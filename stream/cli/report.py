@@ -23,7 +23,7 @@ def report(
     settings: Settings,
     titles: "ColumnTitles",
     table: Annotated[
-        Path | None, typer.Option("--from", metavar="TABLE", help="Analyse this CSV table and not the trials in Kafka.")
+        Path | None, typer.Option("--from", metavar="TABLE", help="Analyse this table and not the trials in Kafka.")
     ] = None,
     html: Annotated[Path | None, typer.Option(metavar="OUT", help="Also write a self-contained page.")] = None,
     as_json: Json = False,
@@ -61,15 +61,17 @@ def _analyse(file: str, table: Path | None, titles: "ColumnTitles", settings: Se
         catalog = Catalog.of(experiment)
         return analyse(experiment, catalog, read_table(table, catalog, **titles))
 
-    from stream.control.read import read_experiment, read_summed
+    from stream.control.advice import live_report
+    from stream.control.read import read_experiment
 
     # The live revision knows retired names and today's rules, whatever the file says by now.
     snapshot = read_experiment(settings, experiment.name if experiment else file)
     if table:
-        return analyse(snapshot.experiment, snapshot.catalog, read_table(table, snapshot.catalog, **titles))
+        tallies = read_table(table, snapshot.catalog, **titles)
+        return analyse(snapshot.experiment, snapshot.catalog, tallies, withdrawn=snapshot.withdrawn)
     if still_open := snapshot.counts.open:
         print(
             f"Left out until their {snapshot.experiment.window} window has passed: {still_open:,} open impressions",
             file=sys.stderr,
         )
-    return analyse(snapshot.experiment, snapshot.catalog, read_summed(settings, snapshot), snapshot.summary.delays)
+    return live_report(settings, snapshot)

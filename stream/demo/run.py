@@ -107,7 +107,8 @@ def _wait(check: Callable[[], bool], failure: str) -> None:
 
 
 def _write_report(snapshot: Snapshot, crowd: Crowd, path: Path, console: Console) -> str | None:
-    report = analyse(snapshot.experiment, snapshot.catalog, Trials.merged(crowd.visits), snapshot.summary.delays)
+    tallies = Trials.merged(crowd.visits)
+    report = analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary.delays, snapshot.withdrawn)
     try:
         write_page(report, path)
     except InputError as error:

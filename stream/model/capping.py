@@ -68,7 +68,8 @@ class Cap(NamedTuple):
         error = plausible * math.sqrt((weights * (np.minimum(each, plausible) / plausible) ** 2).sum())
         cap = cap._replace(error=math.hypot(self.error, error))
         over = np.abs(values) > (counts - 1) * plausible + cap.limit
-        values = np.where(over, np.sign(values) * ((counts - 1) * median + cap.limit), values)
+        usual = math.copysign(median, np.sign(values).sum())  # a freak refund leaves a row's other orders as gains
+        values = np.where(over, (counts - 1) * usual + np.sign(values) * cap.limit, values)
         return cap._replace(recent=cap.recent[-_REMEMBERED:]), values
 
     def state(self) -> dict[str, Packed]:

@@ -113,11 +113,6 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
             observed=None if self.observed is None else self.observed[first],
         )
 
-    @property
-    def amounts(self) -> Floats:
-        """`value`, with zeros in place of None."""
-        return np.zeros(len(self)) if self.value is None else self.value
-
     def metric_counts(self, index: int) -> tuple[Ints, Flags]:
         """How many of each row's trials had one of the catalog's metrics, and whether that is known."""
         nothing = np.zeros(len(self), np.uint32)

@@ -31,5 +31,10 @@ def render_page(report: Report) -> str:
         return f"rgb({'0 158 115' if effect > 0 else '213 94 0'} / {0.7 * abs(effect) / hottest:.2f})"
 
     return template.render(
-        report=report, words=wording, plots=plots, heat=heat, place=lambda effect: round(50 + 48 * effect / reach, 1)
+        report=report,
+        words=wording,
+        plots=plots,
+        heat=heat,
+        ruled_out={(each.slot, each.variant) for each in report.ruled_out},
+        place=lambda effect: round(50 + 48 * effect / reach, 1),
     )

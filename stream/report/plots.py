@@ -25,12 +25,27 @@ class Plot(NamedTuple):
 
 
 def rate_plot(timeline: Timeline) -> Plot:
-    axes, x = _over_time(timeline, 4.8, 2.3)
-    names = [name for name in timeline.rates if name != "all"] if "holdout" in timeline.rates else ["all"]
-    for name, colour in zip(names, _COLOURS, strict=False):
-        axes.plot(x, np.array(timeline.rates[name], float), color=colour, marker=".", markersize=4)
+    axes, legend = _by_arm(timeline, timeline.rates)
     axes.set_ylim(bottom=0)
-    return Plot(_image(axes), list(zip(names, _COLOURS, strict=False)))
+    return Plot(_image(axes), legend)
+
+
+def value_plot(timeline: Timeline) -> Plot:
+    axes, legend = _by_arm(timeline, timeline.values)
+    axes.axhline(0, color="#c5ccd4", linewidth=1)
+    axes.yaxis.set_major_formatter(
+        FuncFormatter(lambda value, _: f"{value:z,.0f}" if 1e3 <= abs(value) < 1e5 else f"{value:z.3g}")
+    )
+    return Plot(_image(axes), legend)
+
+
+def _by_arm(timeline: Timeline, series: dict[str, list[float | None]]) -> tuple[Axes, list[tuple[str, str]]]:
+    axes, x = _over_time(timeline, 4.8, 2.3)
+    names = [name for name in series if name != "all"] if "holdout" in series else ["all"]
+    legend = list(zip(names, _COLOURS, strict=False))
+    for name, colour in legend:
+        axes.plot(x, np.array(series[name], float), color=colour, marker=".", markersize=4)
+    return axes, legend
 
 
 def share_plot(timeline: Timeline, slot: str) -> Plot:

@@ -10,7 +10,7 @@ from stream.analysis.result import PairEffect, Report, Timeline
 from stream.analysis.verdict import percent
 from stream.experiment.file import spell
 from stream.report import wording
-from stream.report.wording import chance, change, interval, layout_text
+from stream.report.wording import amount, chance, change, interval, layout_text
 
 _TIMELINE_ROWS = 8
 
@@ -25,6 +25,10 @@ def print_report(report: Report) -> None:
     if report.decision == "ship":
         console.print(f"To ship it: mvt-stream ship {report.experiment} {spell(report.best)}", soft_wrap=True)
     _section(console, "", ["", "", ""], wording.figures(report))
+    titles = ["metric", "bound", "", "change", "interval", "rates"]
+    _section(console, "Guardrails, against the control", titles, map(wording.guardrail_row, report.guardrails))
+    for line in wording.exclusions(report):
+        console.print(f"  {line}")
     variants = [
         (
             v.slot,
@@ -40,16 +44,23 @@ def print_report(report: Report) -> None:
     _section(console, "Variants, against their slot's average", titles, variants)
     _section(console, "Pairs that matter", ["slots", "", "together", "adds"], _extremes(report.pairs))
     contexts = [
-        (f"{c.key} = {c.value}", layout_text(c.best), percent(c.rate.value), wording.context_gain(report, c))
+        (
+            f"{c.key} = {c.value}",
+            layout_text(c.best),
+            *([amount(c.best_value.value)] if c.best_value else []),
+            wording.context_rate(c),
+            wording.context_gain(report, c),
+        )
         for c in report.by_context
     ]
-    _section(console, "By context", ["context", wording.layout_title(report).lower(), "rate", "gain"], contexts)
+    outcomes = ["value", "rate"] if report.value else ["rate"]
+    _section(console, "By context", ["context", wording.layout_title(report).lower(), *outcomes, "gain"], contexts)
     if report.timeline:
-        _section(console, "Over time", ["from", "impressions", "rate", "most shown"], _over_time(report.timeline))
+        _section(console, "Over time", ["from", "impressions", *outcomes, "most shown"], _over_time(report.timeline))
     console.print()
     for name, test in report.tests.items():
         console.print(f"{wording.QUESTIONS[name]} {wording.answer(test)}.")
-    for note in [*([wording.delay_summary(report.delays)] if report.delays else []), *report.notes]:
+    for note in [*([wording.delay_summary(report.delays)] if report.delays else []), *wording.notes(report)]:
         console.print(f"\n{note}")
 
 
@@ -85,7 +96,8 @@ def _over_time(timeline: Timeline) -> Iterable[Sequence[str]]:
             leader = max(shares, key=shares.__getitem__)
             leaders.append(f"{leader} {shares[leader]:.0%}")
         rate = _mean(timeline.rates["all"], points, weights)
-        yield timeline.periods[points[0]].replace(":00Z", "Z"), f"{total:,}", percent(rate), ", ".join(leaders)
+        value = [amount(_mean(timeline.values["all"], points, weights))] if timeline.values else []
+        yield timeline.periods[points[0]].replace(":00Z", "Z"), f"{total:,}", *value, percent(rate), ", ".join(leaders)
 
 
 def _mean(series: Sequence[float | None], points: Iterable[int], weights: Iterable[float]) -> float:

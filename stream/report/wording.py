@@ -1,8 +1,10 @@
 """The report's sentences and figures, which the terminal and the page share."""
 
+import math
 from collections.abc import Mapping
 
-from stream.analysis.result import ContextBest, DelayCurve, Estimate, RatioTest, Report
+from stream.analysis.amounts import ASSUMED_SPREAD
+from stream.analysis.result import ContextBest, DelayCurve, Estimate, GuardrailCheck, RatioTest, Report
 from stream.analysis.verdict import CLEAR_P, percent
 from stream.experiment.durations import format_duration
 
@@ -11,10 +13,14 @@ QUESTIONS = {
     "triples": "Do triples add anything?",
     "context": "Do variants work differently by context?",
 }
+STATUS = {"holds": "Holds", "breaks": "Breaks", "unknown": "Cannot tell yet"}
 
 
 def totals(report: Report) -> str:
-    return f"{report.impressions:,} impressions, {report.conversions:,} conversions. Intervals are 95%."
+    counts = f"{report.impressions:,} impressions, {report.conversions:,} conversions"
+    if report.value:
+        return f"{counts}, {amount(report.value.total)} in value. Changes are in value per trial. Intervals are 95%."
+    return f"{counts}. Intervals are 95%."
 
 
 def layout_title(report: Report) -> str:
@@ -24,25 +30,84 @@ def layout_title(report: Report) -> str:
 def figures(report: Report) -> list[tuple[str, str, str]]:
     """The headline figures, each as a title, a value and a remark."""
     rows = []
-    if report.best_rate and report.lift_over_median and report.expected_loss is not None:
-        rate, lift = report.best_rate, report.lift_over_median
-        rows += [
-            ("Conversion rate", percent(rate.value), interval(rate)),
-            (
-                "Expected loss",
-                percent(report.expected_loss),
-                f"{chance(report.chance_best or 0)} chance that it is best",
-            ),
-            ("Lift over the median layout", change(lift.value), interval(lift, signed=True)),
-        ]
+    if value := report.best_value:
+        rows.append(("Value per trial", amount(value.value), f"{amount(value.low)} to {amount(value.high)}"))
+    if rate := report.best_rate:
+        rows.append(("Conversion rate", percent(rate.value), interval(rate)))
+    if report.expected_loss is not None:
+        remark = f"{chance(report.chance_best or 0)} chance that it is best"
+        rows.append(("Expected loss", percent(report.expected_loss), remark))
+    if lift := report.lift_over_control:
+        remark = "it is the control" if report.best == report.control else interval(lift, signed=True)
+        rows.append(("Lift over the control", change(lift.value), remark))
+    if lift := report.lift_over_median:
+        rows.append(("Lift over the median layout", change(lift.value), interval(lift, signed=True)))
     title = "Bandit's lift over the holdout"
     if report.holdout is None:
         rows.append((title, "–", "no period has both arms"))
-    elif (found := report.holdout.lift) is None:
-        rows.append((title, "–", "too few conversions"))
-    else:
+    elif found := report.holdout.lift:
         rows.append((title, change(found.value), f"{interval(found, signed=True)}, at any look"))
+    elif gain := report.holdout.gain:
+        low, high = amount(gain.low, "+"), amount(gain.high, "+")
+        rows.append((title, amount(gain.value, "+"), f"per trial; {low} to {high}, at any look"))
+    else:
+        rows.append((title, "–", "too few conversions"))
     return rows
+
+
+def guardrail_row(check: GuardrailCheck) -> tuple[str, str, str, str, str, str]:
+    """Its metric, bounds, status, change, interval and rates."""
+    bounds = {"at least": check.at_least, "at most": check.at_most}
+    start = check.metric, ", ".join(f"{side} {bound}" for side, bound in bounds.items() if bound), STATUS[check.status]
+    if not (check.change and check.rate and check.control_rate):
+        return *start, "–", "no events to compare; are they being sent?", ""
+    rates = f"{percent(check.rate.value)} against {percent(check.control_rate.value)}"
+    return *start, change(check.change.value), interval(check.change, signed=True), rates
+
+
+def exclusions(report: Report) -> list[str]:
+    """What the guardrails keep the report from advising."""
+    lines = []
+    for each in report.ruled_out:
+        causes = ["the learner withdrew it"] * each.withdrawn
+        causes += [f"it breaks the guardrail on {metric}" for metric in each.breaks]
+        lines.append(f"Ruled out: {each.slot} = {each.variant}, since {' and '.join(causes)}.")
+    if report.passed_over:
+        found = [
+            f" Its {check.metric} is {change(check.change.value)} ({interval(check.change, signed=True)})."
+            for check in report.passed_over.guardrails
+            if check.change and check.status != "holds"
+        ]
+        lines.append(
+            f"Without guardrails the leader would be {layout_text(report.passed_over.layout)}.{''.join(found)}"
+        )
+    return lines
+
+
+def notes(report: Report) -> list[str]:
+    """What was done to the amounts, and then the analysis's own notes."""
+    value, lines = report.value, []
+    if value and value.cap is not None:
+        if value.rescaled:
+            lines.append(f"{_orders(value.rescaled)} came in another unit than the rest, such as cents: converted.")
+        lines.append(
+            f"{_orders(value.capped)} capped at {amount(value.cap)}." if value.capped else "No order was capped."
+        )
+        if value.capped or value.rescaled:
+            lines[-1] += f" The report counts {amount(value.counted)} of the {amount(value.total)} recorded."
+        if value.spread_assumed:
+            lines.append(
+                f"The table has only a few sums of value, so amounts are assumed to have a standard deviation of "
+                f"{ASSUMED_SPREAD:g} times their mean, and one huge order could hide in a sum. "
+                "Give a row for each impression, or for each day."
+            )
+        elif value.summed:
+            lines.append(f"{_orders(value.summed)} came only in sums, so their spread is measured between rows.")
+    return [*lines, *report.notes]
+
+
+def _orders(count: int) -> str:
+    return f"{count:,} order{'s' * (count != 1)}"
 
 
 def answer(test: RatioTest) -> str:
@@ -69,6 +134,18 @@ def context_gain(report: Report, entry: ContextBest) -> str:
 
 def layout_text(layout: Mapping[str, str]) -> str:
     return ", ".join(f"{slot} = {variant}" for slot, variant in layout.items())
+
+
+def context_rate(entry: ContextBest) -> str:
+    return percent(entry.rate.value) if entry.rate else "–"
+
+
+def amount(value: float, sign: str = "") -> str:
+    """With at least three significant digits, in any scale."""
+    if value and not 1e-6 <= abs(value) < 1e15:
+        return f"{value:{sign}.3g}"
+    decimals = 0 if abs(value) >= 1_000 else max(2, 2 - math.floor(math.log10(abs(value) or 1)))
+    return f"{value:{sign}z,.{decimals}f}"
 
 
 def change(lift: float) -> str:

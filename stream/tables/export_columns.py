@@ -57,7 +57,7 @@ def export_columns(catalog: Catalog, trials: Trials) -> list[ExportColumn]:
     chances = np.zeros(len(trials), np.float32) if trials.propensity is None else trials.propensity.astype(np.float32)
     columns.append(ExportColumn(titles["propensity"], "chance", chances, chances > 0))
     if catalog.goal.value:
-        columns.append(ExportColumn(titles["value"], "amount", trials.amounts, always))
+        columns.append(ExportColumn(titles["value"], "amount", trials.values, always))
     for index, metric in enumerate(catalog.metrics):
         counts, observed = trials.metric_counts(index)
         columns.append(ExportColumn(metric_title(catalog, metric), "count", counts.astype(np.int64), observed))

@@ -96,7 +96,7 @@ def write_table(file: TextIO, catalog: Catalog, tallies: Trials) -> None:
         when, arm = map(periods.get, part.period.tolist()), map(arms.get, part.arm.tolist())
         cells += [part.impressions.tolist(), part.conversions.tolist()]
         if catalog.goal.value:
-            cells.append(map(amount_text, part.amounts.tolist()))
+            cells.append(map(amount_text, part.values.tolist()))
         for index in range(len(catalog.metrics)):
             counts, observed = part.metric_counts(index)
             cells.append(np.where(observed, counts.astype(object), ""))

@@ -6,6 +6,9 @@ import time
 import pytest
 from confluent_kafka import Producer
 
+from stream import Admin, InputError
+from stream.control.advice import layout_to_ship
+from stream.control.read import read_experiments
 from tests.support.events import conversion, impression
 from tests.support.processes import Site, until
 
@@ -16,6 +19,14 @@ grace = "2s"
 [slots]
 title = ["=1+1", "007"]
 image = ["none", "NA"]
+"""
+SHOP = """
+name = "page"
+window = "1s"
+control = { offer = "none" }
+slots = { offer = ["none", "gift", "sale", "popup"] }
+goal = { metric = "purchase", value = true }
+guardrails = { error = { at_most = "+20%" } }
 """
 PAST = "Title;Image;Impressions;Conversions\n=1+1;none;5000;100\n=1+1;NA;5000;105\n007;none;5000;110\n007;NA;5000;300\n"
 
@@ -97,3 +108,21 @@ def test_an_export_gives_the_live_report_again(site, tmp_path):
     (tmp_path / "export.csv").write_text(exported)
     again = site.run("report", tmp_path / "experiment.toml", "--from", tmp_path / "export.csv", "--json")
     assert json.loads(again.stdout) == live | {"delays": None}
+
+
+def test_bare_ship_follows_value_and_guardrails(site, tmp_path):
+    site.apply(SHOP)
+    site.learner()
+
+    def imported(header, rows, total):
+        (tmp_path / "past.csv").write_text("\n".join([header, *rows]))
+        Admin(site.settings).warm_start("page", tmp_path / "past.csv", value="spend")
+        until(lambda: any(each.counts.imported == total for each in read_experiments(site.settings).values()))
+        return read_experiments(site.settings)["page"]
+
+    rows = ["none,50000,1500,$45000", "gift,50000,2200,$66000", "sale,50000,4000,$40000", "popup,50000,3000,$90000"]
+    with pytest.raises(InputError, match="cannot tell yet whether the best layout keeps the guardrail on error"):
+        layout_to_ship(site.settings, imported("offer,impressions,purchase,spend", rows, 200_000))
+    rows = [f"{row},{errors}" for row, errors in zip(rows, (2_000, 2_000, 2_000, 6_000), strict=True)]
+    imported("offer,impressions,purchase,spend,error", rows, 400_000)
+    assert "gift" in site.run("ship", "page").stdout
