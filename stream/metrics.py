@@ -57,6 +57,10 @@ METRIC_TRIALS = _metric(
     "metric_trials_total", "counter", "experiment metric", "Settled trials in which a signal or guardrail happened."
 )
 CAPPED = _metric("capped_outcomes_total", "counter", "experiment", "Outcomes beyond their visitor's daily weight.")
+CAPPED_ORDERS = _metric("capped_orders", "gauge", "experiment", "Orders that count for less than their amount.")
+RESCALED_ORDERS = _metric(
+    "rescaled_orders", "gauge", "experiment", "Orders converted from another unit, such as cents."
+)
 WITHOUT_CONTEXT = _metric(
     "impressions_without_context_total", "counter", "experiment", "Impressions with a missing or undeclared context."
 )

@@ -113,6 +113,7 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
         "notices": summary.notices,
         "relearned": summary.relearned,
         "unconverged_fits": summary.unconverged,
+        "capped_values": summary.capped_values and asdict(summary.capped_values),
         "ignored_spans": [_span(*span) | {"detail": format_span(*span)} for span in record.ignored],
         "unknown_spans": [_span(*o[:2]) | {"cause": o[2], "detail": describe_outage(o)} for o in record.outages],
         "dropped_context": [{"key": k, "value": v, "count": count} for k, v, count in summary.dropped_context],
@@ -154,6 +155,13 @@ def _dropped(entry: dict[str, Any]) -> str:
     return f"{what} (about {entry['count']:,})"
 
 
+def _capped(orders: int, cap: float | None, rescaled: int) -> str:
+    lines = [f"{orders:,} capped at {cap:,.6g}"] if orders else []
+    if rescaled:
+        lines.append(f"{rescaled:,} came in another unit than most, such as cents, and were converted")
+    return "\n".join(lines)
+
+
 def _describe(facts: dict[str, Any]) -> str:
     def counted(*always: str, others: tuple[str, ...] = ()) -> str:
         names = [*always, *(name for name in others if facts[name])]
@@ -177,6 +185,7 @@ def _describe(facts: dict[str, Any]) -> str:
         "ignored": _latest(facts["ignored_spans"]),
         "context": "\n".join(map(_dropped, facts["dropped_context"][:5])),
         "model": facts["unconverged_fits"] and f"{facts['unconverged_fits']:,} fits stopped before they converged",
+        "values": facts["capped_values"] and _capped(**facts["capped_values"]),
         "from tables": counted(others=("imported",)),
         "best so far": spell(facts["best"]) if informed else "none yet: nothing has converted",
         "shipped": spell(facts["shipped"] or {}),

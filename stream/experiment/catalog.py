@@ -135,7 +135,7 @@ class Catalog(msgspec.Struct, frozen=True, dict=True):
         slots = [column.values for column in self.columns if column.is_slot]
         context = [column.values for column in self.columns if not column.is_slot]
         try:
-            check_size(slots, context, experiment.model.interactions)
+            check_size(slots, context, experiment)
             if len(msgspec.msgpack.encode(self)) > MAX_DEFINITION_BYTES:
                 raise InputError(f"slots: names take over {MAX_DEFINITION_BYTES:,} bytes")
         except InputError as error:

@@ -18,6 +18,7 @@ from stream.experiment.goal import Goal, Guardrail, check_metrics
 Layout: TypeAlias = dict[str, str]
 
 MAX_WEIGHTS = 100_000  # eight bytes each must fit in one Kafka record, beside the names
+MAX_VALUE_WEIGHTS = 40_000  # a goal with a value needs up to twenty bytes for each
 MAX_SLOTS = 64
 MAX_CONTEXT_KEYS = 32
 MAX_VALUES = 1_000
@@ -147,7 +148,7 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
         _check_names("context", self.context, MAX_CONTEXT_KEYS)
         for key in self.context.keys() & self.slots.keys():
             raise InputError(f"context.{key}: a slot has the same name; rename one of them")
-        check_size(list(self.slots.values()), list(self.context.values()), self.model.interactions)
+        check_size(list(self.slots.values()), list(self.context.values()), self)
         self._check_rules()
         check_metrics(self.goal, self.guardrails)
         if self.guardrails and self.control_layout is None:
@@ -181,15 +182,16 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
                 raise InputError(f"{place}.{slot}: {variant!r} is not a variant; {hint}")
 
 
-def check_size(slots: Sequence[Sequence[str]], context: Sequence[Sequence[str]], interactions: bool) -> None:
+def check_size(slots: Sequence[Sequence[str]], context: Sequence[Sequence[str]], experiment: Experiment) -> None:
     """Raises InputError if a model over these names would not fit in a snapshot."""
     variants, values = sum(map(len, slots)), sum(map(len, context))
-    pairs = (variants**2 - sum(len(names) ** 2 for names in slots)) // 2 if interactions else 0
+    pairs = (variants**2 - sum(len(names) ** 2 for names in slots)) // 2 if experiment.model.interactions else 0
     weights = 1 + variants + pairs + values + variants * values
-    if weights > MAX_WEIGHTS:
-        fix = "set model.interactions = false, or use" if weights - pairs <= MAX_WEIGHTS else "use"
+    most, why = (MAX_VALUE_WEIGHTS, " for a goal with a value") if experiment.goal.value else (MAX_WEIGHTS, "")
+    if weights > most:
+        fix = "set model.interactions = false, or use" if weights - pairs <= most else "use"
         raise InputError(
-            f"slots: the model needs {weights:,} weights and a snapshot holds {MAX_WEIGHTS:,}; "
+            f"slots: the model needs {weights:,} weights and a snapshot holds {most:,}{why}; "
             f"{fix} fewer variants or context values"
         )
 

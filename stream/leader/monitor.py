@@ -140,6 +140,9 @@ def _of_experiments(leader: "Leader") -> Iterator[Sample]:
         yield from ((metrics.METRIC_TRIALS, (name, metric), count) for metric, count in live.by_metric.items())
         yield metrics.OPEN, (name,), counts.open
         yield metrics.CAPPED, (name,), counters["capped"]
+        if live.capped_values is not None:
+            yield metrics.CAPPED_ORDERS, (name,), live.capped_values.orders
+            yield metrics.RESCALED_ORDERS, (name,), live.capped_values.rescaled
         yield metrics.WITHOUT_CONTEXT, (name,), counts.without_context
         yield metrics.UNCONVERGED, (name,), counters["unconverged"]
         yield metrics.RELEARNING, (name,), live.has_work

@@ -6,6 +6,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from stream.learn.delays import DelayModel, converted_by, pieces_until
+from stream.model.capping import as_orders
 from stream.records.trials import Trials
 
 
@@ -27,6 +28,11 @@ class OpenWindows:
             return self._delays.early(self._counted, self._watermark_ms)
         delays = self._signal_delays[signal]
         return delays.early(lambda: (trials.of_metric(signal) for trials in self._counted()), self._watermark_ms)
+
+    def of_orders(self) -> "OpenWindows":
+        return OpenWindows(
+            lambda: map(as_orders, self._counted()), self._watermark_ms, self._delays, self._signal_delays
+        )
 
     def trials(self) -> Iterator[Trials]:
         for piece in pieces_until(self._counted(), self._watermark_ms):

@@ -28,7 +28,7 @@ from stream.learn.trial_log import Log
 from stream.model.pieces import most_rows
 from stream.model.serving import moved, with_probe
 from stream.records.checkpoint import ExperimentState, TrainerState
-from stream.records.counts import Counts
+from stream.records.counts import CappedValues, Counts
 from stream.records.definitions import StoredDefinition
 from stream.records.pages import Page
 from stream.records.posterior import Posterior
@@ -59,6 +59,7 @@ class LiveExperiment(Generic[Log]):
         self.definition = state.definition.opened()
         self.name, self.number, self.since_ms = self.definition.experiment.name, state.number, state.since_ms
         self.log = log
+        self.capped_values: CappedValues | None = None  # as of the last posterior, if the goal has a value
         self._state, self._host = state, host
         self._outages = Outages(state.outages)
         self._trainer = self._new_trainer(_FAILED if state.fault else state.edition)
@@ -215,6 +216,7 @@ class LiveExperiment(Generic[Log]):
                 posterior = trainer.posterior(early, watermark_ms, definition, outages)
                 if not all(np.isfinite(part).all() for part in (posterior.mean, posterior.sd, posterior.factor)):
                     raise FloatingPointError("the posterior is not finite")
+                self.capped_values = posterior.value.capped if posterior.value else None
                 if trainer.model.learns_early and self._outages.may_be_broken_variant(
                     counts.open, counts.open_converted
                 ):
@@ -228,15 +230,17 @@ class LiveExperiment(Generic[Log]):
 
     def summary(self, counts: Counts, watermark_ms: int) -> Summary:
         trainer = self._trainer
+        weight_bytes = (20 if trainer.goal.value else 8) * trainer.features.size
         return Summary(
             counts=counts,
             watermark_ms=watermark_ms or None,
-            context_seen=_commonest(trainer.context_seen, _CONTEXT_SEEN_BYTES - 8 * trainer.features.size),
+            context_seen=_commonest(trainer.context_seen, _CONTEXT_SEEN_BYTES - weight_bytes),
             delays=trainer.delays.histogram(),
             dropped_context=self._state.dropped_context,
             unconverged=trainer.model.unconverged,
             relearned=self._progress(),
             set_aside=self.fault,
+            capped_values=self.capped_values,
             by_metric=self.by_metric,
         )
 

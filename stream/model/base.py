@@ -1,7 +1,7 @@
 """What the learner asks of a model, whatever its preset."""
 
 from collections.abc import Iterator
-from typing import ClassVar, Protocol
+from typing import Protocol
 
 from stream.arrays import Packed
 from stream.experiment.features import Features
@@ -25,12 +25,18 @@ class Early(Protocol):
         The value of a trial that had converted by then is the sum of all its values that have been read.
         """
 
+    def of_orders(self) -> "Early":
+        """The same trials, where one that has only lost money has converted too."""
+
 
 class Model(Protocol):
     """Trials must have one column of codes for each column of the model's catalog. Their arms are not used."""
 
-    learns_early: ClassVar[bool]  # whether `posterior` wants trials whose window is open
     unconverged: int  # how many fits have stopped at the step limit; not part of `state`
+
+    @property
+    def learns_early(self) -> bool:
+        """Whether `posterior` wants trials whose window is open."""
 
     def learn(self, trials: Trials) -> None:
         """Takes single settled trials in order. However they are split into calls, the state is the same."""

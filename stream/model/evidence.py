@@ -97,6 +97,13 @@ def absorb(
     return fit, quadratic, False
 
 
+def cholesky(matrix: Floats, diagonal: Floats) -> Floats:
+    """The lower triangular factor of matrix + diag(diagonal). `diagonal` must be positive."""
+    root, lower = np.zeros_like(matrix), np.zeros_like(matrix)
+    _invert_factor(matrix, diagonal, root, lower)
+    return lower + np.diag(1 / root.diagonal())
+
+
 def _with(evidence: Evidence, quadratic: Quadratic, prior: Floats, tolerance: float) -> Evidence:
     """The evidence with the quadratic added. `tolerance` is the relative error allowed in solving for the mean."""
     at = quadratic.weights

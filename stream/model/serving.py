@@ -3,6 +3,7 @@
 import numpy as np
 from msgspec.structs import replace
 
+from stream.arrays import Singles
 from stream.experiment.features import Features
 from stream.records.posterior import Posterior
 
@@ -21,6 +22,15 @@ def with_probe(posterior: Posterior) -> Posterior:
 def moved(posterior: Posterior, old: Features, new: Features) -> Posterior:
     """Over other weights, matched by name and taken as independent, for use until a model has caught up with them."""
     _, then, now = np.intersect1d(old.hashes, new.hashes, return_indices=True)
-    mean, sd = np.zeros(new.size, np.float32), np.full(new.size, _NEW_WEIGHT_SD, np.float32)
-    mean[now], sd[now] = posterior.mean[then], posterior.sd[then]
-    return Posterior(mean, sd, widths=posterior.widths, pair_width=posterior.pair_width)
+
+    def carried(weights: Singles, new_weight: float = 0.0) -> Singles:
+        result = np.full(new.size, new_weight, np.float32)
+        result[now] = weights[then]
+        return result
+
+    if value := posterior.value:
+        value = replace(
+            value, conversions=carried(value.conversions), orders=carried(value.orders), amounts=carried(value.amounts)
+        )
+    mean, sd = carried(posterior.mean), carried(posterior.sd, _NEW_WEIGHT_SD)
+    return Posterior(mean, sd, widths=posterior.widths, pair_width=posterior.pair_width, value=value)

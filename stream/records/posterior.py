@@ -7,14 +7,49 @@ import numpy as np
 
 from stream.arrays import Array, Floats, Packed, Singles
 from stream.errors import FormatError
+from stream.records.counts import CappedValues
 
 
-class StoredPosterior(msgspec.Struct, frozen=True):
+class StoredValueParts(msgspec.Struct, frozen=True):
+    conversions: Packed
+    orders: Packed | None  # None if the same as `conversions`
+    amounts: Packed
+    unit: float
+
+
+class ValueParts(msgspec.Struct, frozen=True, eq=False):
+    """For a goal with a value: the weights from which a layout's rate and value are read. Decisions do not use them."""
+
+    conversions: Singles  # their sum is the probit of the conversion rate
+    orders: Singles  # likewise for the rate of orders, which include those that only lost money
+    amounts: Singles  # their sum is an order's mean amount, in `unit`s
+    unit: float
+    capped: CappedValues = CappedValues()  # stored in the snapshot's summary, and not here
+
+    def values(self, active: Array) -> Floats:
+        """The expected value for each trial, for each row of `Features.active`."""
+        return normal_cdf(scores(self.orders, active)) * scores(self.amounts, active) * self.unit
+
+    def stored(self) -> StoredValueParts:
+        orders = None if np.array_equal(self.orders, self.conversions) else Packed.of(self.orders)
+        return StoredValueParts(Packed.of(self.conversions), orders, Packed.of(self.amounts), self.unit)
+
+    @classmethod
+    def restore(cls, stored: StoredValueParts, size: int) -> "ValueParts":
+        packed = stored.conversions, stored.orders or stored.conversions, stored.amounts
+        parts = conversions, orders, amounts = [part.unpack(np.float32) for part in packed]
+        if not (math.isfinite(stored.unit) and all(p.shape == (size,) and np.isfinite(p).all() for p in parts)):
+            raise FormatError("not a readable snapshot: its values do not fit its experiment")
+        return cls(conversions, orders, amounts, stored.unit)
+
+
+class StoredPosterior(msgspec.Struct, frozen=True, omit_defaults=True):
     mean: Packed
     sd: Packed
     factor: Packed  # the upper triangle, row by row
     widths: Packed
     pair_width: float
+    value: StoredValueParts | None = None
 
 
 class Posterior(msgspec.Struct, frozen=True, eq=False):
@@ -23,6 +58,8 @@ class Posterior(msgspec.Struct, frozen=True, eq=False):
     With an empty `factor` the weights are independent. Otherwise it is upper triangular, and their covariance is
     `factor @ factor.T`. A draw's spread is multiplied by one of `widths`, each as likely as the next,
     and the noise that belongs to pairs also by `pair_width`.
+
+    The weights add up to the probit of the conversion rate. With `value`, their sum only ranks layouts by value.
     """
 
     mean: Singles
@@ -30,23 +67,28 @@ class Posterior(msgspec.Struct, frozen=True, eq=False):
     factor: Singles = msgspec.field(default_factory=lambda: np.zeros((0, 0), np.float32))
     widths: Singles = msgspec.field(default_factory=lambda: np.ones(1, np.float32))
     pair_width: float = 1.0
+    value: ValueParts | None = None
 
     def rates(self, active: Array) -> Floats:
         """The expected conversion rate for each row of `Features.active`."""
+        if self.value is not None:
+            return normal_cdf(scores(self.value.conversions, active))
+        return normal_cdf(scores(self.mean, active) / np.sqrt(1 + self.variances(active)))
+
+    def variances(self, active: Array) -> Floats:
+        """Of the score, for each row of `Features.active`."""
         on = active >= 0
-        score = (self.mean[active] * on).sum(axis=1, dtype=np.float64)
         if self.factor.size:
             spread = sum(self.factor[weights] * used[:, None] for weights, used in zip(active.T, on.T, strict=True))
-            variance = np.square(spread).sum(axis=1, dtype=np.float64)
-        else:
-            variance = (self.sd[active] ** 2 * on).sum(axis=1, dtype=np.float64)
-        return np.array([math.erfc(-t / math.sqrt(2)) / 2 for t in score / np.sqrt(1 + variance)])
+            variances: Floats = np.square(spread).sum(axis=1, dtype=np.float64)
+            return variances
+        return scores(self.sd**2, active)
 
     def stored(self) -> StoredPosterior:
-        triangle = self.factor[_upper(len(self.factor))]
-        return StoredPosterior(
-            Packed.of(self.mean), Packed.of(self.sd), Packed.of(triangle), Packed.of(self.widths), self.pair_width
+        mean, sd, factor, widths = map(
+            Packed.of, (self.mean, self.sd, self.factor[_upper(len(self.factor))], self.widths)
         )
+        return StoredPosterior(mean, sd, factor, widths, self.pair_width, self.value.stored() if self.value else None)
 
     @classmethod
     def restore(cls, stored: StoredPosterior, size: int) -> "Posterior":
@@ -60,7 +102,18 @@ class Posterior(msgspec.Struct, frozen=True, eq=False):
             raise FormatError("not a readable snapshot: its posterior does not fit its experiment")
         factor = np.zeros((joint, joint), np.float32)
         factor[_upper(joint)] = triangle
-        return cls(mean, sd, factor, widths, stored.pair_width)
+        value = ValueParts.restore(stored.value, size) if stored.value else None
+        return cls(mean, sd, factor, widths, stored.pair_width, value)
+
+
+def scores(weights: Singles, active: Array) -> Floats:
+    """The sum of the weights that are on, for each row of `Features.active`."""
+    sums: Floats = (weights[active] * (active >= 0)).sum(axis=1, dtype=np.float64)
+    return sums
+
+
+def normal_cdf(probits: Floats) -> Floats:
+    return np.array([math.erfc(-t / math.sqrt(2)) / 2 for t in probits.tolist()])
 
 
 def _upper(size: int) -> Array:

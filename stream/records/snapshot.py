@@ -8,13 +8,14 @@ from functools import cached_property, lru_cache
 
 import msgspec
 
+from stream.arrays import Array
 from stream.errors import FormatError, InputError, suggest
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
 from stream.experiment.file import Experiment, Layout
 from stream.experiment.spans import Span
 from stream.records.checkpoint import Outage
-from stream.records.counts import Counts
+from stream.records.counts import CappedValues, Counts
 from stream.records.definitions import Additions, StoredCatalog, StoredExperiment
 from stream.records.envelope import read, seal
 from stream.records.posterior import Posterior, StoredPosterior
@@ -50,6 +51,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     relearned: float | None = None  # while the posterior is behind the trials, the share of them that has been read
     set_aside: str | None = None  # why the learner has stopped work on the experiment
     notices: list[str] = []  # what is wrong with the group's commands
+    capped_values: CappedValues | None = None  # for a goal with a value
 
 
 class TrialRecord(msgspec.Struct, frozen=True):
@@ -111,6 +113,16 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
 
     def probability(self, layout: Mapping[str, str], context: Mapping[str, object] | None = None) -> float:
         """The posterior's conversion rate. A missing or undeclared context value adds no weight."""
+        return float(self.posterior.rates(self._active(layout, context))[0])
+
+    def value(self, layout: Mapping[str, str], context: Mapping[str, object] | None = None) -> float:
+        """The expected value for each trial, after capping, in the unit of most amounts. 0 before the first order."""
+        if not self.experiment.goal.value:
+            raise InputError("goal.value: is not set, so amounts are not learned; set it, or use `probability`")
+        active, parts = self._active(layout, context), self.posterior.value
+        return 0.0 if parts is None else float(parts.values(active)[0])
+
+    def _active(self, layout: Mapping[str, str], context: Mapping[str, object] | None) -> Array:
         slots = {column.name: column for column in self.catalog.columns if column.is_slot}
         for slot, variant in layout.items():
             if slot not in slots:
@@ -121,8 +133,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
         for slot, column in slots.items():
             if column.required and slot not in layout:
                 raise InputError(f"layout: slot {slot!r} is missing")
-        codes = self.catalog.encode(layout, context)
-        return float(self.posterior.rates(self.features.active(codes[None]))[0])
+        return self.features.active(self.catalog.encode(layout, context)[None])
 
     def to_bytes(self) -> bytes:
         body = _Body(
