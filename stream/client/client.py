@@ -93,7 +93,7 @@ class Client:
             receipt = connection.send(
                 Impression, [connection.record(impression_of(decision, policy.snapshot, visitor, context))]
             )
-            wait([receipt], connection.emitter.patience())
+            wait([receipt], connection.emitter.wait_limit_seconds())
             decision.recorded = confirmed(receipt)
         return decision
 

@@ -1,1 +1,1 @@
-"""Topics, the learner's loop and checkpoints. Nothing else imports confluent_kafka."""
+"""Transport only: clients, topics, logs and transactions. Nothing else imports confluent_kafka."""

@@ -7,7 +7,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Produ
 
 from stream.errors import FormatError, Unavailable
 from stream.kafka.cluster import reach
-from stream.kafka.connect import answering, client, explain
+from stream.kafka.connect import client, explain, translating_errors
 from stream.kafka.log import SILENCE_SECONDS, key_of, reading
 from stream.kafka.settings import Settings
 
@@ -31,7 +31,7 @@ def append(settings: Settings, topic: str, records: Iterable[tuple[str, bytes]])
 
     own = {"enable.idempotence": True, "message.timeout.ms": 15_000, "compression.type": "zstd"}
     producer = client(Producer, settings, own)
-    with answering(settings, f"write to {topic}", f"Write on topic {topic}"):
+    with translating_errors(settings, f"write to {topic}", f"Write on topic {topic}"):
         for key, value in records:
             producer.produce(topic, value, key, partition=0, on_delivery=delivered)
             while len(producer) > 100:  # or a large table would time out in the queue

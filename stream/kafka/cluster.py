@@ -13,7 +13,7 @@ from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCol
 from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 
 from stream.errors import Unavailable
-from stream.kafka.connect import Denied, answering, check_consumer_properties, client, explain, is_denied
+from stream.kafka.connect import Denied, check_consumer_properties, client, explain, is_denied, translating_errors
 from stream.kafka.progress import FLUSH_MS, PartitionKey
 from stream.kafka.settings import Settings
 
@@ -68,7 +68,8 @@ class Cluster:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.trim_failures = 0
-        self.answering_since = self._answered_at = float("-inf")  # by time.monotonic()
+        # By time.monotonic(): since when some broker has answered with no long break, and when one last did.
+        self.answering_since = self._answered_at = float("-inf")
         # The callback must not refer to `self`: the cycle would keep the client's threads alive until a collection.
         self._errors: deque[KafkaError] = deque(maxlen=100)
         self._admin = client(AdminClient, settings, {"error_cb": self._errors.append})
@@ -155,7 +156,7 @@ class Cluster:
         return int(self.configs([topic]).get(topic, {}).get("max.message.bytes", LEAST_RECORD_BYTES))
 
     def brokers(self) -> Brokers:
-        with answering(self.settings, "list the brokers"):
+        with translating_errors(self.settings, "list the brokers"):
             ids = list(self._admin.list_topics(self.settings.snapshots, _ADMINISTER_SECONDS).brokers)
         for id in ids[:2]:  # one that has just died is still listed
             resource = ConfigResource(ConfigResource.Type.BROKER, str(id))
@@ -190,7 +191,7 @@ class Cluster:
             if not wait([answer], seconds).done:
                 self._group_admin, seconds = None, min(2 * seconds, _ADMINISTER_SECONDS / 2)
             elif _is_final(_error_of(answer)) or time.monotonic() > deadline:
-                with answering(self.settings, f"describe group {group}", f"Describe on group {group}"):
+                with translating_errors(self.settings, f"describe group {group}", f"Describe on group {group}"):
                     return [member.client_id for member in answer.result().members]
             else:
                 time.sleep(0.2)
@@ -209,7 +210,7 @@ class Cluster:
                 self._results(self._ask(request, _ADMINISTER_SECONDS, [topic]), "delete old records of", "Delete")
             except Unavailable as error:
                 self.trim_failures += 1
-                log.warning("%s; until then the topic keeps growing", error)
+                log.warning("%s keeps growing: %s", topic, error)
 
         threading.Thread(target=run, name="mvt-trim", daemon=True).start()
 
@@ -232,7 +233,7 @@ class Cluster:
 
         offsets = {}
         for key, answer in self._ask(request, ANSWER_SECONDS, {each.topic for each in wanted}).items():
-            with answering(self.settings, f"get the offsets of {key[0]}", f"Describe on topic {key[0]}"):
+            with translating_errors(self.settings, f"get the offsets of {key[0]}", f"Describe on topic {key[0]}"):
                 offsets[key] = answer.result()
         return offsets
 

@@ -61,7 +61,7 @@ def check_transaction_properties(settings: Settings) -> None:
 
 
 @contextmanager
-def answering(settings: Settings, task: str, right: str = "") -> Iterator[None]:
+def translating_errors(settings: Settings, task: str, right: str = "") -> Iterator[None]:
     """Turns Kafka's errors into Unavailable. `right` is the ACL that the task needs, such as "Read on topic t"."""
     try:
         yield

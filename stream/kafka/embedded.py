@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from confluent_kafka import Producer
 
 from stream.kafka.cluster import ANSWER_SECONDS, Brokers, Cluster, TopicInfo
-from stream.kafka.connect import answering, client
+from stream.kafka.connect import client, translating_errors
 from stream.kafka.settings import Settings
 
 
@@ -23,7 +23,7 @@ class EmbeddedCluster(Cluster):
         self.describe([self.settings.snapshots])
 
     def describe(self, names: Collection[str]) -> dict[str, TopicInfo]:
-        with answering(self.settings, "describe the topics"):
+        with translating_errors(self.settings, "describe the topics"):
             found = {name: self._producer.list_topics(name, ANSWER_SECONDS).topics[name] for name in names}
         return {name: TopicInfo(partitions=len(topic.partitions)) for name, topic in found.items()}
 

@@ -16,7 +16,7 @@ from stream.kafka.settings import Settings
 log = logging.getLogger(__name__)
 
 DELIVERY_SECONDS = 5.0
-PATIENCE_SECONDS = 2.0
+DECISION_WAIT_SECONDS = 2.0
 
 Receipt: TypeAlias = Future[str | None]  # None once Kafka has every record, or else what went wrong
 
@@ -72,14 +72,14 @@ class Emitter:
             batch.fail(error.args[0])
         return batch.receipt
 
-    def patience(self) -> float:
+    def wait_limit_seconds(self) -> float:
         """Seconds for which a decision may wait on its impression: none once Kafka has been silent that long."""
-        return max(0.0, self.answered_at + PATIENCE_SECONDS - time.monotonic())
+        return max(0.0, self.answered_at + DECISION_WAIT_SECONDS - time.monotonic())
 
     def close(self) -> None:
         """Waits a little for records whose callers did not."""
         self._closed = True
-        self._thread.join(2 * PATIENCE_SECONDS)
+        self._thread.join(2 * DECISION_WAIT_SECONDS)
 
     def _connect(self) -> Producer:
         own = {
@@ -111,7 +111,7 @@ class Emitter:
                     self._broken, self._producer = False, self._connect()
                 except InputError as error:  # such as a login token that cannot be had just now
                     log.warning("%s", error)
-        self._stop_producer(self.patience())
+        self._stop_producer(self.wait_limit_seconds())
 
     def _stop_producer(self, seconds: float) -> None:
         try:

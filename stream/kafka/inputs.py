@@ -25,7 +25,7 @@ _WAIT_SECONDS = 0.1
 _AHEAD, _LEAST_AHEAD = 400_000, 20_000
 
 
-class Moved(Exception):
+class PositionLost(Exception):
     """The log is no longer where the consumer thinks it is. Start again from the checkpoint, which finds the gap."""
 
 
@@ -50,22 +50,22 @@ class Inputs:
         self.consumer = client(Consumer, settings, reading(settings) | own)
 
     def poll(self) -> Iterator[Batch]:
-        """The next records. Call `done` for each batch before taking the next. Raises Moved or Unavailable."""
+        """The next records. Call `done` for each batch before taking the next. Raises PositionLost or Unavailable."""
         if not self._ahead:
-            self._take(self._prober.ask())
+            self._apply_probe(self._prober.ask())
             self._prober.start()
         while self._prober.probes:
-            self._take(self._prober.probes.popleft())
+            self._apply_probe(self._prober.probes.popleft())
         messages = self.consumer.consume(_BATCH, _WAIT_SECONDS)
-        signals = list(filter(Message.error, messages))
-        records = [message for message in messages if message.error() is None] if signals else messages
+        notices = list(filter(Message.error, messages))
+        records = [message for message in messages if message.error() is None] if notices else messages
         for topic, batch in zip(self.progress.state.topics, self._by_topic(records), strict=True):
             if batch:
                 append_ms = np.fromiter(map(itemgetter(1), map(Message.timestamp, batch)), np.int64, len(batch))
                 yield Batch(topic, batch, list(map(Message.value, batch)), append_ms)
-        for message in signals:
-            self._signal(message)
-        self._pace()
+        for message in notices:
+            self._handle_notice(message)
+        self._limit_read_ahead()
 
     def done(self, batch: Batch, time_ms: Ints) -> None:
         """Counts the batch as read. `time_ms` has each record's event time, or a negative number if it has none."""
@@ -92,26 +92,26 @@ class Inputs:
             split[topic != name].append(record)
         return split
 
-    def _signal(self, message: Message) -> None:
+    def _handle_notice(self, message: Message) -> None:
         error = message.error()
         assert error is not None
         if error.code() == KafkaError._PARTITION_EOF:  # also passes transaction markers and aborted records
             self.progress.reached(_key_of(message), message.offset() or 0)
         elif error.code() in (KafkaError._AUTO_OFFSET_RESET, KafkaError._LOG_TRUNCATION) or error.fatal():
-            raise Moved(explain(self._settings, error))
+            raise PositionLost(explain(self._settings, error))
         elif (text := explain(self._settings, error, f"Read on topic {message.topic()}")) != self._last_error:
             self._last_error = text
             log.warning("reading %s: %s", message.topic() or "the input topics", text)
 
-    def _take(self, probe: Probe) -> None:
+    def _apply_probe(self, probe: Probe) -> None:
         if new := [key for key in probe.ends if key not in self._ahead]:
-            self._open(probe, sorted(new))
+            self._assign(probe, sorted(new))
         for name, id in probe.ids.items():
             if id != self.progress.state.topics[name].id:
-                raise Moved(f"topic {name} was recreated")
+                raise PositionLost(f"topic {name} was recreated")
         self.progress.probed(probe.time_ms, probe.ends, after_failure=probe.after_failure, failover=probe.failover)
 
-    def _open(self, probe: Probe, keys: list[PartitionKey]) -> None:
+    def _assign(self, probe: Probe, keys: list[PartitionKey]) -> None:
         """Starts on partitions: all of them at first, and later any that are added."""
         for name, topic in self.progress.state.topics.items() if not self._ahead else ():
             if topic.id and topic.id != probe.ids[name]:
@@ -143,7 +143,7 @@ class Inputs:
             self._ahead[key] = deque()
         self.consumer.incremental_assign([TopicPartition(*key, self.progress[key].offset) for key in keys])
 
-    def _pace(self) -> None:
+    def _limit_read_ahead(self) -> None:
         """Pauses partitions that run ahead, so that a backlog takes no more memory than a window."""
         least_ms, most = self.progress.least_ms(), max(_AHEAD // len(self._ahead), _LEAST_AHEAD)
         for key, runs in self._ahead.items():

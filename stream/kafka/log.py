@@ -7,7 +7,7 @@ from typing import Self
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, Message, TopicPartition
 
 from stream.errors import Unavailable
-from stream.kafka.connect import answering, client, explain
+from stream.kafka.connect import client, explain, translating_errors
 from stream.kafka.settings import Settings
 
 __all__ = ["OFFSET_END", "SILENCE_SECONDS", "Log", "Message", "key_of", "latest", "reading"]
@@ -37,7 +37,7 @@ class Log:
         own["isolation.level"] = "read_committed" if committed else "read_uncommitted"
         self._consumer = client(Consumer, settings, reading(settings) | own)
         try:
-            with answering(settings, f"read {topic}"):
+            with translating_errors(settings, f"read {topic}"):
                 found = self._consumer.list_topics(topic, SILENCE_SECONDS / 3).topics[topic]
             if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
                 raise Unavailable(f"cannot read {topic}: {explain(settings, found.error, f'Read on topic {topic}')}")

@@ -1,4 +1,7 @@
-"""Asks the brokers where the input topics end. An outage looks like silence; only a live answer tells them apart."""
+"""Keeps asking the brokers where the input topics end.
+
+A consumer gets no records both when there is no traffic and when Kafka is down. These answers tell the two apart.
+"""
 
 import threading
 import time
@@ -40,16 +43,17 @@ class Prober:
 
     def ask(self) -> Probe:
         """Raises Unavailable."""
-        time_ms, topics, ends = self._look()
-        if now_ms() > time_ms + _SLOW_MS:  # it may have waited out a fault, and its time and leaders be from before
-            time_ms, topics, ends = self._look()
+        time_ms, topics, ends = self._read_ends()
+        if now_ms() > time_ms + _SLOW_MS:
+            # A slow answer may span a fault. Its time and leaders would be from before the fault ended, so ask again.
+            time_ms, topics, ends = self._read_ends()
         leaders = [topic.leaders for topic in topics.values()]
         failover = leaders != self._leaders and self.cluster.answering_since <= self._probed_at
         self._leaders, self._probed_at = leaders, time.monotonic()
         ids = {name: topic.id for name, topic in topics.items()}
         return Probe(time_ms, ids, ends, self.trouble is not None, failover)
 
-    def _look(self) -> tuple[int, dict[str, TopicInfo], dict[PartitionKey, int]]:
+    def _read_ends(self) -> tuple[int, dict[str, TopicInfo], dict[PartitionKey, int]]:
         time_ms, settings = now_ms(), self.cluster.settings
         topics = self.cluster.describe([settings.impressions, settings.conversions])
         if missing := [name for name, topic in topics.items() if not topic.partitions]:

@@ -87,7 +87,7 @@ class Progress:
         silence_ms = time_ms - self._probed_ms
         if failover and silence_ms <= _LONGEST_FAILOVER_MS:
             self._failover_ms = self._probed_ms, time_ms
-        if silence_ms > self._quiet_ms() or (after_failure and not self._well_within_grace(silence_ms)):
+        if silence_ms > self._harmless_silence_ms() or (after_failure and not self._well_within_grace(silence_ms)):
             if self._probed_ms:
                 self.state.outages.append((self._probed_ms, self._flushed_ms(self._probed_ms, time_ms)))
             self._watched_since_ms = time_ms
@@ -100,13 +100,13 @@ class Progress:
     def read(self, key: PartitionKey, progress_ms: int, append_ms: Ints, next_offset: int) -> None:
         """A run of records: the highest min(event time, append time) among them, and each one's append time."""
         partition = self[key]
-        self._see(key, int(append_ms[0]))
+        self._advance_seen(key, int(append_ms[0]))
         if append_ms[0] < self._watched_since_ms:
-            for index in np.flatnonzero(np.diff(append_ms) > self._quiet_ms()):
+            for index in np.flatnonzero(np.diff(append_ms) > self._harmless_silence_ms()):
                 partition.seen_ms = max(partition.seen_ms, int(append_ms[index]))
-                self._see(key, int(append_ms[index + 1]))
+                self._advance_seen(key, int(append_ms[index + 1]))
         partition.seen_ms = max(partition.seen_ms, int(append_ms[-1]))
-        self._see(key, partition.seen_ms)
+        self._advance_seen(key, partition.seen_ms)
         partition.progress_ms = max(partition.progress_ms, progress_ms)
         self.reached(key, next_offset)
 
@@ -116,22 +116,22 @@ class Progress:
         partition.offset = max(partition.offset, offset)
         while probes and probes[0][0] <= partition.offset:
             _, time_ms = probes.popleft()
-            self._see(key, time_ms)
+            self._advance_seen(key, time_ms)
             partition.progress_ms = max(partition.progress_ms, time_ms)
 
-    def _see(self, key: PartitionKey, time_ms: int) -> None:
+    def _advance_seen(self, key: PartitionKey, time_ms: int) -> None:
         partition = self[key]
         if partition.lost:
             partition.lost = False
             self.losses.append((key[0], partition.safe_ms, time_ms))
         end_ms = min(time_ms, self._watched_since_ms)
-        if partition.seen_ms and end_ms - partition.seen_ms > self._quiet_ms():
+        if partition.seen_ms and end_ms - partition.seen_ms > self._harmless_silence_ms():
             partition.silences.append((partition.seen_ms, self._flushed_ms(partition.seen_ms, end_ms)))
         partition.seen_ms = max(partition.seen_ms, time_ms)
         while partition.silences and partition.silences[0][1] <= partition.seen_ms:
             del partition.silences[0]
 
-    def _quiet_ms(self) -> int:
+    def _harmless_silence_ms(self) -> int:
         """A silence within the grace makes nothing late."""
         return max(_LEAST_SILENCE_MS, min(self.graces_ms, default=0))
 

@@ -61,14 +61,14 @@ def _plans(settings: Settings, partitions: int) -> dict[str, _Plan]:
     }
 
 
-def prepare(cluster: Cluster, partitions: int = INPUT_PARTITIONS, *, spare: Collection[str] = ()) -> None:
-    """Creates the topics that are missing, except those in `spare`, and warns of any with too few replicas.
+def prepare(cluster: Cluster, partitions: int = INPUT_PARTITIONS, *, skip: Collection[str] = ()) -> None:
+    """Creates the topics that are missing, except those in `skip`, and warns of any with too few replicas.
 
     Raises InputError, with every wrong setting, if a topic would lose data or the cluster refuses to create it.
     """
     plans = _plans(cluster.settings, partitions)
     topics, brokers = cluster.describe(plans), cluster.brokers()
-    missing = {name: plan for name, plan in plans.items() if not topics[name].partitions and name not in spare}
+    missing = {name: plan for name, plan in plans.items() if not topics[name].partitions and name not in skip}
     configs = _checked_configs(cluster, plans, topics)
     if missing:
         topics |= _create(cluster, brokers, missing)
@@ -78,7 +78,7 @@ def prepare(cluster: Cluster, partitions: int = INPUT_PARTITIONS, *, spare: Coll
 
 def check(cluster: Cluster) -> None:
     """Like `prepare`, but creates nothing."""
-    prepare(cluster, spare=_plans(cluster.settings, 1))
+    prepare(cluster, skip=_plans(cluster.settings, 1))
 
 
 def _create(cluster: Cluster, brokers: Brokers, plans: dict[str, _Plan]) -> dict[str, TopicInfo]:

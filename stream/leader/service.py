@@ -12,7 +12,7 @@ from stream.kafka import topics
 from stream.kafka.cluster import Cluster, reach
 from stream.kafka.connect import KAFKA_FAULTS, explain
 from stream.kafka.election import Election, check_group_is_free
-from stream.kafka.inputs import Moved
+from stream.kafka.inputs import PositionLost
 from stream.kafka.settings import Settings
 from stream.leader.leader import Leader
 from stream.leader.monitor import Monitor
@@ -47,7 +47,7 @@ def _lead(settings: Settings, cluster: Cluster, election: Election, monitor: Mon
     try:
         with ExitStack() as stack, threadpool_limits(1):
             # A missing input topic is left to whoever is recreating it.
-            topics.prepare(cluster, spare=(settings.impressions, settings.conversions))
+            topics.prepare(cluster, skip=(settings.impressions, settings.conversions))
             leader = Leader(cluster, stop.is_set, stack)
             names = leader.pipeline.experiments
             open_trials = sum(leader.pipeline.counts(name).open for name in names)
@@ -66,7 +66,7 @@ def _lead(settings: Settings, cluster: Cluster, election: Election, monitor: Mon
                 log.warning("no longer the leader; standing by")
     except FormatError:
         raise
-    except (*KAFKA_FAULTS, InputError, Moved) as error:
+    except (*KAFKA_FAULTS, InputError, PositionLost) as error:
         monitor.faults += 1
         log.warning("standing by, to go on from the last checkpoint: %s", explain(settings, error.args[0]))
         stop.wait(_RETRY_SECONDS)

@@ -40,5 +40,5 @@ class Sender:
                 self._meter.sent(kind.__name__.lower(), count, acknowledged=confirmed(receipt))
                 ended.set_result(receipt)
 
-        timer = loop.call_later(self._connection.emitter.patience() if brief else WAIT_SECONDS, end)
+        timer = loop.call_later(self._connection.emitter.wait_limit_seconds() if brief else WAIT_SECONDS, end)
         receipt.add_done_callback(lambda _: loop.is_closed() or loop.call_soon_threadsafe(end))

@@ -93,8 +93,9 @@ def test_the_readmes_loop_runs_from_java_with_only_the_documented_topics_and_rig
     assert "done" in site.run("import", "checkout", table, *operator).stdout
     assert site.json("status", "checkout", *operator)["learner_running"]
     assert site.json("report", "checkout", *operator)["conversions"] == 6
-    for command in ("export checkout", "dead-letters", "ship checkout", "reset checkout -y", "delete checkout -y"):
-        site.run(*command.split(), *operator)
+    for command, *options in (["export"], ["relearn"], ["history"], ["ship"], ["reset", "-y"], ["delete", "-y"]):
+        site.run(command, "checkout", *options, *operator)
+    site.run("dead-letters", *operator)
     assert not learner.metric("mvt_learner_faults_total"), learner.log()
     assert not learner.metric("mvt_journal_trim_failures_total")
     denials = "\n".join(line for each in brokers.brokers.values() for line in each.log() if "Denied" in line)
