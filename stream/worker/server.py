@@ -3,7 +3,7 @@
 Java's HttpClient and `curl --http2` add `Upgrade: h2c` to every request. A server may ignore the offer (RFC 9110,
 section 7.8), but httptools takes everything after such a request's headers for the new protocol, and so drops the body.
 Other servers keep it, but cost every caller more: on a route that only does the JSON, granian took 1.5 times the CPU
-and uvicorn's h11 parser 3.7 times. Here only requests with the offer pay, about a tenth more for a decision.
+and uvicorn's h11 parser 3.7 times. Here only requests with the offer pay, up to a sixth more for a decision.
 """
 
 from collections.abc import Awaitable, Callable
