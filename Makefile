@@ -27,10 +27,11 @@ lowest: .venv/.test
 	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/kernels .venv-lowest/bin/pytest $(ONLY)
 
 # Fails unless the pinned versions install with no compiler on every Python that pyproject.toml names.
+# vw-estimators, which one test uses, is pure Python and has no wheel.
 wheels: .venv/.test
 	for version in $$(sed -n 's/.*:: Python :: \(3\.[0-9]*\)".*/\1/p' pyproject.toml); do \
 	  $(UV) pip compile pyproject.toml --extra test --constraint deploy/constraints.txt --only-binary :all: \
-	    --python $(BIN)/python --python-version $$version > /dev/null || exit 1; \
+	    --no-binary vw-estimators --python $(BIN)/python --python-version $$version > /dev/null || exit 1; \
 	done
 
 kafka: .venv/.product
