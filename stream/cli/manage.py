@@ -86,9 +86,18 @@ def ignore(
 
 
 @with_kafka
-def relearn(name: Name, settings: Settings, reason: Reason = "", json: Json = False) -> None:
+def relearn(
+    name: Name,
+    settings: Settings,
+    start: Annotated[str | None, typer.Option("--from", metavar="TIME", help="Count unknown trials from then.")] = None,
+    end: Annotated[str | None, typer.Option("--to", metavar="TIME", help="And until then.")] = None,
+    reason: Reason = "",
+    json: Json = False,
+) -> None:
     """Learn the stored trials again. This takes back an experiment that was set aside."""
-    _show([_admin(settings).relearn(name, reason=reason)], json)
+    if bool(start) != bool(end):
+        raise InputError("give both --from and --to, or neither")
+    _show([_admin(settings).relearn(name, (start, end) if start and end else None, reason=reason)], json)
 
 
 @with_kafka

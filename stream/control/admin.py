@@ -116,9 +116,12 @@ class Admin:
         """Leaves out the trials dated from `start` until just before `end`, or takes them back."""
         return self._run(name, Ignore(parse_span(start, end), undo), reason, dry_run=dry_run)
 
-    def relearn(self, name: str, *, reason: str = "") -> Result:
-        """Learns the stored trials again, which also takes back an experiment that was set aside."""
-        return self._run(name, Relearn(), reason)
+    def relearn(self, name: str, trusting: tuple[Time, Time] | None = None, *, reason: str = "") -> Result:
+        """Learns the stored trials again, which also takes back an experiment that was set aside.
+
+        Trials in the span `trusting` that were taken to be unknown count after all.
+        """
+        return self._run(name, Relearn(trusting and parse_span(*trusting)), reason)
 
     def reset(self, name: str, *, reason: str = "") -> Result:
         return self._run(name, Reset(), reason)

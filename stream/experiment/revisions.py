@@ -41,7 +41,7 @@ class Ignore(msgspec.Struct, frozen=True):
 
 
 class Relearn(msgspec.Struct, frozen=True):
-    pass
+    trusted: Span | None = None  # trials in it that were taken to be unknown count after all
 
 
 class Reset(msgspec.Struct, frozen=True):
@@ -109,8 +109,9 @@ def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tup
             return replace(old, imported=(*old.imported, digest)), [change]
         case Ignore(span, undo):
             return _stop_ignoring(old, span) if undo else _ignore(old, span)
-        case Relearn():
-            return old, ["learn again from the stored trials"]
+        case Relearn(trusted):
+            also = f", with the unknown ones {format_span(*trusted)}" if trusted else ""
+            return old, [f"learn again from the stored trials{also}"]
         case Reset():
             return replace(old, era=command.id, shipped=None, imported=(), ignored=()), ["forget all that was learned"]
     return None, ["delete"]

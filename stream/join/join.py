@@ -14,7 +14,7 @@ W is an experiment's window, G its grace and S its clock skew.
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -45,6 +45,7 @@ from stream.join.rows import (
     time_of,
 )
 from stream.join.settled import Settled, until_ms
+from stream.join.stragglers import Stragglers
 from stream.join.timing import EXPERIMENT, GRACE, SKEW, WINDOW, Lanes
 from stream.records.checkpoint import JoinState
 from stream.records.journal import WAS_CONVERTED, Entry
@@ -55,14 +56,6 @@ _CHUNK = 250_000  # rows handled at once, so that temporary arrays stay small be
 _AS_ARRIVED = np.array([GONE, OPEN, OPEN, OPEN, SETTLED, WAITING, WAITING, LATE], np.uint8)  # by state
 
 OpenTrials: TypeAlias = Callable[[], Iterator[Trials]]
-
-
-class Stragglers(NamedTuple):
-    """Conversions that came after the windows of their time had closed."""
-
-    time_ms: Ints
-    missed_ms: Ints  # the times of trials that had settled as unconverted, and that one of them would have converted
-    missed_by: Ints  # and each one's experiment
 
 
 class Join:
@@ -123,7 +116,7 @@ class Join:
         counted, current = rows["flags"] == 0, self._lanes.current(rows)
         self._state.conversions += int(counted.sum())
         self._state.late_conversions += int((counted & ~current).sum())
-        stragglers = self._stragglers(rows[self._straggling(rows)])
+        stragglers = Stragglers(rows[self._straggling(rows)], self._table, self._settled, self._lanes)
         self._add(rows[current])
         self._unchecked += len(rows)
         if self._unchecked >= MAX_SPARE_ROWS // 8:
@@ -300,24 +293,6 @@ class Join:
             propensity=words[1].copy().view(np.float32) if len(words) > 1 else None,
         )
 
-    def _stragglers(self, conversions: Array) -> Stragglers:
-        """Looks for the unconverted trials that these missed. Of each key's conversions it tries only one."""
-        if not len(conversions):
-            return Stragglers(*np.zeros((3, 0), np.int64))
-        conversions = conversions[np.argsort(conversions["key"])]
-        held = self._table.rows[self._table.with_keys(distinct(conversions["key"]))]
-        held = held[(held["state"] == SETTLED) & (held["flags"] & WAS_CONVERTED == 0)]
-        keys, stamps = self._settled.find(conversions["key"])
-        keys, stamps = np.r_[keys, held["key"]], np.r_[stamps, held["stamp"]]
-        own = conversions["stamp"][np.searchsorted(conversions["key"], keys)]
-        rules, delay_ms = self._lanes.rules[lane_of(stamps)], time_of(own) - time_of(stamps)
-        fits = (-rules[:, SKEW] <= delay_ms) & (delay_ms <= rules[:, WINDOW])
-        fits &= (lane_of(own) == 0) | (lane_of(own) == rules[:, EXPERIMENT])
-        fits &= self._lanes.remember[lane_of(stamps)] >= 0  # or its experiment has been dropped
-        missed = distinct(stamps[fits].view(np.uint64)).view(np.int64)
-        counted = conversions["stamp"][conversions["flags"] == 0]
-        return Stragglers(time_of(counted), time_of(missed), self._lanes.rules[lane_of(missed), EXPERIMENT])
-
     def _limit_spare_rows(self) -> None:
         """Rule 6."""
         self._unchecked = 0
@@ -328,13 +303,26 @@ class Join:
         needed_keys = distinct(rows["key"][(states >= OPEN) & (states <= COPY) & (rows["flags"] & SHARED != 0)])
         spare = np.flatnonzero(states >= SETTLED)
         spare = spare[~_among(rows["key"][spare], needed_keys)]
-        if len(spare) > MAX_SPARE_ROWS:
-            ends_ms, excess = self._last_use_ms(rows[spare]), len(spare) - MAX_SPARE_ROWS * 3 // 4
+        if len(spare) <= MAX_SPARE_ROWS:
+            return
+        self._state.floods += 1
+        ends_ms = self._last_use_ms(rows[spare])
+        # Far more than are ever read ahead of the watermark: these are dated in the future. Were they kept in place of
+        # older ones, every impression would be late until their time came.
+        kept_ahead = MAX_SPARE_ROWS // 4
+        ahead = np.flatnonzero(ends_ms > self._state.watermark_ms)
+        if self._state.watermark_ms and len(ahead) > kept_ahead:
+            furthest = ahead[np.argpartition(ends_ms[ahead], kept_ahead)[kept_ahead:]]
+            self._discard(spare[furthest])
+            spare, ends_ms = np.delete(spare, furthest), np.delete(ends_ms, furthest)
+        if (excess := len(spare) - MAX_SPARE_ROWS * 3 // 4) > 0:
             self._state.forgotten_ms = max(self._state.forgotten_ms, int(np.partition(ends_ms, excess)[excess]) + 1)
-            self._state.floods += 1
-            forgotten = spare[ends_ms < self._state.forgotten_ms]
-            self._census[0, WAITING] -= _count_waiting(rows[forgotten])
-            states[forgotten] = GONE
+            self._discard(spare[ends_ms < self._state.forgotten_ms])
+
+    def _discard(self, places: Ints) -> None:
+        """Drops these conversions and settled trials."""
+        self._census[0, WAITING] -= _count_waiting(self._table.rows[places])
+        self._table.rows["state"][places] = GONE
 
     def _forgettable(self, rows: Array) -> Flags:
         if not self._state.forgotten_ms:

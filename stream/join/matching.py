@@ -4,7 +4,8 @@ The answer depends only on which rows there are, so arrival order cannot matter.
 of time: an impression within the window of the last trial is a copy, and any other opens a trial. A trial takes
 the conversions from the clock skew before it to the window after it, except those that the trial before could take.
 
-`census[lane, state]` counts the rows in each state, with all conversions under lane 0.
+`census[lane, state]` counts the rows in each state, with all conversions under lane 0. The join moves its counts of
+MATCHED and LATE conversions into its running totals after each call, so those two hold only what the call changed.
 """
 
 import math

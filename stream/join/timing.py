@@ -77,6 +77,11 @@ class Lanes:
             )
         return lanes
 
+    def open_from_ms(self, number: int) -> int:
+        """The time of the earliest trial that can still be open under an experiment's present window."""
+        timing = self._state.timings[number]
+        return self._state.watermark_ms - timing.windows[-1].window_ms - timing.grace_ms
+
     def until_ms(self, rows: Array) -> Ints:
         """The watermark beyond which each row is no longer kept."""
         stamps = rows["stamp"]

@@ -66,7 +66,7 @@ class Fetcher:
                 cause = explain(self._settings, error, f"Read on topic {self._topic}")
                 raise Unavailable(f"cannot read {self._topic}: {cause}")
         self._next = -1
-        if message is None and seconds == SILENCE_SECONDS:
+        if message is None and offset < reach(self._settings).end_offsets([(self._topic, 0)])[self._topic, 0]:
             raise Unavailable(f"cannot read {self._topic}: Kafka did not answer")
         raise MissingRecord(f"{self._topic} no longer has the record at offset {offset}")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from stream.leader.attempts import MAX_DEATHS, Attempts
-from stream.leader.trial_store import KafkaLog
+from stream.leader.trial_store import KafkaTrialLog
 from stream.learn.pipeline import Pipeline
 
 _AT_ONCE = 8  # each may hold a second model in memory
@@ -21,7 +21,7 @@ class _Job:
 
 
 class Background:
-    def __init__(self, pipeline: Pipeline[KafkaLog], attempts: Attempts) -> None:
+    def __init__(self, pipeline: Pipeline[KafkaTrialLog], attempts: Attempts) -> None:
         self._pipeline, self._attempts = pipeline, attempts
         self._waiting = dict.fromkeys(pipeline.experiments)  # those that may have work, in order
         self._jobs: dict[str, _Job] = {}
@@ -32,8 +32,8 @@ class Background:
         """Someone has asked for its work."""
         self._rest_until.pop(name, None)
 
-    def plan(self, changed: Iterable[str]) -> None:
-        """Chooses what to work on. Commit before the next `step`."""
+    def plan(self, changed: Iterable[str], *, begin: bool) -> None:
+        """Chooses what to work on, if it may `begin`. Commit before the next `step`."""
         experiments, now = self._pipeline.experiments, time.monotonic()
         names = [name for name in [*self._waiting, *changed] if name in experiments and experiments[name].has_work]
         self._waiting = dict.fromkeys(names)
@@ -46,7 +46,7 @@ class Background:
             if not experiments[name].has_work or (name in self._rest_until and not experiments[name].behind):
                 del jobs[name]
         count = self._attempts.may_run_together([job.label for job in jobs.values()][:_AT_ONCE])
-        self._jobs = dict(list(jobs.items())[:count])
+        self._jobs = dict(list(jobs.items())[: count if begin else 0])
         for job in self._jobs.values():
             self._attempts.begin(job.label)
 

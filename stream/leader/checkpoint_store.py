@@ -10,7 +10,7 @@ from itertools import count, takewhile
 from stream.kafka.log import latest
 from stream.kafka.settings import Settings
 from stream.kafka.writer import Writer
-from stream.leader.trial_store import KafkaLog
+from stream.leader.trial_store import KafkaTrialLog
 from stream.learn.pipeline import Pipeline
 from stream.records.checkpoint import ExperimentState, Head, TrainerState, checkpoint_record, read_checkpoint
 from stream.records.checkpoint_v1 import translated
@@ -45,13 +45,13 @@ class CheckpointStore:
         data = self._value(f"model/{name}")
         return read_checkpoint(data, TrainerState) if data else self.translated.get(name)
 
-    def restored(self, pipeline: Pipeline[KafkaLog]) -> None:
+    def restored(self, pipeline: Pipeline[KafkaTrialLog]) -> None:
         """Lets go of what was read."""
         for name, live in pipeline.experiments.items():
             self._stored[name] = live.trainer_version() if f"model/{name}" in self._records else None
         self._records, self.experiments, self.translated = {}, [], {}
 
-    def write(self, writer: Writer, head: Head, pipeline: Pipeline[KafkaLog], names: Collection[str]) -> None:
+    def write(self, writer: Writer, head: Head, pipeline: Pipeline[KafkaTrialLog], names: Collection[str]) -> None:
         """Adds the head and these experiments to the open transaction."""
         budget: float = _MODEL_BYTES
         if self._replace_all:

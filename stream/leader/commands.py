@@ -16,7 +16,7 @@ from stream.kafka.log import Log, Message, key_of
 from stream.kafka.probe import now_ms
 from stream.kafka.settings import Settings
 from stream.leader.attempts import MAX_DEATHS, Attempts
-from stream.leader.trial_store import KafkaLog
+from stream.leader.trial_store import KafkaTrialLog
 from stream.learn.pipeline import Pipeline
 from stream.records.checkpoint import CommandsState
 from stream.records.commands import STEP_KEY, TALLIES_KEY, Answer, Queued, Step
@@ -58,7 +58,7 @@ class Commands:
         settings: Settings,
         state: CommandsState,
         topic_id: str,
-        pipeline: Pipeline[KafkaLog],
+        pipeline: Pipeline[KafkaTrialLog],
         attempts: Attempts,
         note: Callable[[Step], None],
     ) -> None:
@@ -80,6 +80,11 @@ class Commands:
     @property
     def pending(self) -> bool:
         return bool(self._pending)
+
+    @property
+    def under_suspicion(self) -> bool:
+        """Whether the next command was under way when a learner died."""
+        return bool(self._pending and self._attempts.deaths(self._pending[0].label))
 
     def read(self, messages: Iterable[Message]) -> None:
         for message in messages:
@@ -172,7 +177,7 @@ class Commands:
         self._note(Step(command.name, step[:_REFUSAL_LENGTH], refused=command.id))
         return Answer(refusal[:_REFUSAL_LENGTH])
 
-    def _add_table(self, queued: Queued, trials: KafkaLog) -> None:
+    def _add_table(self, queued: Queued, trials: KafkaTrialLog) -> None:
         command, (offset, count) = queued.command, queued.tallies
         assert isinstance(command.action, Import)
         if not count:

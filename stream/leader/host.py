@@ -7,7 +7,7 @@ from stream.experiment.revisions import Command, Ship
 from stream.kafka.log import Log
 from stream.kafka.settings import Settings
 from stream.kafka.writer import Writer
-from stream.leader.trial_store import KafkaLog
+from stream.leader.trial_store import KafkaTrialLog
 from stream.learn.live import Host, LiveExperiment
 from stream.records.commands import ANSWERS_KEY, STEP_KEY, Answer, Step, answers_record
 from stream.records.latest import latest_snapshots
@@ -51,13 +51,13 @@ class KafkaHost(Host):
         log.warning("%s: %s", step.name, step.text)
         self._steps.append(step)
 
-    def answer(self, command: Command, answer: Answer, live: LiveExperiment[KafkaLog] | None) -> None:
+    def answer(self, command: Command, answer: Answer, live: LiveExperiment[KafkaTrialLog] | None) -> None:
         """A command that leaves its experiment with work to do gets a second answer when that is done."""
         if live and live.has_work and not answer.refusal and not isinstance(command.action, Ship):
             answer, self._working[command.id] = Answer(working=True), command.name
         self._answers[command.id] = answer
 
-    def answer_finished(self, experiments: Mapping[str, LiveExperiment[KafkaLog]]) -> set[str]:
+    def answer_finished(self, experiments: Mapping[str, LiveExperiment[KafkaTrialLog]]) -> set[str]:
         """Gives those second answers, and returns their experiments."""
         finished = set()
         for id, name in list(self._working.items()):

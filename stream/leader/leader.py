@@ -25,7 +25,7 @@ from stream.leader.commands import Commands
 from stream.leader.host import KafkaHost
 from stream.leader.journal_store import JournalLost, JournalStore
 from stream.leader.publisher import Publisher
-from stream.leader.trial_store import KafkaLog, TrialStore
+from stream.leader.trial_store import KafkaTrialLog, TrialStore
 from stream.leader.upgrade import first_pages
 from stream.learn.pipeline import Pipeline
 from stream.records.checkpoint import CommandsState, GroupState, Head
@@ -70,7 +70,7 @@ class Leader:
         stack.callback(self.inputs.consumer.close)
 
         self.commit_seconds = 0.0
-        self._started = False  # whether the commands that were waiting have been carried out
+        self._caught_up_on_commands = False
         self._unsettled, self._floods, self._notices = 0, head.group.join.floods, list[str]()
         self._committed: object = None  # what, besides the experiments, the last commit stored
         self._committed_at = float("-inf")
@@ -82,9 +82,10 @@ class Leader:
         if commanded:
             self.commit()  # so that a command which kills the process is known to have
             self._run_commands()
-        self._started |= not self.commands.pending  # events may need the commands that came before them
-        records = self._read_events() if self._started and not commanded else 0
-        finished = self._background.step(busy=records >= _BUSY_RECORDS)
+        self._caught_up_on_commands |= not self.commands.pending  # events may need the commands that came before them
+        records = self._read_events() if self._caught_up_on_commands and not commanded else 0
+        # Not in a step with commands, so that neither is blamed if the other kills the process.
+        finished = not commanded and self._background.step(busy=records >= _BUSY_RECORDS)
         urgent = commanded or (finished and self._host.awaited) or self._dead_letters.size > _DEAD_LETTER_BYTES
         if urgent or time.monotonic() >= self._committed_at + COMMIT_SECONDS:
             self.commit()
@@ -101,7 +102,7 @@ class Leader:
         # 1. Work out what there is to write.
         self._settle()
         changes = pipeline.take_changes()
-        self._background.plan(changes.to_store)
+        self._background.plan(changes.to_store, begin=not self.commands.under_suspicion)
         if last:
             self._attempts.withdraw()
         notices, self._notices = self._notices, self.commands.notices()
@@ -145,7 +146,7 @@ class Leader:
                 self.publisher.ended(ended)
 
     def _read_events(self) -> int:
-        """Reads one batch into the pipeline, and returns its size."""
+        """Reads one batch into the join, and returns its size. Its trials come out in `_settle`, a window later."""
         pipeline, progress, records = self.pipeline, self.inputs.progress, 0
         if not self.head.group.sequences:
             time.sleep(0.05)  # events wait in Kafka for the group's first experiment
@@ -178,7 +179,7 @@ class Leader:
         sequences = {origin.name: origin.sequence for origin in origins}
         return Head(GroupState(sequences=sequences), CommandsState(salt=uuid.uuid4().hex[:8]))
 
-    def _restored(self) -> Pipeline[KafkaLog]:
+    def _restored(self) -> Pipeline[KafkaTrialLog]:
         stored = self._checkpoints
         upgraded = stored.translated and first_pages(
             self._settings, stored.experiments, stored.translated, self._host.note

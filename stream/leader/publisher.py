@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Sequence
 from stream.experiment.revisions import Definition
 from stream.kafka.probe import now_ms
 from stream.kafka.writer import Writer
-from stream.leader.trial_store import KafkaLog
+from stream.leader.trial_store import KafkaTrialLog
 from stream.learn.pipeline import Pipeline
 from stream.records.snapshot import deletion_record
 
@@ -17,7 +17,7 @@ _RECORD_OVERHEAD_BYTES = 1_000
 
 
 class Publisher:
-    def __init__(self, pipeline: Pipeline[KafkaLog], topic: str, largest_record: int) -> None:
+    def __init__(self, pipeline: Pipeline[KafkaTrialLog], topic: str, largest_record: int) -> None:
         self.published_ms: dict[str, int] = {}
         self._pipeline, self._topic, self._most_bytes = pipeline, topic, largest_record - _RECORD_OVERHEAD_BYTES
         self._changed: set[str] = set()
@@ -64,7 +64,9 @@ class Publisher:
                 written.append(name)
             elif not snapshot.summary.set_aside:
                 why = f"its snapshot takes {len(data):,} bytes, and {self._topic} allows {self._most_bytes:,}"
-                self._pipeline.set_aside(name, f"{why}; raise the topic's max.message.bytes and restart the learner")
+                self._pipeline.set_aside(
+                    name, f"{why}; raise the topic's max.message.bytes, and restart the learner first"
+                )
             self._last[name], spent = (time.monotonic(), time.thread_time() - spent), time.thread_time()
             self._changed.discard(name)
             self._urgent.discard(name)

@@ -34,7 +34,7 @@ MERGED_PAGES = 16
 DIRECTORY_SIZE = 64
 
 
-class KafkaLog:
+class KafkaTrialLog:
     """One experiment's. It keeps its index in the experiment's state up to date as it writes."""
 
     def __init__(self, state: ExperimentState, fetcher: Fetcher) -> None:
@@ -169,16 +169,17 @@ class TrialStore:
         self._fetcher, self._topic = fetcher, topic
         self._doomed: list[str] = []
 
-    def open(self, state: ExperimentState) -> KafkaLog:
-        return KafkaLog(state, self._fetcher)
+    def open(self, state: ExperimentState) -> KafkaTrialLog:
+        return KafkaTrialLog(state, self._fetcher)
 
     def delete_later(self, keys: Iterable[str]) -> None:
         self._doomed += keys
 
-    def write(self, writer: Writer, logs: Iterable[KafkaLog]) -> None:
+    def write(self, writer: Writer, logs: Iterable[KafkaTrialLog]) -> None:
         """Adds these logs' new pages to the open transaction. All wait for their offsets together."""
         writing = [each.write(partial(writer.put_tracked, self._topic)) for each in logs if each.changed]
-        while writing := [each for each in writing if next(each, False) is None]:
+        finished = object()
+        while writing := [each for each in writing if next(each, finished) is not finished]:
             writer.flush()
 
     def write_deletions(self, writer: Writer) -> None:

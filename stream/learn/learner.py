@@ -96,8 +96,9 @@ class Learner:
         """Leaves out the trials dated from `start` until just before `end`, or takes them back."""
         return self._run(Ignore(parse_span(start, end), undo))
 
-    def relearn(self) -> None:
-        self._run(Relearn())
+    def relearn(self, trusting: tuple[Time, Time] | None = None) -> None:
+        """Learns the trials again. Those in the span `trusting` that were taken to be unknown count after all."""
+        self._run(Relearn(trusting and parse_span(*trusting)))
 
     def warm_start(self, tallies: Trials) -> bool:
         """Folds in a past test, unless it was folded in before."""

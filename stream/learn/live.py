@@ -23,7 +23,7 @@ from stream.experiment.spans import MAX_TIME_MS, Span, format_time
 from stream.join.join import OpenTrials
 from stream.learn.outages import Outages, describe_outage
 from stream.learn.trainer import Trainer
-from stream.learn.trial_log import Log
+from stream.learn.trial_log import AnyTrialLog
 from stream.model.pieces import most_rows
 from stream.model.serving import moved, with_probe
 from stream.records.checkpoint import ExperimentState, TrainerState
@@ -53,8 +53,8 @@ class Host:
         return None
 
 
-class LiveExperiment(Generic[Log]):
-    def __init__(self, state: ExperimentState, trainer: TrainerState | None, log: Log, host: Host) -> None:
+class LiveExperiment(Generic[AnyTrialLog]):
+    def __init__(self, state: ExperimentState, trainer: TrainerState | None, log: AnyTrialLog, host: Host) -> None:
         self.definition = state.definition.opened()
         self.name, self.number, self.since_ms = self.definition.experiment.name, state.number, state.since_ms
         self.log = log
@@ -90,7 +90,7 @@ class LiveExperiment(Generic[Log]):
         old, behind = self.definition, self.behind
         self.definition, self._state.definition = definition, StoredDefinition.of(definition)
         if definition.catalog != old.catalog:
-            self._append(Trials.empty(len(definition.catalog.columns)), behind)
+            self._record_and_learn(Trials.empty(len(definition.catalog.columns)), behind)
             self._state.dropped_context = []
         if relearn or (definition.ignored, definition.experiment.model) != (old.ignored, old.experiment.model):
             self._state.edition += 1
@@ -118,32 +118,27 @@ class LiveExperiment(Generic[Log]):
 
     def settle(self, trials: Trials) -> None:
         state, experiment = self._state, self.definition.experiment
-        converted, was_ongoing = int(trials.conversions.sum()), self._outages.ongoing
+        converted, ongoing = int(trials.conversions.sum()), self._outages.ongoing
         state.counts.converted += converted
         state.counts.unconverted += len(trials) - converted
         self._now_unknown(self._outages.settled(trials, experiment.window_ms, experiment.grace_ms))
-        if was_ongoing and converted:
-            first_ms = int(trials.time_ms[trials.conversions.argmax()])
-            self._host.took_step(self.name, f"conversions are back, for the trials from {format_time(first_ms)}")
+        if ongoing and ongoing != self._outages.ongoing:
+            end_ms = next(end for start, end, _ in self._outages.found if start <= ongoing[0] < end)
+            self._host.took_step(self.name, f"conversions are back, for the trials from {format_time(end_ms)}")
         state.latest_ms = max(state.latest_ms, int(trials.time_ms.max()))
-        self._append(trials.with_codes(self.definition.catalog.padded(trials.codes)), self.behind)
+        self._record_and_learn(trials.with_codes(self.definition.catalog.padded(trials.codes)), self.behind)
 
-    def conversions_came_late(self, time_ms: Ints, missed_ms: Ints) -> None:
-        """Takes the sorted times of late conversions, and of this experiment's trials that they missed."""
-        experiment = self.definition.experiment
-        self._now_unknown(self._outages.came_late(time_ms, missed_ms, experiment.window_ms, experiment.grace_ms))
+    def conversions_came_late(self, time_ms: Ints, missed_ms: Ints, watermark_ms: int) -> None:
+        """Takes the sorted times of conversions that missed their grace, and of the trials that settled without one."""
+        timing = self.definition.experiment.window_ms, self.definition.experiment.grace_ms
+        self._now_unknown(self._outages.came_late(time_ms, missed_ms, watermark_ms, *timing))
 
-    def conversions_were_lost(self, from_ms: int, to_ms: int) -> None:
-        """Those that Kafka appended in this span. Every trial that one of them could have converted is unknown."""
-        experiment = self.definition.experiment
-        earliest_ms = from_ms - experiment.grace_ms - experiment.window_ms
-        self._now_unknown(self._outages.lost(earliest_ms, to_ms + 2 * experiment.clock_skew_ms + 1))
+    def lose_trials(self, start_ms: int, end_ms: int) -> None:
+        """Those dated in this span may lack a conversion that will never be read."""
+        self._now_unknown(self._outages.lost(start_ms, end_ms))
 
-    def open_windows_were_lost(self, watermark_ms: int, latest_ms: int) -> None:
-        """A copy of one of their impressions may yet come, and would not find the conversion that it had."""
-        experiment = self.definition.experiment
-        earliest_ms = max(watermark_ms - experiment.grace_ms - experiment.window_ms, self._state.latest_ms + 1)
-        self._now_unknown(self._outages.lost(earliest_ms, latest_ms + experiment.clock_skew_ms + 1))
+    def dismiss_outages(self, span: Span) -> None:
+        self._outages.dismiss(span)
 
     def work(self) -> bool:
         """Reads a bounded part of the record, and returns whether that was the last. May raise Unavailable."""
@@ -204,7 +199,7 @@ class LiveExperiment(Generic[Log]):
                 posterior = trainer.posterior(early, watermark_ms, definition, outages)
                 if not all(np.isfinite(part).all() for part in (posterior.mean, posterior.sd, posterior.factor)):
                     raise FloatingPointError("the posterior is not finite")
-                if trainer.model.learns_early and self._outages.may_be_broken_variant(
+                if trainer.model.learns_early and self._outages.tracker.may_be_broken_variant(
                     counts.open, counts.open_converted
                 ):
                     posterior = with_probe(posterior)
@@ -247,7 +242,7 @@ class LiveExperiment(Generic[Log]):
     def trainer_state(self) -> TrainerState:
         return self._trainer.state(self.definition.era)
 
-    def _append(self, trials: Trials, behind: bool) -> None:
+    def _record_and_learn(self, trials: Trials, behind: bool) -> None:
         page, trainer = Page(trials, self.definition.catalog.sizes), self._trainer
         self.log.append(page)
         if not behind and trainer.edition != _FAILED and len(trials) <= most_rows(trainer.features):

@@ -2,7 +2,7 @@
 
     records -> Intake -> arrays -> Join -> trials -> LiveExperiment -> its record of trials -> Trainer -> snapshot
 
-Each stage hands its result to the next, and none calls back.
+Each stage hands its result to the next. An impression waits in the join until `advance` settles it.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -20,7 +20,7 @@ from stream.join.join import Join, OpenTrials
 from stream.join.journal import Journal
 from stream.learn.intake import Intake
 from stream.learn.live import Host, LiveExperiment
-from stream.learn.trial_log import Log
+from stream.learn.trial_log import AnyTrialLog
 from stream.records.checkpoint import ExperimentState, GroupState, TrainerState
 from stream.records.counts import Counts
 from stream.records.definitions import StoredDefinition
@@ -35,18 +35,18 @@ class Changes(NamedTuple):
     to_publish: set[str]  # it has a new snapshot to give
 
 
-class Pipeline(Generic[Log]):
+class Pipeline(Generic[AnyTrialLog]):
     def __init__(
-        self, state: GroupState, open_log: Callable[[ExperimentState], Log], host: Host, journal: Journal | None
+        self, state: GroupState, open_log: Callable[[ExperimentState], AnyTrialLog], host: Host, journal: Journal | None
     ) -> None:
         self._state, self._open_log, self._host = state, open_log, host
         self._intake, self._join = Intake(state), Join(state.join, journal)
-        self._by_name: dict[str, LiveExperiment[Log]] = {}
-        self._by_number: dict[int, LiveExperiment[Log]] = {}
+        self._by_name: dict[str, LiveExperiment[AnyTrialLog]] = {}
+        self._by_number: dict[int, LiveExperiment[AnyTrialLog]] = {}
         self._changes = Changes(set(), set())
 
     @property
-    def experiments(self) -> Mapping[str, LiveExperiment[Log]]:
+    def experiments(self) -> Mapping[str, LiveExperiment[AnyTrialLog]]:
         return self._by_name
 
     def restore(
@@ -62,7 +62,7 @@ class Pipeline(Generic[Log]):
         for live in self._by_name.values():
             live.count_lost(self._join.open(live.number)[0])
 
-    def run(self, command: Command, time_ms: int, add_table: Callable[[Log], None] | None = None) -> list[str]:
+    def run(self, command: Command, time_ms: int, add_table: Callable[[AnyTrialLog], None] | None = None) -> list[str]:
         """Returns what changed, in words. Raises InputError, having changed nothing, to refuse.
 
         For an import, `add_table` puts the rows in the experiment's record.
@@ -75,6 +75,8 @@ class Pipeline(Generic[Log]):
             if isinstance(action, Import) and add_table is not None:
                 add_table(live.log)
                 live.count_imported(action.totals[0])
+            if isinstance(action, Relearn) and action.trusted:
+                live.dismiss_outages(action.trusted)
             self._revise(live, definition, time_ms, relearn=isinstance(action, Relearn))
         else:
             if definition:
@@ -115,26 +117,27 @@ class Pipeline(Generic[Log]):
     def join_conversions(self, batch: Conversions) -> None:
         if not len(batch.key):
             return
-        late_ms, missed_ms, missed_by = self._join.add_conversions(batch)
-        late_ms = np.sort(late_ms)
+        stragglers = self._join.add_conversions(batch)
         for number, live in self._by_number.items():
-            if len(late_ms):
-                live.conversions_came_late(late_ms, missed_ms[missed_by == number])
+            if stragglers and any(map(len, late := stragglers.of(number))):
+                live.conversions_came_late(*late, self._state.join.watermark_ms)
                 self._changes.to_store.add(live.name)
             elif self._join.open(number)[0]:
                 self._changes.to_publish.add(live.name)
 
     def lose_conversions(self, from_ms: int, to_ms: int) -> None:
-        """Those that Kafka appended in this span will never be read."""
-        for live in self._by_name.values():
-            live.conversions_were_lost(from_ms, to_ms)
+        """Those that Kafka appended in this span will never be read. Every trial that one could convert is unknown."""
+        for number, live in self._by_number.items():
+            timing = self._state.join.timings[number]
+            window_ms = max(window.window_ms for window in timing.windows)
+            live.lose_trials(from_ms - timing.grace_ms - window_ms, to_ms + 2 * timing.skew_ms + 1)
         self._changes.to_store.update(self._by_name)
 
     def lose_open_windows(self) -> None:
-        """The journal was lost."""
-        for live in self._by_name.values():
-            live.open_windows_were_lost(self._state.join.watermark_ms, self._state.join.latest_ms)
-        self._changes.to_store.update(self._by_name)
+        """The journal was lost. A copy of one of its impressions may yet come, and would not find its conversions."""
+        self.lose_conversions(
+            self._state.join.watermark_ms, max(self._state.join.latest_ms, self._state.join.watermark_ms)
+        )
 
     def advance(self, watermark_ms: int) -> None:
         """Settles the windows that this watermark is beyond."""
@@ -234,7 +237,9 @@ class Pipeline(Generic[Log]):
         self._by_name[live.name] = self._by_number[live.number] = live
         self._changes.to_publish.add(live.name)
 
-    def _revise(self, live: LiveExperiment[Log], definition: Definition, time_ms: int, *, relearn: bool) -> None:
+    def _revise(
+        self, live: LiveExperiment[AnyTrialLog], definition: Definition, time_ms: int, *, relearn: bool
+    ) -> None:
         retimed = _timing(definition.experiment) != _timing(live.definition.experiment)
         self._intake.define(live.number, definition, live.since_ms)
         if retimed:
@@ -243,7 +248,7 @@ class Pipeline(Generic[Log]):
         if retimed:
             self.advance(0)
 
-    def _drop(self, live: LiveExperiment[Log]) -> None:
+    def _drop(self, live: LiveExperiment[AnyTrialLog]) -> None:
         self._intake.drop(live.number)
         self._join.drop(live.number)
         del self._by_number[live.number]

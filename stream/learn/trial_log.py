@@ -20,7 +20,7 @@ class TrialLog(Protocol):
         """Where other processes can find it."""
 
 
-Log = TypeVar("Log", bound=TrialLog)
+AnyTrialLog = TypeVar("AnyTrialLog", bound=TrialLog)
 
 
 class MemoryLog:

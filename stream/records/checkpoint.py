@@ -85,7 +85,7 @@ class Head(msgspec.Struct):
 
 
 class Run(msgspec.Struct, array_like=True):
-    """A stretch of trials of which none converted."""
+    """A stretch of trials with no quick conversion."""
 
     start_ms: int
     end_ms: int
@@ -97,9 +97,11 @@ class Bucket(msgspec.Struct, array_like=True):
     """What happened in a short span of time."""
 
     converted: int = 0  # trials
-    late: int = 0  # conversions, whoever they were for
+    unchecked: int = 0  # conversions that came lately, when their trials were no longer remembered
+    unchecked_at_ms: int = 0  # the watermark when the last of them came
     missed: int = 0  # trials that settled before their conversion came
-    first_ms: int = MAX_TIME_MS  # of those
+    missed_at_ms: int = 0
+    first_ms: int = MAX_TIME_MS  # of those trials
     last_ms: int = 0
 
 

@@ -47,7 +47,7 @@ class _Ignore(msgspec.Struct, tag="Ignore"):
 
 
 class _Relearn(msgspec.Struct, tag="Relearn"):
-    pass
+    trusted: Span | None = None
 
 
 class _Reset(msgspec.Struct, tag="Reset"):
@@ -116,8 +116,8 @@ class Queued(NamedTuple):
                 return _Import(digest, StoredCatalog.of(catalog), totals, pages=list(self.pages))
             case Ignore(span, undo):
                 return _Ignore(span, undo)
-            case Relearn():
-                return _Relearn()
+            case Relearn(trusted):
+                return _Relearn(trusted)
             case Reset():
                 return _Reset()
         return _Delete()
@@ -133,8 +133,8 @@ def _opened(action: _Action, version: int) -> Action:
             return Import(digest, catalog.opened(), totals)
         case _Ignore(span, undo):
             return Ignore(span, undo)
-        case _Relearn():
-            return Relearn()
+        case _Relearn(trusted):
+            return Relearn(trusted)
         case _Reset():
             return Reset()
     return Delete()

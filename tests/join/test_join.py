@@ -154,6 +154,24 @@ def test_conversions_that_wait_for_a_long_experiment_cost_a_short_one_nothing(mo
     assert (long.converted, long.unconverted, long.duplicate, long.late) == (1, 0, 1, 1)
 
 
+def test_a_flood_dated_in_the_future_makes_no_impression_late(monkeypatch):
+    monkeypatch.setattr(join, "MAX_SPARE_ROWS", 800)
+    group = Group(experiment(), experiment(name="nightly", grace="26h"))
+    group.advance(T0)
+    group.add_conversions([conversion(n, T0 + 25 * 3_600_000) for n in range(5000)])
+    group.add_impressions([impression("a", T0 + 1000)])
+    assert (group.counts("page").open, group.counts("page").waiting) == (1, 200)
+
+
+def test_a_loss_reaches_the_trials_that_are_open_under_an_earlier_window():
+    group = Group(experiment(window="7d"))
+    group.add_impressions([impression("old")])
+    group.do("page", Apply(experiment()), T0 + 1)
+    group.lose_conversions(T0 + 50 * W, T0 + 51 * W)
+    group.advance(T0 + 10**10)
+    assert group.counts("page").unknown == 1
+
+
 @pytest.mark.parametrize(("skew", "converted"), [(None, [0, 0, 1]), ("5m", [0, 1, 1]), ("0s", [0, 0, 0])])
 def test_a_long_grace_does_not_credit_a_purchase_made_before_the_impression(skew, converted):
     for early_ms, expected in zip((20 * 3_600_000, 60_001, 60_000), converted, strict=True):

@@ -1,5 +1,6 @@
 """Trials whose conversions stopped or came late are unknown, and no others are."""
 
+import msgspec
 import numpy as np
 import pytest
 
@@ -42,7 +43,7 @@ def test_a_span_in_which_many_conversions_came_late_is_unknown_with_those_that_d
     shop = Shop(visitors=5000).run(10)
     shop.run(6, report=lambda time_ms, now: (time_ms % 2 == 0) | (time_ms < now - HOUR)).run(6)
     kept = shop.learner.trials()
-    assert shop.learner.counts.unknown > 4 * 5000
+    assert shop.learner.counts.unknown == pytest.approx(3 * 5000, rel=0.12)  # each hour's second half was still open
     assert kept.conversions[kept.codes[:, 0] == 3].mean() == pytest.approx(0.045, rel=0.07)
 
 
@@ -72,6 +73,68 @@ def test_a_day_whose_phone_orders_came_at_night_is_unknown():
     shop = Shop(visitors=2000).run(24)
     shop.run(24, report=lambda time_ms, now: (time_ms % 2 == 0) | nightly(time_ms, now))
     assert shop.learner.counts.unknown > 20 * 2000
+
+
+@pytest.mark.parametrize("habit", ["prompt", "lagging", "resent each night"])
+def test_a_brief_incident_makes_no_more_than_its_own_trials_unknown(habit):
+    shop, sent = Shop(visitors=2000), []
+    add = shop.learner.add_decoded
+    shop.learner.add_decoded = lambda shown, orders: (sent.append(orders), add(shown, orders))
+    lag_ms = 8 * 60_000 * (habit == "lagging")
+    for hour in range(50):
+        shop.run(1, report=lambda time_ms, now, held=hour == 30: time_ms < now - (HOUR if held else lag_ms))
+        for orders in sent[-24:] if habit == "resent each night" and hour % 24 == 23 else ():
+            add(None, orders)
+    assert 500 < shop.learner.counts.unknown < 2500
+
+
+def settled_in_one_go(time_ms, order_ms, window_ms):
+    """NaN is no order."""
+    converted = order_ms - time_ms <= window_ms
+    given = msgspec.structs.replace(
+        trials(time_ms, converted), delay_ms=np.where(converted, order_ms - time_ms, 0).astype(int)
+    )
+    found = outages.Outages(OutagesState())
+    found.settled(given, window_ms, 60_000)
+    return found.found
+
+
+def slow_shop(mean_ms, quick_share):
+    rng, time_ms = np.random.default_rng(0), T0 + np.arange(300_000) * 3_600
+    delay_ms = rng.exponential(np.where(rng.random(len(time_ms)) < quick_share, 120_000, mean_ms))
+    return time_ms, np.where(rng.random(len(time_ms)) < 0.03, time_ms + delay_ms, np.nan)
+
+
+@pytest.mark.parametrize(("mean_hours", "quick_share"), [(12, 0.8), (30, 0.55), (2, 0)])
+def test_a_stop_is_found_though_its_trials_convert_after_it(mean_hours, quick_share):
+    time_ms, order_ms = slow_shop(mean_hours * HOUR, quick_share)
+    assert settled_in_one_go(time_ms, order_ms, 168 * HOUR) == []
+    order_ms[(order_ms > T0 + 100 * HOUR) & (order_ms < T0 + 112 * HOUR)] = np.nan
+    ((start_ms, end_ms, _),) = settled_in_one_go(time_ms, order_ms, 168 * HOUR)
+    assert [(start_ms - T0) / HOUR, (end_ms - T0) / HOUR] == pytest.approx([100, 111], abs=2)
+
+
+@pytest.mark.parametrize("open_hours", [0, 14])
+def test_orders_that_are_dated_when_the_shop_next_opens_are_no_outage(open_hours):
+    time_ms, order_ms = slow_shop(0, 1)
+    day_ms, in_day_ms = np.divmod(order_ms - T0, 24 * HOUR)
+    order_ms = np.where(in_day_ms < open_hours * HOUR, order_ms, T0 + (day_ms + 1) * 24 * HOUR)
+    assert settled_in_one_go(time_ms, order_ms, 48 * HOUR) == []
+
+
+def test_a_loss_is_not_cut_short_by_the_stop_that_it_causes():
+    found, time_ms = outages.Outages(OutagesState()), T0 + np.arange(30_000) * 3_600
+    found.lost(T0 + 10 * HOUR, T0 + 25 * HOUR)
+    for part in np.split(np.arange(30_000), 30):
+        found.settled(trials(time_ms[part], (part % 20 == 0) & (part // 10_000 != 1)), HOUR, 60_000)
+    assert [outage[1:] for outage in found.found] == [(T0 + 25 * HOUR, "lost")]
+
+
+def test_a_person_can_say_that_an_outage_was_real():
+    shop = Shop().run(12).run(4, tracked=False).run(2).run(4, tracked=False)
+    assert shop.learner.counts.unknown > 7000
+    shop.learner.relearn(trusting=(shop.now - 30 * HOUR, shop.now))
+    assert shop.run(3, tracked=False).learner.counts.unknown == 0
 
 
 @pytest.mark.parametrize("rate", [0.002, 0.03, 0.5])
