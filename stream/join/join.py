@@ -338,10 +338,20 @@ class Join:
         needed_keys = distinct(rows["key"][(states >= OPEN) & (states <= COPY) & (rows["flags"] & SHARED != 0)])
         spare = np.flatnonzero(states >= SETTLED)
         spare = spare[~_among(rows["key"][spare], needed_keys)]
-        if len(spare) > MAX_SPARE_ROWS:
-            ends_ms, excess = self._last_use_ms(rows[spare]), len(spare) - MAX_SPARE_ROWS * 3 // 4
+        if len(spare) <= MAX_SPARE_ROWS:
+            return
+        self._state.floods += 1
+        ends_ms = self._last_use_ms(rows[spare])
+        # Far more than are ever read ahead of the watermark: these are dated in the future. Were they kept in place of
+        # older ones, every impression would be late until their time came.
+        kept_ahead = MAX_SPARE_ROWS // 4
+        ahead = np.flatnonzero(ends_ms > self._state.watermark_ms)
+        if self._state.watermark_ms and len(ahead) > kept_ahead:
+            furthest = ahead[np.argpartition(ends_ms[ahead], kept_ahead)[kept_ahead:]]
+            self._discard(spare[furthest])
+            spare, ends_ms = np.delete(spare, furthest), np.delete(ends_ms, furthest)
+        if (excess := len(spare) - MAX_SPARE_ROWS * 3 // 4) > 0:
             self._state.forgotten_ms = max(self._state.forgotten_ms, int(np.partition(ends_ms, excess)[excess]) + 1)
-            self._state.floods += 1
             self._discard(spare[ends_ms < self._state.forgotten_ms])
 
     def _forgettable(self, rows: Array) -> Flags:

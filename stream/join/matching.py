@@ -5,7 +5,8 @@ of time: an impression within the window of the last trial is a copy, and any ot
 the conversions from the clock skew before it to the window after it, except those that the trial before could take.
 Of conversions that are copies of each other, only the earliest counts.
 
-`census[lane, state]` counts the rows in each state, with all conversions under lane 0.
+`census[lane, state]` counts the rows in each state, with all conversions under lane 0. The join moves its counts of
+MATCHED and LATE conversions into its running totals after each call, so those two hold only what the call changed.
 """
 
 import math
