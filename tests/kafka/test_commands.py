@@ -24,7 +24,7 @@ from tests.support.processes import Site, until
 from tests.support.traffic import admin, counted, leading, now, page_toml, running, send, snapshot_of
 
 FORBIDDEN = {"title": "urgent", "image": "product"}
-LIFE = page_toml("8s", "4s", more='attribution = "visitor"\nforbid = [{ title = "urgent", image = "product" }]')
+LIFE = page_toml("20s", "6s", more='attribution = "visitor"\nforbid = [{ title = "urgent", image = "product" }]')
 PAST = """Past test
 
 Title;Image;Impressions;Conversions
@@ -69,10 +69,10 @@ def test_the_life_of_an_experiment(site):
             images.add(flag.value["image"])
         return images, pending
 
-    _, pending = visit(range(100))
     edited = LIFE.replace('"none", ', "").replace('"people"]', '"people", "video"]')
     assert "remove variant image=none" in site.apply(edited, "--dry-run").stdout
     assert snapshot_of(site).revision == 1
+    _, pending = visit(range(100))
     assert site.apply(edited).stdout == "page: done\n  add variant image=video\n  remove variant image=none\n"
     http.post("/v1/conversions", json=pending).raise_for_status()
     until(lambda: snapshot_of(site).revision == 2)
