@@ -24,6 +24,7 @@ def test_a_short_chaos_run_loses_and_doubles_nothing(fragile_site, own_broker):
     counts = chaos.run(fragile_site, own_broker, seed=7, impressions=60_000, kills=3, outages=1, seconds=60)
     assert counts["page"].converted > 1000
     assert counts["visits"].duplicate > 1000
+    assert counts["shop"].duplicate_conversions > 100
 
 
 def test_a_restart_keeps_open_windows_and_the_checkpoint_does_not_grow(site):

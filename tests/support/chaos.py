@@ -28,7 +28,11 @@ from tests.support.three_brokers import ThreeBrokers
 from tests.support.traffic import counted, leading, now, page_toml, producer
 
 W, G = 8_000, 5_000
-NAMES = {"page": "impression", "visits": "visitor"}
+NAMES = {
+    "page": 'attribution = "impression"',
+    "visits": 'attribution = "visitor"',
+    "shop": 'goal = { metric = "purchase", value = true, signals = ["cart"] }',
+}
 
 
 class Traffic(threading.Thread):
@@ -42,12 +46,13 @@ class Traffic(threading.Thread):
         report = {"delivery.report.only.error": True, "on_delivery": lambda error, _: self.failures.append(error)}
         self.producers = [producer(site, **report) for _ in range(2)]
         self.due = []
+        self.value, self.carts = 0, 0
 
     def run(self):
         started, sent = now(), 0
         while sent < self.total or self.due:
             while sent < min(self.total, (now() - started) * self.rate / 1000):
-                self._visit(sent)
+                (self._visit if sent % 10 else self._visit_shop)(sent)
                 sent += 1
             self.due.sort(key=lambda item: -item[0])
             while self.due and self.due[-1][0] <= now():
@@ -76,6 +81,23 @@ class Traffic(threading.Thread):
             ahead = [impression(f"f{number}", at + ms) for ms in (50 * 60_000, 365 * 86_400_000)]
             self._send(settings.impressions, rng.choice([None, b"{", impression("x", at, layout={}), *ahead]), False)
 
+    def _visit_shop(self, number):
+        rng, settings, at, key = self.rng, self.site.settings, now(), f"i{number}"
+        layout = {slot: rng.choice(variants) for slot, variants in SLOTS.items()}
+        self.shown["shop"].append((key, at))
+        self.due.append((at, settings.impressions, impression(key, at, experiment="shop", layout=layout)))
+        if rng.random() > 0.3:
+            return
+        self.carts += 1
+        self.due.append((at, settings.conversions, conversion(key, at + 100, metric="cart")))
+        for order in range(rng.choice([0, 0, 1, 1, 3])):
+            done_at, value = at + rng.choice([W, W + 1, rng.randrange(W)]), rng.randrange(-30, 100)
+            self.value += value * (done_at <= at + W)
+            self.converted["shop"] += [(key, done_at)] * (value >= 0)
+            record = conversion(key, done_at, metric="purchase", value=value, id=order)
+            for _ in range(rng.choice([1, 1, 2])):
+                self.due.append((done_at + rng.randrange(800), settings.conversions, record))
+
     def _send(self, topic, record, usable=True):
         self.rng.choice(self.producers).produce(topic, record, partition=self.rng.randrange(4))
         if usable:
@@ -85,9 +107,9 @@ class Traffic(threading.Thread):
 def run(site, broker, *, seed, impressions, kills, outages, seconds, pauses=1):
     """Raises AssertionError if anything is lost or doubled. Returns the final counts."""
     files = {}
-    for name, attribution in NAMES.items():
+    for name, more in NAMES.items():
         files[name] = site.folder / f"{name}.toml"
-        files[name].write_text(page_toml(f"{W}ms", f"{G}ms", name, f'attribution = "{attribution}"'))
+        files[name].write_text(page_toml(f"{W}ms", f"{G}ms", name, more))
     site.run("apply", *files.values())
     learners = [leading(site.learner()), site.learner().ready()]
     traffic = Traffic(site, seed, impressions, seconds)
@@ -148,6 +170,8 @@ def _check(site, traffic, experiment):
     unbroken.add(*traffic.records.values())
     unbroken.advance(now())
     assert np.array_equal(snapshot.posterior.mean, unbroken.snapshot().posterior.mean)
+    if name == "shop":
+        assert (snapshot.counts.value, snapshot.summary.by_metric) == (traffic.value, {"cart": traffic.carts})
     assert snapshot.counts.capped == unbroken.counts.capped
     tallies = read_summed(site.settings, snapshot)
     assert tallies.impressions.sum() == expected["converted"] + expected["unconverted"] - snapshot.counts.capped
