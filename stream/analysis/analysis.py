@@ -63,10 +63,10 @@ def analyse(
         delays=delay_curve(delays or [], experiment.window_ms),
     )
     if len(of_goal.cells):
-        goal = Fit(design, of_goal, report.impressions, layouts.retired)
+        goal = Fit(design, of_goal, layouts.retired)
         rate: Fit | None = goal
         if values:
-            rate = Fit(design, of_rate, report.impressions, layouts.retired) if len(of_rate.cells) else None
+            rate = Fit(design, of_rate, layouts.retired) if len(of_rate.cells) else None
         guess = goal.joint.weights.mean(axis=1, dtype=np.float64)
         tests = ratio_tests(design, of_goal, goal.active, guess, goal.joint.dispersion.proven)
         report = replace(report, tests=tests, interactions_p_value=tests["pairs"].p_value)

@@ -10,14 +10,12 @@ from stream.arrays import Codes, Flags, Floats
 
 
 class Fit:
-    """`outcomes` must have a row. `impressions` also counts the periods that it left out."""
+    """`outcomes` must have a row."""
 
-    def __init__(
-        self, design: Design, outcomes: Outcomes, impressions: int, retired: Flags, *, shrink_variants: bool = True
-    ) -> None:
+    def __init__(self, design: Design, outcomes: Outcomes, retired: Flags, *, shrink_variants: bool = True) -> None:
         self.outcomes, self.active = outcomes, design.active(outcomes.cells)
         self.joint = fit_joint(design, outcomes, self.active, retired, np.random.default_rng(0), shrink_variants)
-        self.audience, self.rates = Audience.of(design, outcomes), Rates(design, self.joint, outcomes, impressions)
+        self.audience, self.rates = Audience.of(design, outcomes), Rates(design, self.joint, outcomes)
 
     def draws(self, layouts: Codes) -> Floats:
         """A row for each layout: its mean outcome, had all the traffic seen it."""

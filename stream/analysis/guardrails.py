@@ -37,7 +37,7 @@ class Guardrails:
         assert layouts.control is not None  # an experiment with guardrails has one
         self._bounds, self._layouts, self._control = experiment.guardrails, layouts, layouts.control
         self._fits = {
-            metric: Fit(design, own, int(own.traffic.sum()), layouts.retired, shrink_variants=False)
+            metric: Fit(design, own, layouts.retired, shrink_variants=False)
             for metric, own in outcomes.items()
             if len(own.cells)
         }

@@ -27,17 +27,19 @@ class Outcomes(NamedTuple):
     impressions: Floats
     totals: Floats
     events: float  # how many trials had the rarer outcome
+    all_traffic: int  # with that of the periods left out
 
     @classmethod
     def of(cls, tallies: Trials) -> "Outcomes":
         """For the rate. It leaves out periods in which nobody or everybody converted."""
-        rate = tallies.conversions.sum() / max(tallies.impressions.sum(), 1)
+        total = int(tallies.impressions.sum())
+        rate = tallies.conversions.sum() / max(total, 1)
         period, starts = _joined_periods(tallies, min(rate, 1 - rate))
         impressions, conversions = np.bincount(period, tallies.impressions), np.bincount(period, tallies.conversions)
         varied = (conversions > 0) & (conversions < impressions)
         rows, (shown, won) = _summed(tallies, period, starts, varied, tallies.impressions, tallies.conversions)
         family = Probit(float(tallies.conversions.sum() - won.sum()))
-        return cls(family, *rows, shown, shown, won, float(min(won.sum(), shown.sum() - won.sum())))
+        return cls(family, *rows, shown, shown, won, float(min(won.sum(), shown.sum() - won.sum())), total)
 
     @classmethod
     def of_values(cls, tallies: Trials, squares: Floats) -> "Outcomes":
@@ -50,7 +52,7 @@ class Outcomes(NamedTuple):
         unit = float(max(3 * np.sqrt(gains) * np.sqrt(losses), 0.02 * (gains + losses))) or 1.0
         columns = tallies.impressions, value / unit, squares / unit / unit
         rows, (shown, totals, squared) = _summed(tallies, period, starts, np.bincount(period, value != 0) > 0, *columns)
-        plain = cls(Sinh(unit), *rows, shown, shown, totals, events)
+        plain = cls(Sinh(unit), *rows, shown, shown, totals, events, total)
         dispersion = _dispersion_of_values(plain, squared) if len(shown) else 1.0
         return plain._replace(impressions=shown / dispersion, totals=totals / dispersion)
 

@@ -39,9 +39,9 @@ class Audience(NamedTuple):
 
 
 class Rates:
-    def __init__(self, design: Design, joint: Joint, outcomes: Outcomes, impressions: int) -> None:
+    def __init__(self, design: Design, joint: Joint, outcomes: Outcomes) -> None:
         self._design, self._joint = design, joint
-        self._curve = outcomes.family.curve(joint.base, outcomes.by_period(outcomes.traffic), impressions)
+        self._curve = outcomes.family.curve(joint.base, outcomes.by_period(outcomes.traffic), outcomes.all_traffic)
         self.ratio = outcomes.family.ratio
 
     def of_layouts(self, layouts: Codes, audience: Audience, *, fewest_contexts: bool = False) -> Floats:

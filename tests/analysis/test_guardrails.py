@@ -57,6 +57,12 @@ def test_it_does_not_say_ship_while_it_cannot_tell(rng, errors):
     assert report.verdict.startswith("Keep going") and "cannot tell yet" in report.verdict
 
 
+def test_a_guardrails_rates_count_the_days_without_events(rng):
+    trials = visits(rng, CELLS, 60_000, RATES, errors=0.1)
+    trials.metrics[trials.time_ms > np.median(trials.time_ms)] = 0
+    assert report_on(PAGE, trials).guardrails[0].rate.value == pytest.approx(0.05, rel=0.15)
+
+
 def test_a_harmful_variant_does_not_make_equal_ones_differ(rng):
     report = report_on(PAGE, visits(rng, CELLS, 60_000, 0.03 * (1 + SLICK), errors=0.02 * (1 + 2 * SLICK)))
     assert not report.layouts_differ and report.best["form"] != "slick"
