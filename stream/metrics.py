@@ -79,6 +79,9 @@ RECORDS_LOST = _metric("lost_records_total", "counter", "topic", "Offsets that e
 SET_ASIDE = _metric(
     "set_aside", "gauge", "experiment what", "1 while an experiment's model, or its last command, is set aside."
 )
+WITHDRAWN = _metric(
+    "variant_withdrawn", "gauge", "experiment slot variant metric", "1 while a variant is withdrawn by this guardrail."
+)
 COMMANDS_BLOCKED = _metric("commands_blocked", "gauge", "", "1 while commands wait behind one from a newer release.")
 RELEARNING = _metric("relearning", "gauge", "experiment", "1 while the posterior is behind the stored trials.")
 UNCONVERGED = _metric("unconverged_fits_total", "counter", "experiment", "Fits that stopped at their limit of steps.")

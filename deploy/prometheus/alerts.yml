@@ -58,6 +58,15 @@ groups:
         annotations:
           summary: The learner has set aside a {{ $labels.what }} of {{ $labels.experiment }}.
 
+      # The metric is absent while no learner leads, and a failover must not end the alert and raise it again.
+      - alert: MvtVariantWithdrawn
+        expr: max by (experiment, slot, variant, metric) (max_over_time(mvt_variant_withdrawn[5m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            In {{ $labels.experiment }}, {{ $labels.slot }}={{ $labels.variant }} was withdrawn for breaking the
+            guardrail on {{ $labels.metric }}.
+
       - alert: MvtCommandsBlocked
         expr: max(mvt_commands_blocked) > 0
         for: 5m

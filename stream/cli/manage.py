@@ -57,13 +57,23 @@ def ship(
 
     if undo and choices:
         raise InputError("--undo takes no layout")
-    for choice in choices or ():
-        if "=" not in choice:
-            raise InputError(f"{choice!r}: write each choice as slot=variant")
-    layout = None if undo else {slot: variant for slot, _, variant in (c.partition("=") for c in choices or ())}
+    layout = None if undo else dict(map(_slot_and_variant, choices or ()))
     if layout == {}:
         layout = layout_to_ship(settings, read_experiment(settings, name))
     _show([_admin(settings).ship(name, layout, reason=reason)], json)
+
+
+@with_kafka
+def restore(
+    name: Name,
+    choice: Annotated[str, typer.Argument(metavar="SLOT=VARIANT", help="As `status` lists it.")],
+    settings: Settings,
+    reason: Reason = "",
+    json: Json = False,
+) -> None:
+    """Bring back a variant that a guardrail withdrew."""
+    slot, variant = _slot_and_variant(choice)
+    _show([_admin(settings).restore(name, slot, variant, reason=reason)], json)
 
 
 @with_kafka
@@ -123,6 +133,13 @@ def import_table(
 ) -> None:
     """Fold a past test into an experiment. The same table counts once."""
     _show([_admin(settings).warm_start(name, table, dry_run=dry_run, reason=reason, **titles)], json)
+
+
+def _slot_and_variant(choice: str) -> tuple[str, str]:
+    slot, equals, variant = choice.partition("=")
+    if not equals:
+        raise InputError(f"{choice!r}: write each choice as slot=variant")
+    return slot, variant
 
 
 def _admin(settings: Settings) -> "Admin":

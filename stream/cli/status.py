@@ -12,8 +12,10 @@ from stream.kafka.settings import Settings
 
 if TYPE_CHECKING:
     from stream.records.snapshot import Snapshot
+    from stream.records.withdrawals import Withdrawal
 
 _SPANS_SHOWN = 3
+_SHARE_SHOWN = 0.05
 _OTHER_CONVERSIONS = ("waiting", "unmatched", "late_conversions", "duplicate_conversions", "unheeded")
 
 
@@ -104,6 +106,8 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
         "watermark_delay_seconds": watermark_ms and round((snapshot.origin.published_ms - watermark_ms) / 1000, 1),
         "best": best,
         "shipped": snapshot.shipped,
+        "withdrawn": [_withdrawal(each) for each in snapshot.withdrawn],
+        "control_traffic": asdict(snapshot.control_traffic),
         **asdict(snapshot.counts),
         "goal": {"metric": goal.metric or None, "value": goal.value},
         "trials_by_metric": summary.by_metric,
@@ -118,6 +122,26 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
         "unknown_spans": [_span(*o[:2]) | {"cause": o[2], "detail": describe_outage(o)} for o in record.outages],
         "dropped_context": [{"key": k, "value": v, "count": count} for k, v, count in summary.dropped_context],
     }
+
+
+def _withdrawal(withdrawal: "Withdrawal") -> dict[str, Any]:
+    facts = {name: getattr(withdrawal, name) for name in ("slot", "variant", "metric", "bound", "ratio")}
+    return facts | {"time": format_time(withdrawal.time_ms // 1000 * 1000), "detail": withdrawal.describe()}
+
+
+def _withdrawn(facts: dict[str, Any]) -> str:
+    shipped, lines = facts["shipped"] or {}, []
+    for each in facts["withdrawn"]:
+        still = "; still served, because it is shipped" * (shipped.get(each["slot"]) == each["variant"])
+        lines.append(f"{each['detail']} ({each['time']}){still}")
+    return "\n".join([*lines, "to bring one back, run `mvt-stream restore`"]) if lines else ""
+
+
+def _control_traffic(facts: dict[str, Any]) -> str:
+    """Only the slots in which it is enough to be noticed."""
+    shares = {} if facts["shipped"] else facts["control_traffic"]["by_slot"]
+    listed = ", ".join(f"{share:.0%} in {slot}" for slot, share in shares.items() if share >= _SHARE_SHOWN)
+    return listed and f"to check them, visitors are given the control's variant: {listed}"
 
 
 def _span(start_ms: int, end_ms: int) -> dict[str, str | None]:
@@ -173,6 +197,8 @@ def _describe(facts: dict[str, Any]) -> str:
         "learner": "" if facts["learner_running"] else "not running: events and commands wait for `mvt-stream learn`",
         "set aside": facts["set_aside"] and f"{facts['set_aside']}\nafter mending the cause, run `mvt-stream relearn`",
         "commands": "\n".join(facts["notices"]),
+        "withdrawn": _withdrawn(facts),
+        "guardrails": _control_traffic(facts),
         "relearning": facts["relearned"] is not None and f"{facts['relearned']:.0%} of its trials read",
         "snapshot": f"{facts['snapshot']}, {facts['age_seconds']} s old"
         + ("" if delay is None else f", its watermark {delay} s behind"),

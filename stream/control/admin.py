@@ -26,6 +26,7 @@ from stream.experiment.revisions import (
     Import,
     Relearn,
     Reset,
+    Restore,
     Ship,
     carry_out,
     changes_only_names,
@@ -41,6 +42,7 @@ from stream.records.commands import ANSWERS_KEY, Answer, Event, Queued, read_ans
 from stream.records.pages import table_pages
 from stream.records.trial_index import Address, key_of_record
 from stream.records.trials import PERIOD_MS, Trials
+from stream.records.withdrawals import Withdrawal, shipping_notes
 from stream.tables.header import ColumnTitles
 
 CONFIRM_SECONDS = 30.0  # without any answer
@@ -107,8 +109,18 @@ class Admin:
         return self._send(planned)
 
     def ship(self, name: str, layout: Mapping[str, str] | None, *, reason: str = "") -> Result:
-        """Pins every worker to the layout. None undoes that."""
-        return self._run(name, Ship(None if layout is None else dict(layout)), reason)
+        """Pins every worker to the layout. None undoes that. The changes say if it has a withdrawn variant."""
+        action = Ship(None if layout is None else dict(layout))
+        withdrawn = self._withdrawn(name) if layout and self.definition(name).experiment.guardrails else ()
+        result = self._run(name, action, reason)
+        return result._replace(changes=[*result.changes, *shipping_notes(action.layout, withdrawn)])
+
+    def restore(self, name: str, slot: str, variant: str, *, reason: str = "") -> Result:
+        """Brings back a variant that a guardrail withdrew. Only later trials can withdraw it again."""
+        self.definition(name).experiment.check_choices({slot: variant}, "restore")
+        if not any((each.slot, each.variant) == (slot, variant) for each in self._withdrawn(name)):
+            return Result(name, [], "unchanged")
+        return self._run(name, Restore(slot, variant), reason)
 
     def ignore(
         self, name: str, start: Time, end: Time, *, undo: bool = False, dry_run: bool = False, reason: str = ""
@@ -156,6 +168,10 @@ class Admin:
         self._check_learner_can_read([Queued(command)])
         topics.prepare(self._cluster)
         return self._send([(Queued(command, self._store_table(name, action, rows)), changes)])[0]
+
+    def _withdrawn(self, name: str) -> tuple[Withdrawal, ...]:
+        _, snapshot = read_published(self._settings).get(name, (None, None))
+        return snapshot.withdrawn if snapshot else ()
 
     def _check_not_counted(self, name: str, rows: Trials, table: object) -> None:
         _, snapshot = read_published(self._settings).get(name, (None, None))

@@ -12,6 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from stream.arrays import Codes, Flags, Hashes, Ints, Singles
 from stream.decide.contexts import Context, Contexts
+from stream.decide.control_traffic import ControlVisitors
 from stream.decide.draw import Draws
 from stream.decide.propensity import Propensities
 from stream.decide.search import ROUNDS, Allowed, Exclude, Search
@@ -23,6 +24,7 @@ from stream.experiment.file import Experiment, Holdout, Layout
 from stream.hashing import GOLDEN_RATIO
 from stream.records.posterior import Posterior
 from stream.records.snapshot import Origin, Snapshot
+from stream.records.withdrawals import ControlTraffic
 
 Arm: TypeAlias = Literal["bandit", "holdout"]
 Key: TypeAlias = str | int | UUID  # a visitor or an id; `events.ids` says which spellings are the same
@@ -62,10 +64,17 @@ class Policy:
         self._salt = xxh3_64_intdigest(experiment.name.encode())
         self._layout = self._search.namer(tuple(experiment.slots))
         self._contexts = Contexts(snapshot.catalog)
-        holdout = experiment.holdout if snapshot.shipped is None else None
+        holdout = snapshot.served.holdout if snapshot.shipped is None else None
         self._holdout_below = int(holdout.share * 2**64) if holdout else 0
         self._holdout = self._search.picks_of(holdout.layout) if holdout and holdout.layout else None
         self._shipped = self._search.picks_of(snapshot.shipped) if snapshot.shipped else None
+        # A person who ships a layout has chosen to serve all of it.
+        self._withdrawn = tuple(self._search.picks[each.slot][each.variant] for each in snapshot.withdrawn)
+        self._avoid = tuple(pick for pick in self._withdrawn if self._shipped is None or pick not in self._shipped)
+        self._usual = self._search.allowed({}, self._avoid) if self._avoid else self._search.everything
+        self._control_visitors = None
+        if snapshot.control_traffic != ControlTraffic() and (control := experiment.control_layout):
+            self._control_visitors = ControlVisitors(snapshot.control_traffic, control, self._search)
         self._propensities = None
         if experiment.propensities:
             self._propensities = Propensities(snapshot, self._draws, self._search.cost_ns())
@@ -84,7 +93,7 @@ class Policy:
         seeds = np.empty(1, np.uint64)
         seeds[0] = seed = self._seed(visitor, id)
         contexts = self._contexts.one(context) if context else self._contexts.none
-        allowed = self._search.allowed(exclude) if exclude else self._search.everything
+        allowed = self._search.allowed(exclude, self._avoid) if exclude else self._usual
         held = self._holdout_below and seed * GOLDEN_RATIO % 2**64 < self._holdout_below
         picks = (self._for_holdout if held else self._for_bandit)(seeds, contexts, allowed)
         decision = Decision(id, self._layout(picks.tobytes()).copy(), "holdout" if held else "bandit", self._sequence)
@@ -106,7 +115,7 @@ class Policy:
         ids = os.urandom(16 * len(visitors)).hex(" ", 16).split()
         seeds = np.array(list(map(self._seed, visitors, ids)), np.uint64)
         codes = self._search.checked(None, len(ids)) if contexts is None else self._contexts.many(contexts)
-        allowed = self._search.allowed(exclude or {})
+        allowed = self._search.allowed(exclude or {}, self._avoid)
         picks = self._pick(seeds, codes, allowed)
         as_bytes = picks.view(f"V{picks.itemsize * picks.shape[1]}").ravel().tolist()  # one for each row
         layouts = map(dict.copy, map(self._layout, as_bytes))
@@ -121,14 +130,14 @@ class Policy:
         """Decisions as arrays: a seed stands for a visitor, and each row has the catalog's codes, context included."""
         seeds = np.ascontiguousarray(seeds, np.uint64)
         contexts = self._search.checked(context_codes, len(seeds))
-        return self._search.codes(self._pick(seeds, contexts, self._search.everything), contexts)
+        return self._search.codes(self._pick(seeds, contexts, self._usual), contexts)
 
     def held_out(self, seeds: Hashes) -> Flags:
         """Which of these seeds `choose` puts in the holdout."""
         return seeds * np.uint64(GOLDEN_RATIO) < np.uint64(self._holdout_below)
 
     def best(self, context: Context | None = None) -> Layout:
-        """The best allowed layout by posterior mean; with no context, on average over the contexts seen."""
+        """The best layout by posterior mean, of those still served; with no context, on average over those seen."""
         search, weights = self._search, self._mean()
         if context is None:  # add each context's weights to the variants' own, in proportion to its traffic
             for place, key, column in self._contexts.keys:
@@ -137,9 +146,8 @@ class Policy:
                 for value, code in column.codes.items():
                     in_context = weights[search.singles[search.context_rows[place] + code]]
                     weights[search.singles[0]] += seen.get(value, 0) / total * in_context
-        return self._layout(
-            search.best_thoroughly(weights[None], self._contexts.many([context]), _BEST_RESTARTS).tobytes()
-        ).copy()
+        contexts, allowed = self._contexts.many([context]), search.allowed({}, self._withdrawn)
+        return self._layout(search.best_thoroughly(weights[None], contexts, _BEST_RESTARTS, allowed).tobytes()).copy()
 
     def _seed(self, visitor: Key | None, id: str) -> int:
         """Visitors who are unknown, and so have a placeholder, must not all share one layout."""
@@ -165,7 +173,12 @@ class Policy:
     def _for_bandit(self, seeds: Hashes, contexts: Codes, allowed: Allowed, weights: Singles | None = None) -> Ints:
         if self._shipped is not None:
             return self._nearest(self._shipped, seeds, contexts, allowed, informed=True)
-        weights = self._draws.weights(seeds) if weights is None else weights
+        if weights is None:
+            weights = self._draws.weights(seeds)
+        elif self._control_visitors is not None:
+            weights = weights.copy()
+        if self._control_visitors is not None:
+            self._control_visitors.favour(weights, seeds)
         return self._search.best(weights, seeds, contexts, allowed, self._plan)
 
     def _for_holdout(self, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
@@ -192,12 +205,14 @@ class Policy:
 
 def warm_up() -> None:
     """Compiles or loads every kernel that a decision can need, so that no visitor waits for that."""
-    experiment = Experiment(name="warm", window="1s", slots={"slot": ["a", "b"]}, holdout=Holdout(0.5))
+    experiment = Experiment(
+        name="warm", window="1s", control={"slot": "a"}, slots={"slot": ["a", "b"]}, holdout=Holdout(0.5)
+    )
     catalog = Catalog.of(experiment)
     ones = np.ones(Features(catalog, experiment.model.interactions).size, np.float32)
     origin = Origin(name=experiment.name, sequence=0)
     snapshot = Snapshot(origin=origin, experiment=experiment, catalog=catalog, posterior=Posterior(ones, ones))
-    Policy(snapshot).choose(np.arange(4, dtype=np.uint64))
+    Policy(msgspec.structs.replace(snapshot, control_traffic=ControlTraffic(0.5))).choose(np.arange(4, dtype=np.uint64))
 
 
 def _text(value: object, place: str) -> str:

@@ -1,6 +1,7 @@
 """Finding the best allowed layout for given weights."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
 from typing import NamedTuple, TypeAlias
@@ -59,11 +60,14 @@ class Search:
         self._codes = np.array([columns[places[s]].values.index(n) + 1 for s, names in slots for n in names], np.uint16)
         self._index_weights(features)
         self._rules = Rules([[self.picks[slot][name] for slot, name in rule] for rule in rules], self._bounds)
-        self._without = lru_cache(maxsize=64)(self._leave_out)
+        self._without = lru_cache(maxsize=64)(self._leave_out_avoiding)
         self.everything = self._leave_out(frozenset())
 
-    def allowed(self, exclude: Exclude) -> Allowed:
-        """Raises InputError if `exclude` names something unknown, or leaves no layout."""
+    def allowed(self, exclude: Exclude, avoid: tuple[int, ...] = ()) -> Allowed:
+        """Raises InputError if `exclude` names something unknown, or leaves no layout.
+
+        The picks in `avoid` are left out too, except for any without which there would be no layout.
+        """
         if not isinstance(exclude, dict | Mapping):
             raise InputError('exclude: list variants by slot, such as {"image": ["people"]}')
         picks = set()
@@ -79,7 +83,7 @@ class Search:
                 elif name not in known:  # a retired name is no error: the site may be older than the experiment
                     hint = suggest(str(name), self.picks.get(slot, known))
                     raise InputError(f"exclude.{slot}: {name!r:.60} is not a variant; {hint}")
-        return self._without(frozenset(picks))
+        return self._without(frozenset(picks), avoid)
 
     def best(self, weights: Singles, seeds: Hashes, contexts: Codes, allowed: Allowed, plan: Plan) -> Ints:
         """Picks for each row of weights. The arrays must be contiguous and fit the catalog."""
@@ -110,10 +114,10 @@ class Search:
             return 100 + 1.5 * pairs + 2.5 * variants * slots**2
         return 1.2 * pairs + self._rules.effort * (1_000 + 6 * variants * slots) + 2_000 * len(self._rules.groups)
 
-    def best_thoroughly(self, weights: Singles, contexts: Codes, restarts: int) -> Ints:
+    def best_thoroughly(self, weights: Singles, contexts: Codes, restarts: int, allowed: Allowed | None = None) -> Ints:
         """As `best`, but with no early stop and more rounds: for reports, where time matters less."""
         seeds, effort = np.arange(len(weights), dtype=np.uint64), None if self._rules.exact else restarts
-        return self.best(weights, seeds, contexts, self.everything, self.plan(effort, 4 * ROUNDS))
+        return self.best(weights, seeds, contexts, allowed or self.everything, self.plan(effort, 4 * ROUNDS))
 
     def uniform(self, seeds: Hashes, allowed: Allowed) -> Ints:
         out = np.empty((len(seeds), len(self.slots)), np.int64)
@@ -179,6 +183,16 @@ class Search:
         self._pairs = (first[a, b] + code[u] * stride[a, b] + code[v] * stride[b, a]).astype(np.uint32)
         # Shared by threads, which is safe because kernels keep the GIL.
         self._scratch = np.zeros((paired, paired), np.float32)
+
+    def _leave_out_avoiding(self, picks: frozenset[int], avoid: tuple[int, ...]) -> Allowed:
+        if avoid:
+            with suppress(InputError):
+                return self._leave_out(picks.union(avoid))
+        allowed = self._leave_out(picks)
+        for pick in avoid:
+            with suppress(InputError):
+                allowed = self._leave_out(allowed.excluded | {pick})
+        return allowed
 
     def _leave_out(self, picks: frozenset[int]) -> Allowed:
         state = self._rules.state.copy()

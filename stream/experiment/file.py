@@ -127,7 +127,7 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
 
     def check_layout(self, layout: Mapping[str, str], place: str) -> None:
         """Raises InputError unless this is a whole layout that may be served."""
-        self._check_choices(layout, place)
+        self.check_choices(layout, place)
         for slot in self.slots:
             if slot not in layout:
                 raise InputError(f"{place}: slot {slot!r} is missing; give a variant for every slot")
@@ -164,7 +164,7 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
         for index, rule in enumerate(self.forbid):
             if not rule:
                 raise InputError(f"forbid[{index}]: an empty rule bans every layout; name a slot or remove it")
-            self._check_choices(rule, f"forbid[{index}]")
+            self.check_choices(rule, f"forbid[{index}]")
         if self.control is not None:
             self.check_layout(self.control, "control")
         if self.holdout is not None:
@@ -173,7 +173,8 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
             if self.holdout.layout is not None:
                 self.check_layout(self.holdout.layout, "holdout.layout")
 
-    def _check_choices(self, choices: Mapping[str, str], place: str) -> None:
+    def check_choices(self, choices: Mapping[str, str], place: str) -> None:
+        """Raises InputError unless each is a slot with one of its variants."""
         for slot, variant in choices.items():
             if slot not in self.slots:
                 raise InputError(f"{place}: {slot!r} is not a slot; {suggest(slot, self.slots)}")

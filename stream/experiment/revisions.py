@@ -40,6 +40,13 @@ class Ignore(msgspec.Struct, frozen=True):
     undo: bool = False
 
 
+class Restore(msgspec.Struct, frozen=True):
+    """Brings back a variant that a guardrail withdrew."""
+
+    slot: str
+    variant: str
+
+
 class Relearn(msgspec.Struct, frozen=True):
     trusted: Span | None = None  # trials in it that were taken to be unknown count after all
 
@@ -52,7 +59,7 @@ class Delete(msgspec.Struct, frozen=True):
     pass
 
 
-Action: TypeAlias = Apply | Ship | Import | Ignore | Relearn | Reset | Delete
+Action: TypeAlias = Apply | Ship | Import | Ignore | Restore | Relearn | Reset | Delete
 
 
 class Command(msgspec.Struct, frozen=True):
@@ -77,6 +84,7 @@ class Definition(msgspec.Struct, frozen=True):
     imported: tuple[str, ...] = ()  # the tables' digests
     ignored: tuple[Span, ...] = ()  # as they were asked for, so they may overlap
     added_ms: dict[str, int] = {}  # for signals and guardrails that an edit added: earlier trials did not observe them
+    restored_ms: dict[str, dict[str, int]] = {}  # by slot and variant: earlier trials are no evidence against it
 
 
 def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tuple[Definition | None, list[str]]:
@@ -110,13 +118,16 @@ def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tup
             return replace(old, imported=(*old.imported, digest)), [change]
         case Ignore(span, undo):
             return _stop_ignoring(old, span) if undo else _ignore(old, span)
+        case Restore(slot, variant):
+            old.experiment.check_choices({slot: variant}, "restore")
+            restored_ms = old.restored_ms | {slot: old.restored_ms.get(slot, {}) | {variant: time_ms}}
+            return replace(old, restored_ms=restored_ms), [f"restore {spell({slot: variant})}"]
         case Relearn(trusted):
             also = f", with the unknown ones {format_span(*trusted)}" if trusted else ""
             return old, [f"learn again from the stored trials{also}"]
         case Reset():
-            return replace(old, era=command.id, shipped=None, imported=(), ignored=(), added_ms={}), [
-                "forget all that was learned"
-            ]
+            new = replace(old, era=command.id, shipped=None, imported=(), ignored=(), added_ms={}, restored_ms={})
+            return new, ["forget all that was learned"]
     return None, ["delete"]
 
 

@@ -127,7 +127,7 @@ class Leader:
         self._dead_letters.write(writer)
         self._journal.write(writer, head.group.join.watermark_ms, pipeline.journal_needs())
         head.progress = msgspec.Raw(msgspec.msgpack.encode(self.inputs.progress.state))
-        self._checkpoints.write(writer, head, pipeline, changes.to_store)
+        self._checkpoints.write(writer, head, pipeline, changes.to_store | pipeline.unstored())
         self._host.write(writer)
         writer.commit()
 

@@ -147,6 +147,8 @@ def _of_experiments(leader: "Leader") -> Iterator[Sample]:
         yield metrics.UNCONVERGED, (name,), counters["unconverged"]
         yield metrics.RELEARNING, (name,), live.has_work
         yield metrics.SET_ASIDE, (name, "model"), live.fault is not None
+        for each in live.guardrails.withdrawn:
+            yield metrics.WITHDRAWN, (name, each.slot, each.variant, each.metric), 1
         if name in leader.publisher.published_ms:
             yield metrics.PUBLISHED_AGE, (name,), leader.publisher.published_ms[name]
 

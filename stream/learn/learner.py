@@ -10,7 +10,7 @@ from stream.events.arrays import Conversions, Impressions
 from stream.events.wire import Conversion, Impression
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment, ModelSettings
-from stream.experiment.revisions import Action, Apply, Command, Ignore, Import, Relearn, Ship
+from stream.experiment.revisions import Action, Apply, Command, Ignore, Import, Relearn, Restore, Ship
 from stream.experiment.spans import MAX_TIME_MS, MIN_TIME_MS, Time, parse_span
 from stream.learn.live import Host
 from stream.learn.pipeline import Pipeline
@@ -88,9 +88,13 @@ class Learner:
             raise InputError(f"name: this learner has {self._name!r}; make another for {experiment.name!r}")
         return self._run(Apply(experiment))
 
-    def ship(self, layout: Mapping[str, str] | None) -> None:
-        """Pins later snapshots to this layout. None undoes that."""
-        self._run(Ship(None if layout is None else dict(layout)))
+    def ship(self, layout: Mapping[str, str] | None) -> list[str]:
+        """Pins later snapshots to this layout. None undoes that. The changes say if it has a withdrawn variant."""
+        return self._run(Ship(None if layout is None else dict(layout)))
+
+    def restore(self, slot: str, variant: str) -> list[str]:
+        """Brings back a variant that a guardrail withdrew. Only later trials can withdraw it again."""
+        return self._run(Restore(slot, variant))
 
     def ignore(self, start: Time, end: Time, *, undo: bool = False) -> list[str]:
         """Leaves out the trials dated from `start` until just before `end`, or takes them back."""
@@ -116,9 +120,10 @@ class Learner:
         return bool(self._run(action, add_table))
 
     def _run(self, action: Action, add_table: Callable[[MemoryLog], None] | None = None) -> list[str]:
-        changes = self._pipeline.run(Command(self._name, action), self._state.join.watermark_ms, add_table)
-        if changes:
-            self._history.note("caller", "; ".join(changes))
+        history, watermark_ms = self._history.events, self._state.join.watermark_ms
+        place = len(history)  # before any step that the command leads to
+        if changes := self._pipeline.run(Command(self._name, action), watermark_ms, add_table):
+            history.insert(place, Event(watermark_ms, "caller", "; ".join(changes)))
         return changes
 
     def _catch_up(self) -> None:
@@ -132,10 +137,7 @@ class _History(Host):
         self._state = state
 
     def took_step(self, name: str, text: str) -> None:
-        self.note("learner", text)
-
-    def note(self, by: str, what: str) -> None:
-        self.events.append(Event(self._state.join.watermark_ms, by, what))
+        self.events.append(Event(self._state.join.watermark_ms, "learner", text))
 
 
 def _batches(records: Iterable[bytes | None]) -> Iterator[list[bytes | None]]:

@@ -9,6 +9,7 @@ takes over once it reaches the end.
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Generic
 
 import numpy as np
@@ -21,6 +22,7 @@ from stream.experiment.features import Features
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS, Span, format_time
 from stream.join.join import OpenTrials
+from stream.learn.guardrails import Guardrails
 from stream.learn.outages import Outages, describe_outage
 from stream.learn.selection import running_sum
 from stream.learn.trainer import Trainer
@@ -61,6 +63,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
         self.log = log
         self.capped_values: CappedValues | None = None  # as of the last posterior, if the goal has a value
         self._state, self._host = state, host
+        self.guardrails = Guardrails(state.guardrails, partial(host.took_step, self.name))
         self._outages = Outages(state.outages)
         self._trainer = self._new_trainer(_FAILED if state.fault else state.edition)
         self._successor: Trainer | None = None  # while it relearns
@@ -99,6 +102,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
         if (definition.catalog.columns, definition.catalog.metrics) != (old.catalog.columns, old.catalog.metrics):
             self._record_and_learn(Trials.empty(len(definition.catalog.columns)), behind)
             self._state.dropped_context = []
+        self.guardrails.redefine(old, definition)
         if relearn or _basis(definition) != _basis(old):
             self._state.edition += 1
             self._successor = self._state.fault = None
@@ -198,6 +202,21 @@ class LiveExperiment(Generic[AnyTrialLog]):
             before, fallen = counters.get(name, (0, 0))
             counters[name] = count, fallen + max(0, before - count)
         return {name: sum(pair) for name, pair in counters.items()}
+
+    def latest_ms(self, open_trials: OpenTrials) -> int:
+        """The time of its latest trial, settled or open."""
+        return max([self._state.latest_ms, *(int(trials.time_ms.max(initial=0)) for trials in open_trials())])
+
+    def check_guardrails(self, open_trials: OpenTrials | None, counts: Counts, watermark_ms: int) -> None:
+        """May withdraw variants. It waits while the trials are being learned again, since the evidence is then void."""
+        definition, trainer, guardrails = self.definition, self._trainer, self.guardrails
+        if not definition.experiment.guardrails or self.fault or trainer.edition != self._state.edition:
+            return
+        if guardrails.is_due(counts, definition.experiment, behind=self.behind):
+            with self._guarded("checking its guardrails", spoils=False):
+                young = self.observed(open_trials)() if open_trials and counts.open else ()
+                look = trainer.guardrails.look(young, watermark_ms, definition, guardrails.open_at_each_end)
+                guardrails.act(look, definition, self._state.latest_ms)
 
     def posterior(self, open_trials: OpenTrials | None, counts: Counts, watermark_ms: int) -> Posterior:
         """Over today's weights, whatever the trainer's are. If the trainer fails, the last good one."""
@@ -323,7 +342,9 @@ class LiveExperiment(Generic[AnyTrialLog]):
 
 def _basis(definition: Definition) -> object:
     """What was learned has to be learned again if this changes."""
-    return definition.ignored, definition.experiment.model, sorted(definition.experiment.goal.signals)
+    experiment = definition.experiment
+    guardrails = experiment.guardrails and (experiment.guardrails, experiment.control_layout)
+    return definition.ignored, experiment.model, sorted(experiment.goal.signals), guardrails
 
 
 def _first_converted_ms(open_trials: Callable[[], Iterator[Trials]]) -> int:

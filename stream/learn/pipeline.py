@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from stream.arrays import Ints
 from stream.events.arrays import Conversions, Impressions
 from stream.events.reader import Reading
-from stream.experiment.revisions import Apply, Command, Definition, Import, Relearn, carry_out
+from stream.experiment.revisions import Apply, Command, Definition, Import, Relearn, Restore, Ship, carry_out
 from stream.join.join import Join, OpenTrials
 from stream.join.journal import Journal
 from stream.join.timing import Rules
@@ -26,6 +26,7 @@ from stream.records.counts import Counts
 from stream.records.definitions import StoredDefinition
 from stream.records.journal import Entry
 from stream.records.snapshot import Origin, Snapshot
+from stream.records.withdrawals import shipping_notes
 
 
 class Changes(NamedTuple):
@@ -68,9 +69,13 @@ class Pipeline(Generic[AnyTrialLog]):
         For an import, `add_table` puts the rows in the experiment's record.
         """
         name, action, live = command.name, command.action, self._by_name.get(command.name)
+        if live and isinstance(action, Restore):  # new evidence is any trial after those that it has now
+            time_ms = 1 + live.latest_ms(self._join.open_trials()[live.number])
         definition, changes = carry_out(command, live.definition if live else None, time_ms)
-        if not changes:
-            return changes
+        if not changes or (live and isinstance(action, Restore) and not live.guardrails.has_withdrawn(action)):
+            return []
+        if live and isinstance(action, Ship):
+            changes += shipping_notes(action.layout, live.guardrails.withdrawn)
         if live and definition and live.definition.era == definition.era:
             if isinstance(action, Import) and add_table is not None:
                 add_table(live.log)
@@ -160,6 +165,10 @@ class Pipeline(Generic[AnyTrialLog]):
         (to_store, to_publish), self._changes = self._changes, Changes(set(), set())
         return Changes(to_store, (to_store | to_publish) & self._by_name.keys())
 
+    def unstored(self) -> set[str]:
+        """The experiments whose state has changed since `take_changes`, as when a snapshot withdraws a variant."""
+        return set(self._changes.to_store)
+
     def journal_needs(self) -> tuple[int, int]:
         return self._join.journal_needs()
 
@@ -194,11 +203,13 @@ class Pipeline(Generic[AnyTrialLog]):
         watermark_ms, open_trials = self._state.join.watermark_ms, dict[int, OpenTrials]()
         for name in names:
             live, counts = self._by_name[name], self.counts(name)
-            definition, fault = live.definition, live.fault
-            if counts.open and not open_trials and definition.experiment.model.preset != "paper":
+            definition, fault, withdrawn = live.definition, live.fault, live.guardrails.withdrawn
+            reads_open = definition.experiment.model.preset != "paper" or definition.experiment.guardrails
+            if counts.open and not open_trials and reads_open:
                 open_trials = self._join.open_trials()
+            live.check_guardrails(open_trials.get(live.number), counts, watermark_ms)
             posterior = live.posterior(open_trials.get(live.number), counts, watermark_ms)
-            if live.fault != fault:
+            if (live.fault, live.guardrails.withdrawn) != (fault, withdrawn):
                 self._changes.to_store.add(name)
             seen = self._intake.metrics_seen(definition.experiment)
             yield Snapshot(
@@ -210,6 +221,8 @@ class Pipeline(Generic[AnyTrialLog]):
                 shipped=definition.shipped,
                 summary=replace(live.summary(counts, watermark_ms), notices=list(notices), metrics_seen=seen),
                 trials=live.record(),
+                withdrawn=live.guardrails.withdrawn,
+                control_traffic=live.guardrails.control_traffic,
             )
 
     def next_origin(self, definition: Definition, now_ms: int) -> Origin:

@@ -16,6 +16,7 @@ from stream.experiment.revisions import Definition
 from stream.join.join import OpenTrials
 from stream.learn.delays import DelayModel, reported_until_ms
 from stream.learn.early import OpenWindows
+from stream.learn.guardrail_evidence import GuardrailEvidence
 from stream.learn.selection import Selection
 from stream.learn.visitor_cap import VisitorCap
 from stream.model.presets import new_model
@@ -34,6 +35,7 @@ class Trainer:
         self.position = 0  # rows of the record that it has read
         self.features = Features(catalog, settings.interactions)
         self.selection = Selection()
+        self.guardrails = GuardrailEvidence()
         self.context_seen: dict[str, dict[str, int]] = {}
         self.by_arm = np.zeros((len(Arm), 2), np.int64)  # single trials learned from: unconverted, then converted
         self.model = new_model(settings.preset, self.features, goal)
@@ -45,6 +47,7 @@ class Trainer:
             self.features = Features(definition.catalog.as_of(page.sizes), self.settings.interactions)
             self.model.grow(self.features)
         self.position += len(page.trials)
+        self.guardrails.learn(page, definition)
         trials = self._widened(self.selection.select(page, definition.ignored, outages))
         if not len(trials):
             return
@@ -92,6 +95,7 @@ class Trainer:
             by_arm=self.by_arm.tolist(),
             left_out=self.selection.left_out,
             unconverged=self.model.unconverged,
+            guardrails=self.guardrails.state(),
             goal=StoredGoal.of(self.goal),
             signal_delays={index: delays.state() for index, delays in self._signal_delays.items()},
         )
@@ -108,6 +112,7 @@ class Trainer:
         trainer.selection = Selection(VisitorCap.restored(state.visitors), state.left_out)
         trainer.model.restore(state.model)
         trainer.model.unconverged = state.unconverged
+        trainer.guardrails.restore(state.guardrails)
         trainer.delays.restore(state.delays)
         for index, delays in trainer._signal_delays.items():
             delays.restore(state.signal_delays[index])

@@ -14,6 +14,7 @@ from stream.records.counts import Counts
 from stream.records.definitions import StoredDefinition, StoredGoal, StoredModel
 from stream.records.envelope import read, seal
 from stream.records.trial_index import TrialIndex
+from stream.records.withdrawals import EvidenceState, GuardrailsState
 
 T = TypeVar("T")
 
@@ -138,6 +139,7 @@ class ExperimentState(msgspec.Struct):
     counters: dict[str, tuple[int, int]] = {}  # for metrics: what each last was, and by how much it has ever fallen
     index: TrialIndex = TrialIndex()
     superseded: list[int] = []  # pages to delete once no snapshot names them
+    guardrails: GuardrailsState = field(default_factory=GuardrailsState)
 
 
 class LeftOut(msgspec.Struct):
@@ -166,6 +168,7 @@ class TrainerState(msgspec.Struct):
     by_arm: list[list[int]]
     left_out: LeftOut = field(default_factory=LeftOut)
     unconverged: int = 0
+    guardrails: EvidenceState | None = None
     goal: StoredGoal = field(default_factory=StoredGoal)  # not the experiment's, while a successor relearns
     signal_delays: dict[int, dict[str, Packed]] = {}  # by index in the catalog's metrics
 

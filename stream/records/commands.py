@@ -10,7 +10,7 @@ import msgspec
 
 from stream.errors import FormatError, NewerFormat
 from stream.experiment.file import Layout
-from stream.experiment.revisions import Action, Apply, Command, Delete, Ignore, Import, Relearn, Reset, Ship
+from stream.experiment.revisions import Action, Apply, Command, Delete, Ignore, Import, Relearn, Reset, Restore, Ship
 from stream.experiment.spans import Span
 from stream.records.definitions import Additions, StoredCatalog, StoredExperiment
 from stream.records.envelope import decode, read, seal, unseal
@@ -46,6 +46,11 @@ class _Ignore(msgspec.Struct, tag="Ignore"):
     undo: bool
 
 
+class _Restore(msgspec.Struct, tag="Restore"):
+    slot: str
+    variant: str
+
+
 class _Relearn(msgspec.Struct, tag="Relearn"):
     trusted: Span | None = None
 
@@ -58,7 +63,7 @@ class _Delete(msgspec.Struct, tag="Delete"):
     pass
 
 
-_Action = _Apply | _Ship | _Import | _Ignore | _Relearn | _Reset | _Delete
+_Action = _Apply | _Ship | _Import | _Ignore | _Restore | _Relearn | _Reset | _Delete
 
 
 class _Command(msgspec.Struct):
@@ -116,6 +121,8 @@ class Queued(NamedTuple):
                 return _Import(digest, StoredCatalog.of(catalog), totals, pages=list(self.pages))
             case Ignore(span, undo):
                 return _Ignore(span, undo)
+            case Restore(slot, variant):
+                return _Restore(slot, variant)
             case Relearn(trusted):
                 return _Relearn(trusted)
             case Reset():
@@ -133,6 +140,8 @@ def _opened(action: _Action, version: int) -> Action:
             return Import(digest, catalog.opened(), totals)
         case _Ignore(span, undo):
             return Ignore(span, undo)
+        case _Restore(slot, variant):
+            return Restore(slot, variant)
         case _Relearn(trusted):
             return Relearn(trusted)
         case _Reset():

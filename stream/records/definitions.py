@@ -115,6 +115,7 @@ class StoredDefinition(msgspec.Struct, frozen=True):
     imported: tuple[str, ...] = ()
     ignored: tuple[Span, ...] = ()
     added_ms: dict[str, int] = {}
+    restored_ms: dict[str, dict[str, int]] = {}
     additions: Additions = Additions()
 
     @classmethod
@@ -132,4 +133,4 @@ class StoredDefinition(msgspec.Struct, frozen=True):
         return Definition(experiment, self.catalog.opened().with_goal_of(experiment), **plain)
 
 
-_PLAIN_FIELDS = ("group", "started_ms", "era", "revision", "shipped", "imported", "ignored", "added_ms")
+_PLAIN_FIELDS = ("group", "started_ms", "era", "revision", "shipped", "imported", "ignored", "added_ms", "restored_ms")

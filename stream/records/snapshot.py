@@ -20,7 +20,7 @@ from stream.records.definitions import Additions, StoredCatalog, StoredExperimen
 from stream.records.envelope import read, seal
 from stream.records.posterior import Posterior, StoredPosterior
 from stream.records.trial_index import TrialIndex
-from stream.records.withdrawals import Withdrawal, as_served
+from stream.records.withdrawals import ControlTraffic, Withdrawal, as_served
 
 
 class Origin(msgspec.Struct, frozen=True, kw_only=True):
@@ -72,6 +72,7 @@ class _Body(msgspec.Struct, frozen=True):
     additions: Additions = Additions()
     trials: TrialRecord | None = None
     withdrawn: tuple[Withdrawal, ...] = ()
+    control_traffic: ControlTraffic = ControlTraffic()
 
 
 class _Head(msgspec.Struct, frozen=True):
@@ -93,6 +94,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
     summary: Summary = msgspec.field(default_factory=Summary)
     trials: TrialRecord | None = None  # None if a learner of 0.1.0 published it
     withdrawn: tuple[Withdrawal, ...] = ()  # variants that break a guardrail, oldest first
+    control_traffic: ControlTraffic = ControlTraffic()
 
     @property
     def sequence(self) -> int:
@@ -146,6 +148,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
             additions=Additions.of(self.experiment),
             trials=self.trials,
             withdrawn=self.withdrawn,
+            control_traffic=self.control_traffic,
         )
         return seal("snapshot", 2 if body.additions.matter_to_workers else 1, _Record(self.origin, body))
 
@@ -188,6 +191,7 @@ def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:
         summary=body.summary,
         trials=body.trials,
         withdrawn=body.withdrawn,
+        control_traffic=body.control_traffic,
     )
 
 

@@ -1,11 +1,12 @@
-"""Variants that the learner has stopped serving, because they break a guardrail."""
+"""Variants that the learner has stopped serving, because they break a guardrail, and what it stores to decide that."""
 
 from collections.abc import Iterable
 
 import msgspec
 from msgspec.structs import replace
 
-from stream.experiment.file import Experiment, Holdout, spell
+from stream.arrays import Packed
+from stream.experiment.file import Experiment, Holdout, Layout, spell
 
 
 class Withdrawal(msgspec.Struct, frozen=True):
@@ -24,6 +25,35 @@ class Withdrawal(msgspec.Struct, frozen=True):
     def describe(self) -> str:
         found = f"about {self.ratio - 1:+.0%} against the control"
         return f"{self.choice} breaks the guardrail on {self.metric}: {found}, where the bound is {self.bound}"
+
+
+class ControlTraffic(msgspec.Struct, frozen=True):
+    """Shares of the bandit's visitors who see the control, so that the guardrails have something to compare with."""
+
+    whole: float = 0.0
+    by_slot: dict[str, float] = {}  # these see the control's variant in one slot, and the bandit's choice in the others
+
+
+class GuardrailsState(msgspec.Struct):
+    """What the learner has decided. Unlike the evidence, it outlives relearning."""
+
+    withdrawn: tuple[Withdrawal, ...] = ()
+    in_review: tuple[str, ...] = ()  # the choices of those to judge again, once the trials have been read again
+    control_traffic: ControlTraffic = ControlTraffic()
+
+
+class EvidenceState(msgspec.Struct):
+    """See learn/guardrail_evidence.py."""
+
+    bounds: list[tuple[str, bool, float, str, dict[str, Packed]]]  # the fields of each, and then its test's arrays
+    waiting: bytes  # a page
+    visitors: dict[str, Packed]
+
+
+def shipping_notes(layout: Layout | None, withdrawn: Iterable[Withdrawal]) -> list[str]:
+    """What someone who ships this layout should know."""
+    own = [each for each in withdrawn if layout and layout.get(each.slot) == each.variant]
+    return [f"this serves a withdrawn variant: {each.describe()}" for each in own]
 
 
 def as_served(experiment: Experiment, withdrawn: Iterable[Withdrawal]) -> Experiment:

@@ -44,6 +44,7 @@ class Story:
     gaps: object = 0
     floods: object = 0
     set_aside: object = 0
+    withdrawn: object = 0
     blocked: object = 0
     trim_failures: object = 0
     unknown: object = 0  # 1 while trials settle as unknown
@@ -84,6 +85,7 @@ class Story:
             'gaps_total{source="conversions",': value(self.gaps),
             'gaps_total{source="flood",': total(self.floods),
             'set_aside{experiment="x",what="model",': value(self.set_aside),
+            'variant_withdrawn{experiment="x",slot="s",variant="v",metric="m",': value(self.withdrawn),
             "commands_blocked{": value(self.blocked),
             "journal_trim_failures_total{": total(self.trim_failures),
             'outcomes_total{experiment="x",outcome="unknown",': settled(visitors * value(self.unknown)),
@@ -155,6 +157,12 @@ STORIES = {
     "unconfirmed events": Story({"MvtEventsUnconfirmed": 50}, unconfirmed=at(30, 0, 1000)),
     "other systems' conversions and a few refused trims": Story(floods=0.1, trim_failures=during(30, 35, 6, 0)),
     "a model that failed": Story({"MvtSetAside": 32}, set_aside=at(30, 0, 1)),
+    "a variant that was withdrawn": Story({"MvtVariantWithdrawn": 31}, withdrawn=at(30, 0, 1)),
+    "a withdrawn variant through a failover": Story(
+        {"MvtVariantWithdrawn": 41},
+        withdrawn=at(30, 0, 1),
+        leader=lambda now: np.select([now < 40, now < 42], [0, -1], 1),
+    ),
     "a command from a newer release": Story({"MvtCommandsBlocked": 37}, blocked=at(30, 0, 1)),
     "a journal that cannot be trimmed": Story({"MvtJournalNotTrimmed": 65}, trim_failures=at(30, 0, 6)),
     "a gap": Story({"MvtRecordsLost": 32}, gaps=at(30, 0, 1)),
