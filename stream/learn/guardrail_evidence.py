@@ -22,6 +22,7 @@ from stream.records.trials import Trials
 from stream.records.withdrawals import EvidenceState
 
 OPEN_AT_EACH_END = 32_768  # a look takes this many of the oldest open trials, and as many of the newest
+_MOST_WORK = 1_000_000_000  # a wide page takes fewer: this bounds those trials times bounds times columns squared
 _BLOCK = 8_192
 _RECENT = 1_024  # trials that show what is being served
 _FEWEST_DELAYS = 20
@@ -57,6 +58,7 @@ class GuardrailEvidence:
         """Changes nothing. `open_trials` may come in any order."""
         catalog, breaches = definition.catalog, self._current(definition)
         nothing = Trials.empty(len(catalog.columns))
+        at_each_end = min(at_each_end, _MOST_WORK // (len(breaches) * len(catalog.columns) ** 2) // 2)
         settled, young = Trials.concatenated([nothing, *self._waiting]), _both_ends(open_trials, at_each_end, nothing)
         young = self._selection.copy().select(Page(young, ()), definition.ignored, ())
         settled_until_ms, until_ms = int(settled.time_ms.max(initial=0)), {}

@@ -4,12 +4,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import islice
 
 import msgspec
+from msgspec.structs import replace
 
 from stream.errors import InputError
 from stream.events.arrays import Conversions, Impressions
 from stream.events.wire import Conversion, Impression
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment, ModelSettings
+from stream.experiment.goal import Guardrail
 from stream.experiment.revisions import Action, Apply, Command, Ignore, Import, Relearn, Restore, Ship
 from stream.experiment.spans import MAX_TIME_MS, MIN_TIME_MS, Time, parse_span
 from stream.learn.live import Host
@@ -153,10 +155,15 @@ def _batches(records: Iterable[bytes | None]) -> Iterator[list[bytes | None]]:
 def warm_up() -> None:
     """Compiles or loads every kernel, so that no transaction waits for that."""
     time_ms = MAX_TIME_MS // 10
-    events = [Impression(id=n, experiment="warm", time=time_ms, layout={"slot": "ab"[n % 2]}) for n in range(2100)]
-    for preset in ("adaptive", "paper"):
-        learner = Learner(Experiment(name="warm", window="1s", slots={"slot": ["a", "b"]}, model=ModelSettings(preset)))
-        learner.add(map(msgspec.json.encode, events), [msgspec.json.encode(Conversion(impression=0, time=time_ms))])
+    events = [
+        Impression(id=n, experiment="warm", time=time_ms, layout={"slot": "ab"[n % 2]}, visitor=n) for n in range(2100)
+    ]
+    conversions = [Conversion(impression=0, time=time_ms), Conversion(impression=0, time=time_ms, metric="error")]
+    plain = Experiment(name="warm", window="1s", slots={"slot": ["a", "b"]}, control={"slot": "a"})
+    guarded = replace(plain, guardrails={"error": Guardrail(at_most="+20%")})
+    for experiment in (plain, replace(plain, model=ModelSettings("paper")), guarded):
+        learner = Learner(experiment)
+        learner.add(map(msgspec.json.encode, events), map(msgspec.json.encode, conversions))
         for watermark_ms in (time_ms + 500, MAX_TIME_MS):
             learner.advance(watermark_ms)
             learner.snapshot()

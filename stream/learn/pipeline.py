@@ -69,8 +69,8 @@ class Pipeline(Generic[AnyTrialLog]):
         For an import, `add_table` puts the rows in the experiment's record.
         """
         name, action, live = command.name, command.action, self._by_name.get(command.name)
-        if live and isinstance(action, Restore):  # new evidence is any trial after those that it has now
-            time_ms = 1 + live.latest_ms(self._join.open_trials()[live.number])
+        if live and isinstance(action, Restore):  # no trial that it has now may count as new evidence
+            time_ms = max(time_ms, 1 + live.latest_ms(self._join.open_trials()[live.number]))
         definition, changes = carry_out(command, live.definition if live else None, time_ms)
         if not changes or (live and isinstance(action, Restore) and not live.guardrails.has_withdrawn(action)):
             return []

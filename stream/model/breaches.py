@@ -30,7 +30,7 @@ from stream.model.rate_ratios import Cells, RateRatios
 from stream.model.repeat_visitors import RepeatVisitors
 from stream.records.trials import Trials
 
-PERIOD = 256  # trials
+_PERIOD = 256  # trials
 _SIZES = np.array([1.15, 1.5, 2.5, 5.0])  # of a breach, as multiples of the bound; their inverses for a lower bound
 _SIZE_WEIGHTS: Floats = np.array([0.15, 0.25, 0.45, 0.15])
 _SEVERITY = np.minimum(1, np.log(_SIZES) / np.log(2.5)) ** 2
@@ -65,12 +65,17 @@ class Block(NamedTuple):
 
     trials: Trials
     groups: Groups  # by period and codes
+    period: Ints  # of each group
     start_ms: Ints  # of each period
 
     @classmethod
     def of(cls, trials: Trials) -> "Block":
-        start_ms = np.minimum.reduceat(trials.time_ms, np.arange(0, len(trials), PERIOD))
-        return cls(trials, group_rows(np.arange(len(trials)) // PERIOD, codes=trials.codes), start_ms)
+        """Trials of one millisecond share a period, so that the order in which they arrived does not matter."""
+        first_of_time = np.maximum.accumulate(np.where(np.diff(trials.time_ms, prepend=0), np.arange(len(trials)), 0))
+        begins = np.diff(first_of_time // _PERIOD, prepend=-1) > 0
+        period = begins.cumsum() - 1
+        groups = group_rows(period, codes=trials.codes)
+        return cls(trials, groups, period[groups.first], np.minimum.reduceat(trials.time_ms, np.flatnonzero(begins)))
 
 
 class Breaches:
@@ -104,7 +109,7 @@ class Breaches:
         if not counted.any():
             return
         events, (of_row, first) = events * counted, block.groups
-        cells = Cells(first // PERIOD, block.trials.codes[first], sums(of_row, counted), sums(of_row, events))
+        cells = Cells(block.period, block.trials.codes[first], sums(of_row, counted), sums(of_row, events))
         start_weights = self._note_periods(sums(cells.period, cells.events), sums(cells.period, cells.trials))
         design_effect = self._repeats.design_effect(block.trials.visitor, events, counted)
         fit = RateRatios(cells, control)

@@ -179,6 +179,8 @@ def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:
             raise InputError("its names do not fit its experiment")
         if body.shipped is not None:
             experiment.check_layout(body.shipped, "shipped")
+        for each in body.withdrawn:
+            experiment.check_choices({each.slot: each.variant}, "withdrawn")
     except InputError as error:
         raise FormatError(f"not a readable snapshot: {error}") from None
     return record.origin, Snapshot(
