@@ -157,7 +157,7 @@ class Admin:
         catalog, rows = definition.catalog, read_table(table, definition.catalog, **titles).without_arms()
         if len(rows) > (most := min(MAX_TABLE_ROWS, MAX_TABLE_CELLS // len(catalog.columns))):
             raise InputError(f"{table}: has {len(rows):,} distinct rows, and this page takes {most:,}; split it")
-        action = Import(rows.digest(catalog), catalog, (int(rows.impressions.sum()), int(rows.conversions.sum())))
+        action = rows.as_import(catalog)
         command = _command(name, action, definition.group, reason)
         # 0.1.0 dropped some tables' dates, so it knows those by their sums.
         undated = Trials.merged([replace(rows, time_ms=0 * rows.time_ms)]).digest(catalog)

@@ -12,7 +12,7 @@ from stream.events.wire import Conversion, Impression
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment, ModelSettings
 from stream.experiment.goal import Guardrail
-from stream.experiment.revisions import Action, Apply, Command, Ignore, Import, Relearn, Restore, Ship
+from stream.experiment.revisions import Action, Apply, Command, Ignore, Relearn, Restore, Ship
 from stream.experiment.spans import MAX_TIME_MS, MIN_TIME_MS, Time, parse_span
 from stream.learn.live import Host
 from stream.learn.pipeline import Pipeline
@@ -111,9 +111,7 @@ class Learner:
         if not isinstance(tallies, Trials):
             raise InputError("tallies: give stream.read_table(path, learner.catalog)")
         table = tallies.with_codes(self.catalog.padded(tallies.codes)).without_arms()
-        action = Import(
-            table.digest(self.catalog), self.catalog, (int(table.impressions.sum()), int(table.conversions.sum()))
-        )
+        action = table.as_import(self.catalog)
 
         def add_table(log: MemoryLog) -> None:
             for page in table_pages(table, self.catalog.sizes, action.digest):

@@ -12,6 +12,7 @@ from xxhash import xxh3_128_hexdigest
 from stream.arrays import Array, Codes, Flags, Floats, Ints, Singles
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
+from stream.experiment.revisions import Import
 from stream.grouping import group_rows
 from stream.hashing import hash_rows
 
@@ -163,6 +164,9 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
         return xxh3_128_hexdigest(
             repr([catalog.columns[index].name for index in used]).encode() + np.sort(rows).tobytes()
         )
+
+    def as_import(self, catalog: Catalog) -> Import:
+        return Import(self.digest(catalog), catalog, (int(self.impressions.sum()), int(self.conversions.sum())))
 
     def shares_cells_with(self, other: "Trials") -> bool:
         """Whether both have the same layout and context in the same period."""
