@@ -151,6 +151,8 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
         check_size(list(self.slots.values()), list(self.context.values()), self)
         self._check_rules()
         check_metrics(self.goal, self.guardrails)
+        if self.goal.signals and self.model.preset == "paper":
+            raise InputError('goal.signals: the preset "paper" cannot learn from them; remove them or model.preset')
         if self.guardrails and self.control_layout is None:
             raise InputError(
                 "control: missing; guardrails compare with today's page, so give its variant for each slot"

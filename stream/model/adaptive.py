@@ -13,11 +13,11 @@ from stream.experiment.features import Features
 from stream.model import probit
 from stream.model.base import Early
 from stream.model.pieces import earliest, most_rows, pieces
-from stream.model.regression import Regression
+from stream.model.regression import Estimate, Regression
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
 
-_PERIOD = 1024  # outcomes that always share a base rate
+PERIOD = 1024  # outcomes that always share a base rate
 _LONGEST_STEP = 8  # periods
 
 
@@ -28,6 +28,7 @@ class Adaptive:
         self._features, self._regression = features, Regression(features, probit.fit_levels)
         self._codes: Codes = np.zeros((0, len(features.catalog.columns)), np.uint16)
         self._converted: Flags = np.zeros(0, np.bool_)
+        self.kept = 1.0  # the share of its evidence that outlived the last call of `learn`; below 1 after a change
 
     @property
     def unconverged(self) -> int:
@@ -37,12 +38,17 @@ class Adaptive:
     def unconverged(self, count: int) -> None:
         self._regression.unconverged = count
 
+    @property
+    def mean_score(self) -> float:
+        return self._regression.mean_score
+
     def learn(self, trials: Trials) -> None:
+        self.kept = 1.0
         codes = np.concatenate([self._codes, trials.codes])
         converted = np.concatenate([self._converted, trials.conversions > 0])
-        longest = min(_LONGEST_STEP, most_rows(self._features) // _PERIOD)
-        while len(codes) >= (step := _PERIOD * min(longest, 1 + self._regression.periods // _LONGEST_STEP)):
-            self._regression.step(_in_periods(codes[:step], converted[:step]), step // _PERIOD)
+        longest = min(_LONGEST_STEP, most_rows(self._features) // PERIOD)
+        while len(codes) >= (step := PERIOD * min(longest, 1 + self._regression.periods // _LONGEST_STEP)):
+            self.kept *= self._regression.step(_in_periods(codes[:step], converted[:step]), step // PERIOD)
             codes, converted = codes[step:], converted[step:]
         self._codes, self._converted = codes.copy(), converted.copy()
 
@@ -51,13 +57,20 @@ class Adaptive:
             self._regression.fold(piece)
 
     def posterior(self, early: Early | None = None) -> Posterior:
+        return self.estimate(None if early is None else early.cells()).published()
+
+    def estimate(self, cells: Trials | None) -> Estimate:
+        """Having also seen these of `Early.cells`."""
         rows = _in_periods(self._codes, self._converted)
         settled = len(rows)
-        if early is not None and len(cells := early.cells()):
+        if cells is not None and len(cells):
             period = cells.time_ms - cells.time_ms.min() + _LONGEST_STEP  # after those of the settled trials
             later = Trials.counted(period, cells.codes, cells.impressions, cells.conversions)
             rows = Trials.concatenated([rows, earliest(self._features, later.summed())])
-        return self._regression.posterior(rows, some_open=len(rows) > settled)
+        return self._regression.estimate(rows, some_open=len(rows) > settled)
+
+    def forget(self, kept: float) -> None:
+        self._regression.forget(kept)
 
     def grow(self, features: Features) -> None:
         self._regression.grow(features)
@@ -72,6 +85,6 @@ class Adaptive:
 
 
 def _in_periods(codes: Codes, converted: Flags) -> Trials:
-    """Single trials summed in periods of `_PERIOD`. The last period also takes those that are left over."""
-    period = np.minimum(np.arange(len(codes)) // _PERIOD, max(len(codes) // _PERIOD - 1, 0))
+    """Single trials summed in periods of `PERIOD`. The last period also takes those that are left over."""
+    period = np.minimum(np.arange(len(codes)) // PERIOD, max(len(codes) // PERIOD - 1, 0))
     return Trials.counted(period, codes, np.ones(len(codes), np.int64), converted).summed()

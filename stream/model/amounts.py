@@ -107,7 +107,7 @@ class Amounts:
             rows = rows[np.argsort(rows.time_ms, kind="stable")]
             own._units, values = in_first_unit(self._units, rows)
             rows = own._prepared(rows, values, _periods(len(rows)))
-        posterior = own._regression.posterior(rows, some_open=len(still_open) > 0)
+        posterior = own._regression.estimate(rows, some_open=len(still_open) > 0).published()
         self._regression.unconverged = own.unconverged
         unit, currency = own._spread.unit, own._units.to_commonest
         capped = CappedValues(len(own._held) + own._capped_sums, own._cap.limit * currency or None, own._units.rescaled)

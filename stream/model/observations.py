@@ -41,6 +41,10 @@ class Level(NamedTuple):
     def unknown(cls, size: int, guess: float = 0.0) -> "Level":
         return cls(np.r_[NEW_LEVEL_PRECISION, np.zeros(size - 1)], NEW_LEVEL_PRECISION * guess)
 
+    @property
+    def mean_score(self) -> float:
+        return float(self.total / self.usage[0])
+
     def at(self, weights: Floats) -> float:
         return float((self.total - (self.usage[1:] * weights[1:]).sum()) / self.usage[0])
 

@@ -7,6 +7,7 @@ from stream.experiment.goal import Goal
 from stream.model.adaptive import Adaptive
 from stream.model.base import Model
 from stream.model.paper import Paper
+from stream.model.signals import WithSignals
 from stream.model.value import Value
 
 _PLAIN_GOAL = Goal()
@@ -16,4 +17,6 @@ def new_model(preset: str, features: Features, goal: Goal = _PLAIN_GOAL) -> Mode
     """A model that has learned nothing. `preset` is "adaptive" or "paper"."""
     if goal.value:
         return Value(features, lambda features: new_model(preset, features, replace(goal, value=False)))
-    return Paper(features) if preset == "paper" else Adaptive(features)
+    if preset == "paper":  # for which the experiment file refuses signals
+        return Paper(features)
+    return WithSignals(features, goal.signals) if goal.signals else Adaptive(features)

@@ -36,6 +36,37 @@ class Belief(NamedTuple):
     overall: Level  # its long-run average, for reporting rates
     seen: float  # all the information taken in and not forgotten
 
+    def faded(self, kept: float, recent: Level) -> "Belief":
+        overall = self.overall.capped(max(1.0, self.overall.usage[0] * kept))
+        return Belief(self.evidence.scaled(kept), self.prior, self.mean, recent, overall, self.seen * kept)
+
+
+class Estimate(NamedTuple):
+    """All that goes into a snapshot."""
+
+    belief: Belief
+    fit: Fit
+    probing: bool
+
+    @property
+    def decade(self) -> float:
+        """log10 of the information per weight."""
+        return float(np.log10(1 + self.belief.seen / len(self.fit.mean)))
+
+    def published(self, narrowing: float = 1.0) -> Posterior:
+        """Puts the long-run base rate in as the bias. The spread of draws is multiplied by `narrowing`."""
+        fit, overall = self.fit, self.belief.overall
+        usage, factor, variance = overall.usage, fit.root.T.astype(np.float32, order="C"), fit.variance.copy()
+        variance[0] = 1 / usage[0]
+        if factor.size:  # bias = mean score − Σ share·weight, so its error is correlated with theirs
+            factor[0] = -np.einsum("ij,j->i", fit.root[:, 1:], usage[1:] / usage[0])
+            factor[0, 0] = np.sqrt(variance[0])
+            variance[0] = (factor[0] ** 2).sum()
+        mean = np.r_[overall.at(fit.mean), fit.mean[1:]].astype(np.float32)
+        widths = np.full(WIDTHS, narrowing * np.interp(self.decade, *_WIDTH_BY_DECADE), np.float32)
+        posterior = Posterior(mean, np.sqrt(variance).astype(np.float32), factor, widths, _PAIR_WIDTH)
+        return with_probe(posterior) if self.probing else posterior
+
 
 class Regression:
     def __init__(self, features: Features, likelihood: Likelihood) -> None:
@@ -46,8 +77,16 @@ class Regression:
         self._belief = Belief(evidence, prior, np.zeros(size), Level.unknown(size), Level.unknown(size), 0.0)
         self._detector = ChangeDetector.fresh(size)
 
-    def step(self, rows: Trials, periods: int) -> None:
-        """Takes the next settled rows, which count as this many periods."""
+    @property
+    def mean_score(self) -> float:
+        """Of the rows learned from, in the long run."""
+        return self._belief.overall.mean_score
+
+    def step(self, rows: Trials, periods: int) -> float:
+        """Takes the next settled rows, which count as this many periods.
+
+        Returns the share of the earlier evidence that it kept, which is 1 unless it noticed a change.
+        """
         self.periods += periods
         old = self._belief
         belief, fit, quadratic = self._updated(old, rows, STREAM_TOLERANCE, count_own_information=False)
@@ -55,11 +94,16 @@ class Regression:
         self._detector, kept = self._detector.after(quadratic, fit, tested, self.periods > _WARM_UP)
         if kept < 1:  # the weights have changed, so take the step again from less evidence
             self.periods = int(self.periods * kept)
-            overall = old.overall.capped(max(1.0, old.overall.usage[0] * kept))
-            recent = Level.unknown(len(old.mean), quadratic.observations.guess)
-            faded = Belief(old.evidence.scaled(kept), old.prior, old.mean, recent, overall, old.seen * kept)
+            faded = old.faded(kept, Level.unknown(len(old.mean), quadratic.observations.guess))
             belief, _, _ = self._updated(faded, rows, STREAM_TOLERANCE, count_own_information=False)
         self._belief = belief
+        return kept
+
+    def forget(self, kept: float) -> None:
+        """Keeps this share of the evidence, after a change that was noticed elsewhere."""
+        size, old = self._features.size, self._belief
+        self._belief = old.faded(kept, Level.unknown(size, old.recent.at(old.mean)))
+        self._detector, self.periods = ChangeDetector.fresh(size), int(self.periods * kept)
 
     def fold(self, rows: Trials) -> None:
         """Takes rows of a table. A past test shares no level with live traffic, before it or after."""
@@ -67,12 +111,13 @@ class Regression:
         belief, _, _ = self._updated(apart, rows, TABLE_TOLERANCE, count_own_information=True)
         self._belief = belief._replace(recent=self._belief.recent)
 
-    def posterior(self, rows: Trials, *, some_open: bool) -> Posterior:
+    def estimate(self, rows: Trials, *, some_open: bool) -> Estimate:
         """Having also seen these rows, which it does not keep."""
+        probing = self._detector.probing > 0
         if not len(rows):
-            return _published(self._belief, Fit.of(self._belief.evidence, self._belief.prior), self._detector)
+            return Estimate(self._belief, Fit.of(self._belief.evidence, self._belief.prior), probing)
         belief, fit, _ = self._updated(self._belief, rows, STREAM_TOLERANCE, count_own_information=some_open)
-        return _published(belief, fit, self._detector)
+        return Estimate(belief, fit, probing)
 
     def rescaled(self, factor: float) -> "Regression":
         """A copy that has learned from outcomes `factor` times as large. Only for the Gaussian likelihood."""
@@ -136,17 +181,3 @@ class Regression:
         overall = observations.overall(fit.mean, old.overall).capped(_LEVEL_MEMORY)
         prior, seen = self._priors.learn(fit), old.seen + quadratic.information
         return Belief(fit.evidence, prior, fit.mean, quadratic.last_level, overall, seen), fit, quadratic
-
-
-def _published(belief: Belief, fit: Fit, detector: ChangeDetector) -> Posterior:
-    """Puts the long-run base rate in as the bias."""
-    usage, factor, variance = belief.overall.usage, fit.root.T.astype(np.float32, order="C"), fit.variance.copy()
-    variance[0] = 1 / usage[0]
-    if factor.size:  # bias = mean score − Σ share·weight, so its error is correlated with theirs
-        factor[0] = -np.einsum("ij,j->i", fit.root[:, 1:], usage[1:] / usage[0])
-        factor[0, 0] = np.sqrt(variance[0])
-        variance[0] = (factor[0] ** 2).sum()
-    mean = np.r_[belief.overall.at(fit.mean), fit.mean[1:]]
-    widths = np.full(WIDTHS, np.interp(np.log10(1 + belief.seen / len(mean)), *_WIDTH_BY_DECADE), np.float32)
-    posterior = Posterior(mean.astype(np.float32), np.sqrt(variance).astype(np.float32), factor, widths, _PAIR_WIDTH)
-    return with_probe(posterior) if detector.probing else posterior

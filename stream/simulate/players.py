@@ -72,9 +72,10 @@ class Product:
         goal: Goal | None = None,
     ) -> None:
         given = world.experiment
-        experiment = msgspec.structs.replace(
-            given, model=model or given.model, context=given.context if context else {}, goal=goal or given.goal
-        )
+        model, goal = model or given.model, goal or given.goal
+        if model.preset == "paper":  # it cannot learn from signals
+            goal = msgspec.structs.replace(goal, signals=())
+        experiment = msgspec.structs.replace(given, model=model, context=given.context if context else {}, goal=goal)
         self.learner = Learner(experiment)
         self._world, self._rng = world, rng
         self._columns = len(self.learner.catalog.columns)  # context keys come last
