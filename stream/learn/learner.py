@@ -11,7 +11,7 @@ from stream.events.arrays import Conversions, Impressions
 from stream.events.wire import Conversion, Impression
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment, ModelSettings
-from stream.experiment.goal import Guardrail
+from stream.experiment.goal import Goal, Guardrail
 from stream.experiment.revisions import Action, Apply, Command, Ignore, Relearn, Restore, Ship
 from stream.experiment.spans import MAX_TIME_MS, MIN_TIME_MS, Time, parse_span
 from stream.learn.live import Host
@@ -158,7 +158,7 @@ def warm_up() -> None:
     ]
     conversions = [Conversion(impression=0, time=time_ms), Conversion(impression=0, time=time_ms, metric="error")]
     plain = Experiment(name="warm", window="1s", slots={"slot": ["a", "b"]}, control={"slot": "a"})
-    guarded = replace(plain, guardrails={"error": Guardrail(at_most="+20%")})
+    guarded = replace(plain, goal=Goal(signals=("error",)), guardrails={"error": Guardrail(at_most="+20%")})
     for experiment in (plain, replace(plain, model=ModelSettings("paper")), guarded):
         learner = Learner(experiment)
         learner.add(map(msgspec.json.encode, events), map(msgspec.json.encode, conversions))

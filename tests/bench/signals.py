@@ -19,7 +19,7 @@ from stream.simulate.worlds import World
 from tests.bench.goal_worlds import GOAL, GOAL_ALONE, LONG, SHORT, SIGNAL, SIGNAL_WORLDS, SOONER, signal_world
 from tests.bench.regret import FIRST_SEED, ratio, table
 
-GROWING = SHORT._replace(growth=0.1)  # a third as many snapshots
+GROWING = SHORT._replace(growth=0.1)  # a third as many snapshots as in batches of 1,000
 
 
 def with_useless_signals(name, seed):
@@ -31,7 +31,8 @@ def with_useless_signals(name, seed):
 
 
 CASES = {
-    "short": (signal_world, SHORT),
+    "short": (signal_world, GROWING),
+    "batches": (signal_world, SHORT),
     "long": (signal_world, LONG._replace(growth=0.1)),
     "skipped": (partial(signal_world, skipped=0.3), GROWING),
     "useless": (with_useless_signals, GROWING),
