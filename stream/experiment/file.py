@@ -19,6 +19,7 @@ Layout: TypeAlias = dict[str, str]
 
 MAX_WEIGHTS = 100_000  # eight bytes each must fit in one Kafka record, beside the names
 MAX_VALUE_WEIGHTS = 40_000  # a goal with a value needs up to twenty bytes for each
+MAX_WEIGHTS_WITH_SIGNALS = 200_000  # the goal and each signal have a set of weights, and all go into one checkpoint
 MAX_SLOTS = 64
 MAX_CONTEXT_KEYS = 32
 MAX_VALUES = 1_000
@@ -196,6 +197,11 @@ def check_size(slots: Sequence[Sequence[str]], context: Sequence[Sequence[str]],
         raise InputError(
             f"slots: the model needs {weights:,} weights and a snapshot holds {most:,}{why}; "
             f"{fix} fewer variants or context values"
+        )
+    if len(experiment.goal.signals) > (room := MAX_WEIGHTS_WITH_SIGNALS // weights - 1):
+        raise InputError(
+            f"goal.signals: a model of {weights:,} weights has room for {room}; "
+            "name fewer, or use fewer variants or context values"
         )
 
 

@@ -27,7 +27,6 @@ from stream.learn.outages import Outages, describe_outage
 from stream.learn.selection import running_sum
 from stream.learn.trainer import Trainer
 from stream.learn.trial_log import AnyTrialLog
-from stream.model.pieces import most_rows
 from stream.model.serving import moved, with_probe
 from stream.records.checkpoint import ExperimentState, TrainerState
 from stream.records.counts import CappedValues, Counts
@@ -161,9 +160,11 @@ class LiveExperiment(Generic[AnyTrialLog]):
             self._successor = self._new_trainer(self._state.edition)
         trainer = self._successor or self._trainer
         with self._guarded("relearning" if self._successor else "learning", spoils=self._successor is None):
-            stop = trainer.position + most_rows(trainer.features)
+            most = trainer.most_rows
+            stop = trainer.position + most
             for page in self.log.pages(trainer.position):
-                trainer.learn(page, self.definition, self._outages.found)
+                # With signals one page may take too long. Cutting it ends this call, and the next reads the rest.
+                trainer.learn(page.first(most) if trainer.goal.signals else page, self.definition, self._outages.found)
                 if trainer.position >= stop:
                     break
             if trainer is self._successor and self._at_end(trainer):
@@ -292,7 +293,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
     def _record_and_learn(self, trials: Trials, behind: bool) -> None:
         page, trainer = Page(trials, self.definition.catalog.sizes), self._trainer
         self.log.append(page)
-        if not behind and trainer.edition != _FAILED and len(trials) <= most_rows(trainer.features):
+        if not behind and trainer.edition != _FAILED and len(trials) <= trainer.most_rows:
             with self._guarded("learning"):
                 trainer.learn(page, self.definition, self._outages.found)
 

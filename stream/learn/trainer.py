@@ -19,6 +19,7 @@ from stream.learn.early import OpenWindows
 from stream.learn.guardrail_evidence import GuardrailEvidence
 from stream.learn.selection import Selection
 from stream.learn.visitor_cap import VisitorCap
+from stream.model.pieces import most_rows
 from stream.model.presets import new_model
 from stream.records.checkpoint import Outage, TrainerState
 from stream.records.definitions import StoredGoal, StoredModel
@@ -40,6 +41,11 @@ class Trainer:
         self.by_arm = np.zeros((len(Arm), 2), np.int64)  # single trials learned from: unconverted, then converted
         self.model = new_model(settings.preset, self.features, goal)
         self._start_delays(window_ms)
+
+    @property
+    def most_rows(self) -> int:
+        """How many rows it can learn from in a few seconds. Each signal takes as long again as the goal."""
+        return most_rows(self.features) // (1 + len(self.goal.signals) // 3)
 
     def learn(self, page: Page, definition: Definition, outages: Sequence[Outage]) -> None:
         """Takes the next page of the record."""

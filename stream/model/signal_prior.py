@@ -87,9 +87,10 @@ def _hypotheses(signals: Sequence[Signal], implied: float) -> Iterator[_Hypothes
     # A signal may foretell the goal though it is other visitors who send it, so its funnel's slope may be too small.
     size = np.maximum(np.abs(slopes), np.array([signal.highest_slope for signal in signals]) / np.sqrt(count))
     yield _Hypothesis(slopes, _FUNNEL_SD * size, np.log(_FUNNEL_CHANCE) + _residual_prior(implied, _FUNNEL_RESIDUAL))
-    others = (1 - _FUNNEL_CHANCE) / 2
-    for free, chance in [(np.ones(count), others), *((one, others / count) for one in np.eye(count))]:
-        log_chances = np.log(chance) + _residual_prior(implied, _FREE_RESIDUAL)
+    residual = _residual_prior(implied, _FREE_RESIDUAL)
+    shares = (slopes**2 + _ROUNDING) / (slopes**2 + _ROUNDING).sum()  # doubt goes to the signals that are relied on
+    for free, share in [(np.ones(count), 1), *zip(np.eye(count), shares, strict=True)]:
+        log_chances = np.log((1 - _FUNNEL_CHANCE) * share / 2) + residual
         yield _Hypothesis(slopes * (1 - free), np.where(free, _FREE_SD, _FUNNEL_SD) * size, log_chances)
 
 

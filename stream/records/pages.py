@@ -38,6 +38,9 @@ class Page(NamedTuple):
         else:
             yield from (self._replace(trials=self.trials[at : at + step]) for at in range(0, len(self.trials), step))
 
+    def first(self, rows: int) -> "Page":
+        return self._replace(trials=self.trials[:rows])
+
     def after(self, rows: int) -> "Page":
         return self._replace(trials=self.trials[rows:]) if rows else self
 

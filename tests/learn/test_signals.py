@@ -72,3 +72,18 @@ def test_a_restored_trainer_keeps_its_own_signals_and_their_delays():
     assert trainer.goal == experiment("cart").goal
     assert state.signal_delays[0]["counts"].unpack(np.int64).sum() == learner.trials().metrics.sum()
     assert msgspec.msgpack.encode(trainer.state(state.era)) == msgspec.msgpack.encode(state)
+
+
+@pytest.mark.parametrize("signals", [1, 15])
+def test_relearning_in_shorter_steps_for_many_signals_loses_no_trial(signals, monkeypatch):
+    learner = Learner(experiment("cart", *(f"other{k}" for k in range(1, signals))))
+    visit(learner, 0, 3_000, 2_000)
+    learner.advance(START_MS + 30 * HOUR_MS)
+    before = learner.snapshot().posterior.stored()
+    monkeypatch.setattr("stream.learn.trainer.most_rows", lambda _: 2_400)
+    learner.relearn()
+    steps = 1
+    while not learner._live.work():
+        steps += 1
+    assert steps == {1: 2, 15: 8}[signals]
+    assert learner.snapshot().posterior.stored() == before

@@ -193,15 +193,19 @@ def test_each_hypothesis_agrees_with_the_textbook_formulas(joint):
     assert np.ptp(likelihoods) < 1e-5  # they are right up to a constant
 
 
-def test_memory_is_bounded_with_the_most_signals_on_the_largest_page():
-    rng, model = np.random.default_rng(0), model_of((99,), 15, devices=998)
-    codes = np.column_stack([rng.integers(1, 100, 1_000), rng.integers(1, 999, 1_000)])
-    model.learn(trials_of(codes, *rng.random((16, 1_000)) < 0.1))
+@pytest.mark.parametrize(("variants", "signals"), [(99, 1), (11, 15)])
+def test_memory_and_state_are_bounded_at_the_limit_and_more_is_refused(variants, signals):
+    rng, model = np.random.default_rng(0), model_of((variants,), signals, devices=998)
+    codes = np.column_stack([rng.integers(1, variants + 1, 1_000), rng.integers(1, 999, 1_000)])
+    model.learn(trials_of(codes, *rng.random((1 + signals, 1_000)) < 0.1))
     tracemalloc.start()
     model.posterior()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 250e6
+    assert peak < 100e6
+    assert len(msgspec.msgpack.encode(model.state())) < 16e6
+    with pytest.raises(InputError, match=r"goal\.signals: a model of [\d,]+ weights has room for \d+; name fewer"):
+        model_of((variants * 2 // 3 if signals == 1 else variants + 1,), min(signals + 2, 15), devices=998)
 
 
 def test_the_paper_preset_refuses_signals():
