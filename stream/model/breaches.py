@@ -114,17 +114,14 @@ class Breaches:
         design_effect = self._repeats.design_effect(block.trials.visitor, events, counted)
         fit = RateRatios(cells, control)
         sizes = _SIZES if self.bound.upper else 1 / _SIZES
+        weighted = cells.trials * np.exp(fit.score)
         for column, own in self._sums.items():
-            codes = cells.codes[:, column]
-            exposure = cells.trials * np.exp(fit.score - fit.effects(column, codes))
-            scale = np.zeros(len(own))
-            scale[codes] = fit.unconfounded(column, codes) / design_effect
-            place, shape = cells.period * len(own) + codes, (len(start_weights), len(own))
-            found, expected = (
-                sums(place, part, shape[0] * shape[1]).reshape(shape) for part in (cells.events, exposure)
-            )
+            place, size = cells.period * len(own) + cells.codes[:, column], len(start_weights) * len(own)
+            found, exposure = (sums(place, part, size).reshape(-1, len(own)) for part in (cells.events, weighted))
+            exposure /= np.exp(fit.effects(column, len(own)))  # the variant's own effect is what is being tested
+            scale = fit.unconfounded(column, len(own)) / design_effect
             counts = block.start_ms[:, None] >= self._since_ms[column]
-            _multiply(own, found, expected, counts, int(control[column]), scale, start_weights, self.bound.ratio, sizes)
+            _multiply(own, found, exposure, counts, int(control[column]), scale, start_weights, self.bound.ratio, sizes)
 
     def evidence(self, column: int) -> Floats:
         return self._averaged(column, _SIZE_WEIGHTS)

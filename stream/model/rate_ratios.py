@@ -54,15 +54,16 @@ class RateRatios:
         self._effects, self._precision = _maximise(size, *(part[informative] for part in parts))
         self._covariance = np.linalg.inv(self._precision)
         self._control = control
-        self.score: Floats = np.r_[self._effects, 0][design].sum(axis=1)  # each cell's log rate, less its period's
+        self.score: Floats = np.append(self._effects, 0)[design] @ np.ones(
+            design.shape[1]
+        )  # each cell's log rate, less its period's
 
-    def effects(self, column: int, codes: Codes) -> Floats:
-        """The log rate ratio of each of these codes."""
-        effects: Floats = np.r_[self._effects, 0][self._effect_of[column][codes]]
-        return effects
+    def effects(self, column: int, codes: int) -> Floats:
+        """The log rate ratio of each of the column's first so many codes."""
+        return self._by_code(self._effects, column, codes)
 
-    def unconfounded(self, column: int, codes: Codes) -> Floats:
-        """For each of these codes, the share of its information that is left after estimating the other columns.
+    def unconfounded(self, column: int, codes: int) -> Floats:
+        """For the same codes, the share of each one's information that is left after estimating the other columns.
 
         It is near 1 for a variant that was shown independently of the rest, and 0 for one that was only ever shown
         together with another. The prior's own information is not counted.
@@ -70,9 +71,9 @@ class RateRatios:
         own = np.unique(self._effect_of[column])[1:]  # without the -1
         alone = 1 / np.diag(np.linalg.inv(self._precision[np.ix_(own, own)])) - PRIOR_PRECISION
         left = 1 / np.diag(self._covariance)[own] - 2 * PRIOR_PRECISION
-        shares = np.zeros(self._size + 1)
+        shares = np.zeros(self._size)
         shares[own] = np.clip(left / np.maximum(alone - PRIOR_PRECISION, 1e-9), 0, 1)
-        return shares[self._effect_of[column][codes]]
+        return self._by_code(shares, column, codes)
 
     def of_layout(self, layout: Codes) -> tuple[float, float]:
         """Its log rate ratio to the control, and that one's variance: infinite if a variant was too rare to fit."""
@@ -82,6 +83,11 @@ class RateRatios:
                 return 0.0, np.inf
             contrast[self._effect_of[column][layout[column]]] = 1
         return float(contrast @ self._effects), float(contrast @ self._covariance @ contrast)
+
+    def _by_code(self, by_effect: Floats, column: int, codes: int) -> Floats:
+        """0 for the control's code, and for those that were not seen."""
+        found: Floats = np.append(by_effect, 0)[self._effect_of[column].take(np.arange(codes), mode="clip")]
+        return found
 
 
 def _with_whole_context(codes: Codes, control: Codes) -> Ints:

@@ -3,6 +3,7 @@
 import httpx
 import numpy as np
 
+from stream import Admin
 from tests.support.events import conversion, impression
 from tests.support.processes import until
 from tests.support.traffic import now, page_toml, running, send, snapshot_of
@@ -31,11 +32,12 @@ def test_a_harmful_variant_is_withdrawn_until_it_is_restored(site):
     until(lambda: learner.metric("mvt_variant_withdrawn", **labels) == 1)
     assert "withdrawn     image=people breaks the guardrail on page_error" in site.run("status", "page").stdout
     assert "this serves a withdrawn variant" in site.run("ship", "page", "title=plain", "image=people").stdout
-    site.run("ship", "page", "--undo")
+    admin = Admin(site.settings)
+    admin.ship("page", None)
 
     assert site.json("restore", "page", "image=people", "--reason", "mended")["experiments"][0]["state"] == "done"
     assert snapshot_of(site).withdrawn == ()
     until(lambda: images_served() == set(IMAGES) and not learner.metric("mvt_variant_withdrawn"))
-    _, step, *_, last = site.json("history", "page")["history"]
-    assert (step["by"], step["what"][:30]) == ("learner", "withdrawn: image=people breaks")
-    assert (last["what"], last["reason"]) == ("restore image=people", "mended")
+    _, step, *_, last = admin.history("page")
+    assert (step.by, step.what[:30]) == ("learner", "withdrawn: image=people breaks")
+    assert (last.what, last.reason) == ("restore image=people", "mended")
