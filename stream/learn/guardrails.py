@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 
 from stream.experiment.file import Experiment
 from stream.experiment.revisions import Definition, Restore
@@ -85,18 +84,15 @@ class Guardrails:
                 or any(start_ms <= each.time_ms for start_ms, _ in set(new.ignored) - set(old.ignored))
             ):
                 state.in_review += (each.choice,)
-        kept = {slot: share for slot, share in state.control_traffic.by_slot.items() if slot in experiment.slots}
-        state.control_traffic = (
-            replace(state.control_traffic, by_slot=kept) if experiment.guardrails else ControlTraffic()
-        )
+        if not experiment.guardrails:
+            state.control_traffic = ControlTraffic()
 
     def is_due(self, counts: Counts, experiment: Experiment, *, behind: bool) -> bool:
         """Whether this snapshot should take a look. A costly one waits for more events, but only a few snapshots."""
         if behind and self._state.in_review:
             return False
-        news = (
-            counts.open + 2 * (counts.converted + counts.unconverted + counts.unknown) + _NEWS_IN_EVENT * counts.matched
-        )
+        settled = counts.converted + counts.unconverted + counts.unknown
+        news = counts.open + 2 * settled + _NEWS_IN_EVENT * counts.matched
         cost = counts.open + len(experiment.guardrails) * (_WAITING + min(counts.open, 2 * OPEN_AT_EACH_END))
         little_news = self._looked_at is not None and abs(news - self._looked_at) * _COST_PER_NEWS < cost
         if little_news and cost > _CHEAP_LOOK and self._skipped < _MOST_SKIPPED:

@@ -18,7 +18,7 @@ from stream.arrays import Array, Codes, Floats, Ints
 from stream.grouping import group_rows, sums
 from stream.jit import kernel
 
-PRIOR_PRECISION = 0.25
+_PRIOR_PRECISION = 0.25
 _MOST_EFFECTS = 192  # past this, the rarest names of each column share one effect
 _MOST_STEPS = 30
 _TOLERANCE = 0.01  # in log likelihood
@@ -32,28 +32,19 @@ class Cells(NamedTuple):
     trials: Floats
     events: Floats
 
-    @classmethod
-    def of(cls, period: Ints, codes: Codes, trials: Array, events: Array) -> "Cells":
-        """Takes rows in any order, with any whole numbers for their periods."""
-        groups = group_rows(period, codes=codes)
-        order = np.argsort(period[groups.first], kind="stable")
-        first, counts = groups.first[order], (sums(groups.of_row, part)[order] for part in (trials, events))
-        return cls(np.unique(period[first], return_inverse=True)[1], codes[first], *counts)
-
 
 class RateRatios:
     """The fit. `control` is the control's row of codes, with 0 for every context key."""
 
     def __init__(self, cells: Cells, control: Codes) -> None:
         codes = _with_whole_context(cells.codes, control)
-        self._effect_of, self._own = _number_effects(cells, codes, control)
+        self._effect_of = _number_effects(cells, codes, control)
         self._size = size = max(int(effects.max()) for effects in self._effect_of) + 1
         design = np.column_stack([effects[column] for effects, column in zip(self._effect_of, codes.T, strict=True)])
         informative = (sums(cells.period, cells.events) > 0)[cells.period]
         parts: tuple[Array, ...] = cells.period, design, cells.trials, cells.events
         self._effects, self._precision = _maximise(size, *(part[informative] for part in parts))
         self._covariance = np.linalg.inv(self._precision)
-        self._control = control
         self.score: Floats = np.append(self._effects, 0)[design] @ np.ones(
             design.shape[1]
         )  # each cell's log rate, less its period's
@@ -69,20 +60,11 @@ class RateRatios:
         together with another. The prior's own information is not counted.
         """
         own = np.unique(self._effect_of[column])[1:]  # without the -1
-        alone = 1 / np.diag(np.linalg.inv(self._precision[np.ix_(own, own)])) - PRIOR_PRECISION
-        left = 1 / np.diag(self._covariance)[own] - 2 * PRIOR_PRECISION
+        alone = 1 / np.diag(np.linalg.inv(self._precision[np.ix_(own, own)])) - _PRIOR_PRECISION
+        left = 1 / np.diag(self._covariance)[own] - 2 * _PRIOR_PRECISION
         shares = np.zeros(self._size)
-        shares[own] = np.clip(left / np.maximum(alone - PRIOR_PRECISION, 1e-9), 0, 1)
+        shares[own] = np.clip(left / np.maximum(alone - _PRIOR_PRECISION, 1e-9), 0, 1)
         return self._by_code(shares, column, codes)
-
-    def of_layout(self, layout: Codes) -> tuple[float, float]:
-        """Its log rate ratio to the control, and that one's variance: infinite if a variant was too rare to fit."""
-        contrast = np.zeros(self._size)
-        for column in np.flatnonzero((layout != self._control) & (self._control > 0)):
-            if layout[column] not in self._own[column]:
-                return 0.0, np.inf
-            contrast[self._effect_of[column][layout[column]]] = 1
-        return float(contrast @ self._effects), float(contrast @ self._covariance @ contrast)
 
     def _by_code(self, by_effect: Floats, column: int, codes: int) -> Floats:
         """0 for the control's code, and for those that were not seen."""
@@ -97,8 +79,8 @@ def _with_whole_context(codes: Codes, control: Codes) -> Ints:
     return np.column_stack([codes.astype(np.int64), *more])
 
 
-def _number_effects(cells: Cells, codes: Ints, control: Codes) -> tuple[list[Ints], list[Ints]]:
-    """For each column, each code's effect (-1 for none), and the codes that have one to themselves.
+def _number_effects(cells: Cells, codes: Ints, control: Codes) -> list[Ints]:
+    """For each column, each code's effect (-1 for none).
 
     Each table has one entry past the column's highest code, so that it always has a -1.
     """
@@ -109,14 +91,14 @@ def _number_effects(cells: Cells, codes: Ints, control: Codes) -> tuple[list[Int
             own[code] = 0
     ranked = np.sort(np.concatenate(weights))[::-1]
     least = ranked[_MOST_EFFECTS] if len(ranked) > _MOST_EFFECTS else 0.0
-    tables, common, size = [], [], 0
+    tables, size = [], 0
     for own in weights:
-        common.append(np.flatnonzero(own > least))
-        table = np.where(own > 0, size + len(common[-1]), -1)
-        table[common[-1]] = size + np.arange(len(common[-1]))
+        common = np.flatnonzero(own > least)
+        table = np.where(own > 0, size + len(common), -1)
+        table[common] = size + np.arange(len(common))
         size = max(size, int(table.max()) + 1)
         tables.append(table)
-    return tables, common
+    return tables
 
 
 def _maximise(size: int, period: Ints, design: Ints, trials: Floats, events: Floats) -> tuple[Floats, Floats]:
@@ -126,8 +108,8 @@ def _maximise(size: int, period: Ints, design: Ints, trials: Floats, events: Flo
     def at(effects: Floats) -> tuple[float, Floats, Floats]:
         gradient, precision, means = np.zeros(size), np.zeros((size, size)), np.zeros((len(starts) - 1, size))
         value = _derivatives(starts, design, trials, events, effects, gradient, precision, means)
-        precision += np.tril(precision, -1).T - means.T @ means + PRIOR_PRECISION * np.eye(size)
-        return value - PRIOR_PRECISION * float(effects @ effects) / 2, gradient - PRIOR_PRECISION * effects, precision
+        precision += np.tril(precision, -1).T - means.T @ means + _PRIOR_PRECISION * np.eye(size)
+        return value - _PRIOR_PRECISION * float(effects @ effects) / 2, gradient - _PRIOR_PRECISION * effects, precision
 
     effects: Floats = np.zeros(size)
     value, gradient, precision = at(effects)

@@ -6,7 +6,6 @@ import statsmodels.api as sm
 
 from stream.experiment.catalog import Catalog
 from stream.model.breaches import Block, Breaches, bounds_of
-from stream.model.guardrails import check_guardrails
 from stream.model.rate_ratios import Cells, RateRatios
 from stream.records.trials import Trials
 from tests.support.guarded_site import START_MS, Page
@@ -20,15 +19,15 @@ def trials(codes, happened):
 
 def test_the_fit_agrees_with_statsmodels():
     rng = np.random.default_rng(0)
-    period = rng.integers(4, size=300)
+    period = np.arange(300) // 75
     codes = np.column_stack([1 + rng.binomial(2, (period + 1) / 5), rng.integers(1, 3, 300)]).astype(np.uint16)
     events = rng.poisson(10 * (period + 1) * np.array([0, 1, 3, 0.5])[codes[:, 0]] * codes[:, 1])
-    fit = RateRatios(Cells.of(period, codes, np.full(300, 1_000), events), np.array([1, 1], np.uint16))
+    fit = RateRatios(Cells(period, codes, np.full(300, 1_000.0), events.astype(float)), np.array([1, 1], np.uint16))
     design = np.column_stack([codes[:, 0] == 2, codes[:, 0] == 3, codes[:, 1] == 2, np.eye(4)[period]]).astype(float)
     peer = sm.GLM(events, design, sm.families.Poisson()).fit()
-    contrast = np.array([1, 0, 1, 0, 0, 0, 0])
-    expected = contrast @ peer.params, contrast @ peer.cov_params() @ contrast
-    assert fit.of_layout(np.array([2, 2], np.uint16)) == pytest.approx(expected, rel=0.01)
+    assert [*fit.effects(0, 5), *fit.effects(1, 3)] == pytest.approx(
+        [0, 0, *peer.params[:2], 0, 0, 0, peer.params[2]], abs=0.005
+    )
 
 
 def test_on_the_bound_evidence_reaches_twenty_in_under_one_run_of_twenty():
@@ -47,14 +46,12 @@ def test_on_the_bound_evidence_reaches_twenty_in_under_one_run_of_twenty():
     assert np.mean(np.array(highest) >= 20) < 0.05 < np.mean(np.array(highest) >= 2)
 
 
-def test_a_layout_holds_breaks_or_cannot_be_told():
-    experiment, rng = Page(sizes=(4, 2)).experiment(), np.random.default_rng(0)
-    codes = rng.integers(1, [4, 3], (100_000, 2))
-    seen = trials(codes, rng.random(len(codes)) < 0.05 * np.array([0, 1, 3, 1.2])[codes[:, 0]])
-    layouts = np.array([[1, 1], [1, 2], [2, 1], [3, 1], [4, 1]], np.uint16)
-
-    def verdicts(rows):
-        return [check.verdict for (check,) in check_guardrails(experiment, Catalog.of(experiment), rows, layouts)]
-
-    assert verdicts(seen) == verdicts(Trials.merged([seen])) == ["holds", "holds", "breaks", "unknown", "unknown"]
-    assert verdicts(seen[:30]) == verdicts(seen[:0]) == ["holds", *["unknown"] * 4]
+def test_a_harmful_variant_is_found_among_more_than_can_have_an_effect_each():
+    experiment, rng = Page(sizes=(400, 2)).experiment(), np.random.default_rng(0)
+    catalog, breaches = Catalog.of(experiment), Breaches(*bounds_of(experiment))
+    shown = np.where(rng.random(8_000) < 0.5, rng.choice([1, 300], 8_000), rng.integers(1, 401, 8_000))
+    codes = np.column_stack([shown, rng.integers(1, 3, 8_000)])
+    breaches.count_from({0: np.zeros(401, np.int64)})
+    block = Block.of(trials(codes, rng.random(8_000) < np.where(shown == 300, 0.15, 0.05)))
+    breaches.learn(block, catalog, catalog.encode(experiment.control))
+    assert np.flatnonzero(breaches.evidence(0) > 400 * 20).tolist() == [300]
