@@ -52,6 +52,9 @@ OUTCOMES = _metric(
     "outcomes_total", "counter", "experiment outcome", "Settled impressions: converted, unconverted or unknown."
 )
 ARM_OUTCOMES = _metric("arm_outcomes_total", "counter", "experiment arm outcome", "Outcomes learned from, by arm.")
+CONVERTED = _metric(
+    "converted_trials_total", "counter", "experiment", "Trials that have converted, open ones included."
+)
 VALUE = _metric("goal_value", "gauge", "experiment", "The goal's total value over settled trials. Refunds lower it.")
 METRIC_TRIALS = _metric(
     "metric_trials_total", "counter", "experiment metric", "Settled trials in which a signal or guardrail happened."

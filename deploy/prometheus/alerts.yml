@@ -117,14 +117,14 @@ groups:
       - alert: MvtConversionsStopped
         expr: |
           count(
-            span:mvt_matched:increase == 0
+            span:mvt_converted:increase == 0
             and sum by (span) (span:mvt_opened:increase * on (experiment) group_left experiment:mvt_conversion:ratio) > 20
             and sum by (span) (span:mvt_outcomes:increase * on (experiment) group_left experiment:mvt_conversion:ratio) > 20
           )
         for: 5m
         labels: { severity: critical }
         annotations:
-          summary: Impressions come, but no conversion matches them.
+          summary: Impressions come, but none converts.
 
       # Matches are counted over all experiments. This sees one go quiet, or never start, a window later.
       - alert: MvtExperimentNotConverting

@@ -7,6 +7,8 @@ groups:
         expr: max by (experiment, fate) (mvt_impressions_total)
       - record: leader:mvt_conversions_total:max
         expr: max by (fate) (mvt_conversions_total)
+      - record: leader:mvt_converted_trials_total:max
+        expr: max by (experiment) (mvt_converted_trials_total)
       - record: leader:mvt_outcomes_total:max
         expr: max by (experiment, outcome) (mvt_outcomes_total)
       - record: leader:mvt_arm_outcomes_total:max
@@ -50,15 +52,15 @@ groups:
         labels: { span: 3d }
         expr: increase(leader:mvt_outcomes_total:max[3d])
 
-      - record: span:mvt_matched:increase
+      - record: span:mvt_converted:increase
         labels: { span: 15m }
-        expr: sum(increase(leader:mvt_conversions_total:max{fate="matched"}[15m]))
-      - record: span:mvt_matched:increase
+        expr: sum(increase(leader:mvt_converted_trials_total:max[15m]))
+      - record: span:mvt_converted:increase
         labels: { span: 4h }
-        expr: sum(increase(leader:mvt_conversions_total:max{fate="matched"}[4h]))
-      - record: span:mvt_matched:increase
+        expr: sum(increase(leader:mvt_converted_trials_total:max[4h]))
+      - record: span:mvt_converted:increase
         labels: { span: 3d }
-        expr: sum(increase(leader:mvt_conversions_total:max{fate="matched"}[3d]))
+        expr: sum(increase(leader:mvt_converted_trials_total:max[3d]))
 
       - record: span:mvt_arm_outcomes:increase
         labels: { span: 1d }

@@ -157,8 +157,10 @@ def _goal(facts: dict[str, Any]) -> str:
     metric, trials = facts["goal"]["metric"], facts["converted"] + facts["unconverted"]
     if not facts["goal"]["value"]:
         return f"the rate of {metric}" if metric else ""
-    total = f": {facts['value']:,.2f} in all, {facts['value'] / trials:,.4g} a trial" if trials else ""
-    return f"the value of {metric or 'conversions'}{total}"
+    text = f"the value of {metric or 'conversions'}: {facts['value']:,.2f} in all"
+    if facts["ignored"]:
+        return f"{text}, without the ignored trials"
+    return f"{text}, {facts['value'] / trials:,.4g} a trial" if trials else text
 
 
 def _unheeded(facts: dict[str, Any]) -> str:
@@ -166,11 +168,11 @@ def _unheeded(facts: dict[str, Any]) -> str:
     others, goal = facts["unheeded_metrics"], facts["goal"]["metric"] or ""
     listed = ", ".join(f"{repr(metric) if metric else 'no metric'} ({count:,})" for metric, count in others.items())
     text = f"conversions with {listed}, which do not convert this experiment" if others else ""
-    if others and not goal:
-        return f"{text}\nits goal is those with no `metric`: send them so, or start an experiment with [goal] metric"
-    if others and not facts["conversions_by_metric"][goal]:
+    if not others or facts["conversions_by_metric"][goal]:
+        return text
+    if goal:
         return f"{text}\nnone has come with its goal's metric, {goal!r}"
-    return text
+    return f"{text}\nits goal is those with no `metric`: send them so, or start an experiment with [goal] metric"
 
 
 def _dropped(entry: dict[str, Any]) -> str:
@@ -191,7 +193,7 @@ def _describe(facts: dict[str, Any]) -> str:
         names = [*always, *(name for name in others if facts[name])]
         return ", ".join(f"{facts[name]:,} {name.removesuffix('_conversions').replace('_', ' ')}" for name in names)
 
-    informed = facts["converted"] + facts["open_converted"] + facts["imported"]
+    informed = any(facts[name] for name in ("converted", "open_converted", "imported", "value"))
     delay = facts["watermark_delay_seconds"]
     lines = {
         "learner": "" if facts["learner_running"] else "not running: events and commands wait for `mvt-stream learn`",

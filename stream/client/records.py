@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar, cast
@@ -82,6 +83,8 @@ def _recorded_context(context: Context, snapshot: Snapshot) -> dict[str, str | N
 def record_of(event: Impression | Conversion, snapshot: Snapshot | None, policies: Mapping[str, Policy]) -> bytes:
     """Dates an event that has no time. `snapshot` is that of the experiment it names. Raises InputError."""
     now_ms = time.time_ns() // 1_000_000
+    if isinstance(event, Conversion) and event.value is not None and event.time is None and event.id is None:
+        event.id = os.urandom(16).hex()  # or two equal orders that are dated in one millisecond would be copies
     event.time = time_ms = now_ms if event.time is None else wire.epoch_ms(event.time)
     if isinstance(event, Conversion):
         event.check(snapshot.experiment if snapshot else None)

@@ -32,6 +32,7 @@ _KEY_MISSING = 0x8000  # the bit of a gap that says so
 # Only what looks like a label is shown: a short number, or words that may end in two digits, such as "iOS 17".
 _LABEL = re.compile(r"-?\d{1,3}(\.\d{1,2})?|\d{0,2}[^\W\d_]{1,16}([ _-][^\W\d_]{1,16}){0,5}( ?\d{1,2})?")
 _KEY = re.compile(r"[$_ ]?[^\W\d_]{1,24}\d{0,2}([ ._-][^\W\d_]{1,24}\d{0,2}){0,7} ?")
+_METRIC = re.compile(r"(?!(.*\d){5})[\w $.:/-]{1,60}")  # an event's name; an id has more digits
 
 
 class _Context(msgspec.Struct):
@@ -47,6 +48,11 @@ def shown(value: object) -> str:
     """A dropped value as it may be stored and printed: never one that could be a person's id or address."""
     text = (context_text(value) or "").strip()
     return text[:_MOST_CHARACTERS] if _LABEL.fullmatch(text) else HIDDEN
+
+
+def shown_metric(metric: str) -> str:
+    """As `shown`. Outer spaces are kept, since they may be why it is not heeded."""
+    return metric if not metric or _METRIC.fullmatch(metric) else HIDDEN
 
 
 def is_missing(value: object) -> bool:

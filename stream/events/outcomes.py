@@ -36,6 +36,7 @@ class Heeding:
                 self._heeded.update((named, metric) for metric in (experiment.goal.metric, *experiment.other_metrics))
                 if experiment.goal.value:
                     self.valued[named, experiment.goal.metric] = experiment
+        self.metrics = {metric for _, metric in self._heeded}
 
     def read(self, events: Sequence[Conversion], numbers: Ints) -> Outcomes:
         metrics = [event.metric or NO_METRIC for event in events]
@@ -56,6 +57,7 @@ class Heeding:
 
 def _id_hashes(ids: list[object]) -> Hashes:
     """0 for none. Any JSON is an id, since a producer may have had a field of its own by this name."""
+    ids = [int(id) if type(id) is float and id.is_integer() else id for id in ids]
     hashes = hash_ids([id if id is None or type(id) in (str, int) else msgspec.json.encode(id).decode() for id in ids])
     hashes[hashes == NO_ID] = 0
     return hashes

@@ -94,6 +94,7 @@ class Reader:
         self._context_codes = {schema.row: schema.context_codes for schema in schemas.values()}
         self._catalogs = {number: (schema.catalog, schema.experiment.context) for number, schema in schemas.items()}
         self._heeding = Heeding({number: schema.experiment for number, schema in schemas.items()})
+        self.heeded_metrics = self._heeding.metrics
         self._foreign = ForeignRows()
         self._remake_decoder()
         self._width = max((len(schema.catalog.columns) for schema in schemas.values()), default=0)

@@ -22,10 +22,12 @@ def conversion_rows(batch: Conversions, lanes: Lanes, *, keep_values: bool) -> t
     rows["delay"] = lanes.for_conversions(batch.metric)
     rows["flags"] = batch.second_key * SECOND_KEY + (value < 0) * REFUND + ~(has_value & keep_values) * NO_VALUE
     if batch.id is not None or batch.value is not None:
-        # With no id, copies are equal in time and value. An order and its refund often share an id, and are not copies.
+        # With no id, copies are equal in time and value. An order and its partial refunds often share an id.
         id = np.zeros(len(rows), np.uint64) if batch.id is None else batch.id
         own = np.where(id != 0, id, hash_rows([batch.time_ms, value.view(np.uint64)]))
-        identity = hash_rows([own, rows["delay"], has_value, value < 0]) >> np.uint64(32) | np.uint64(1)
+        identity = hash_rows([own, rows["delay"], has_value, np.fmin(value, 0).view(np.uint64)]) >> np.uint64(
+            32
+        ) | np.uint64(1)
         rows["visitor"] = np.where((id != 0) | has_value, identity, 0)
     return rows, sides._replace(values=np.nan_to_num(value)[:, None]) if keep_values else sides
 

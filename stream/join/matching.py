@@ -42,7 +42,7 @@ from stream.join.rows import (
 from stream.join.timing import EXPERIMENT, GRACE, METRICS, SKEW, VALUED, WINDOW, Lanes
 
 _MANY_CONVERSIONS = 64  # for one key; beyond this, those that could never decide an outcome are dropped
-MAX_CONVERSIONS = 10_000  # for one key at a time; beyond this, the latest are dropped whatever they are
+MAX_CONVERSIONS = 10_000  # for one key and metric at a time; beyond this, the latest are dropped whatever they are
 _KEYS_AT_ONCE = 100_000
 
 _Tables: TypeAlias = tuple[
@@ -193,7 +193,7 @@ def _judge(
                 verdicts[index] = LATE if settled and verdicts[index] != MATCHED else MATCHED
                 if needs_value:
                     total += values[conversions[index], 0]
-                if conversion["flags"] & REFUND:
+                if conversion["flags"] & REFUND and conversion["delay"] == heeds[lane, 0]:
                     continue
                 if metric == 0 and state == OPEN:
                     state, row["delay"] = CONVERTED, delay
@@ -223,7 +223,8 @@ def _first_from(rows: Array, conversions: Ints, time_ms: int) -> int:
 def _mark_conversions(
     rows: Array, conversions: Ints, verdicts: Ints, least_window: int, first_new: int, census: Ints
 ) -> None:
-    kept = count = 0
+    kept = 0
+    by_metric = np.zeros(NO_DELAY + 1, np.int32) if len(conversions) > MAX_CONVERSIONS else None
     for index in range(len(conversions)):
         row = rows[conversions[index]]
         counted = not row["flags"] & SECOND_KEY
@@ -233,13 +234,16 @@ def _mark_conversions(
             census[0, row["state"]] -= counted
             census[0, state] += counted
             row["state"] = state
+        too_many = by_metric is not None and by_metric[row["delay"]] >= MAX_CONVERSIONS
         if state == COPY:
             row["state"] = GONE
-        elif count >= MAX_CONVERSIONS or _adds_nothing(rows, conversions, kept, index, least_window):
+        elif too_many or _adds_nothing(rows, conversions, kept, index, least_window):
             census[0, WAITING] -= counted and row["state"] == WAITING
             row["state"] = GONE
         else:
-            kept, count = index, count + 1
+            kept = index
+            if by_metric is not None:
+                by_metric[row["delay"]] += 1
 
 
 @kernel

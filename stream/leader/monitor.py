@@ -43,7 +43,7 @@ class Monitor(Collector):
 
     def show(self, leader: "Leader | None") -> None:
         """Call after each commit, and with None when the lead is lost."""
-        self._samples = None if leader is None else [*self._of_group(leader), *_of_experiments(leader)]
+        self._samples = None if leader is None else [*self._of_group(leader), *_of_experiments(leader, self._highest)]
         if leader is not None:
             self._committed_at, self._blocked = time.monotonic(), leader.commands.blocked
 
@@ -124,7 +124,7 @@ class Monitor(Collector):
             yield metrics.WATERMARK_DELAY, (), group.join.watermark_ms
 
 
-def _of_experiments(leader: "Leader") -> Iterator[Sample]:
+def _of_experiments(leader: "Leader", highest: dict[str, int]) -> Iterator[Sample]:
     for name, live in leader.pipeline.experiments.items():
         counts, counters, definition = leader.pipeline.counts(name), live.counters(), live.definition
         opened = counts.open + counts.converted + counts.unconverted + counts.unknown
@@ -136,6 +136,10 @@ def _of_experiments(leader: "Leader") -> Iterator[Sample]:
             yield metrics.ARM_OUTCOMES, (name, arm.name.lower(), outcome), counters[f"{arm.name.lower()} {outcome}"]
         holdout = definition.experiment.holdout
         yield metrics.HOLDOUT_SHARE, (name,), holdout.share if holdout and not definition.shipped else 0
+        # A trial that settles as unknown leaves this sum, and Prometheus takes any dip for a reset.
+        life, converted = f"{name} {definition.era}", counters["converted"] + counts.open_converted
+        highest[life] = max(converted, highest.get(life, 0))
+        yield metrics.CONVERTED, (name,), highest[life]
         yield metrics.VALUE, (name,), counts.value
         yield from ((metrics.METRIC_TRIALS, (name, metric), count) for metric, count in live.by_metric.items())
         yield metrics.OPEN, (name,), counts.open

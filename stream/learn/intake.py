@@ -5,16 +5,14 @@ from collections.abc import Sequence
 
 from stream.arrays import Codes, Flags, Ints
 from stream.events.arrays import Conversions, Impressions
-from stream.events.dropped import shown
+from stream.events.dropped import shown_metric
 from stream.events.reader import Reader, Reading
 from stream.events.schema import Schema
 from stream.experiment.file import Experiment
-from stream.experiment.goal import NO_METRIC
 from stream.experiment.revisions import Definition
 from stream.records.checkpoint import GroupState
 
 _OTHER_METRICS, _SHOWN_METRICS = 100, 20
-_MORE = "(others)"
 
 
 class Intake:
@@ -46,10 +44,14 @@ class Intake:
         return self._current().lack_context(codes, numbers)
 
     def metrics_seen(self, experiment: Experiment) -> dict[str, int]:
-        """Conversions by metric: this experiment's own, and the commonest others."""
-        seen = self._state.metrics
+        """Conversions by metric: this experiment's own, and the commonest of those that may have been meant for it.
+
+        What another experiment of the group heeds is taken to be meant for that one, once this one's goal has come.
+        """
+        seen, heeded = self._state.metrics, self._current().heeded_metrics
         own = {metric: seen.get(metric, 0) for metric in (experiment.goal.metric, *experiment.other_metrics)}
-        return own | dict(Counter(seen).most_common(_SHOWN_METRICS))
+        others = {metric: n for metric, n in seen.items() if not (own[experiment.goal.metric] and metric in heeded)}
+        return own | dict(Counter(others).most_common(_SHOWN_METRICS))
 
     def _current(self) -> Reader:
         """Made again only when it is needed, however many commands have come."""
@@ -63,9 +65,19 @@ class Intake:
             rejected[error.reason] = rejected.get(error.reason, 0) + 1
         self._state.foreign += reading.foreign
         self._state.unheeded += reading.unheeded
-        seen = self._state.metrics
-        for metric, count in reading.metrics.most_common():
-            if metric not in seen and metric != NO_METRIC and metric not in self._state.join.metric_codes:
-                metric = shown(metric) if len(seen) < len(self._state.join.metric_codes) + _OTHER_METRICS else _MORE
-            seen[metric] = seen.get(metric, 0) + count
+        if reading.metrics:
+            self._count_metrics(reading.metrics)
         return reading
+
+    def _count_metrics(self, counts: Counter[str]) -> None:
+        """Of those that nobody heeds it keeps the commonest, but always the last batch's, so a new mistake is seen."""
+        seen, heeded = self._state.metrics, self._current().heeded_metrics
+        others = Counter({metric: count for metric, count in counts.items() if metric not in heeded})
+        if others:
+            known = Counter({metric: count for metric, count in seen.items() if metric not in heeded})
+            for metric, _ in known.most_common()[_OTHER_METRICS:]:
+                del seen[metric]
+        for metric in sorted(heeded & counts.keys()):
+            seen[metric] = seen.get(metric, 0) + counts[metric]
+        for metric, count in others.most_common(_SHOWN_METRICS):
+            seen[shown_metric(metric)] = seen.get(shown_metric(metric), 0) + count

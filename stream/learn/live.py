@@ -189,7 +189,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
             duplicate=self._state.received - trials - settled.late,
             capped=settled.capped + left_out.capped,
             ignored=left_out.ignored,
-            value=settled.value - left_out.unknown_value,
+            value=settled.value - left_out.value,
         )
 
     def counters(self) -> dict[str, int]:
@@ -349,7 +349,7 @@ def _basis(definition: Definition) -> object:
 
 
 def _first_converted_ms(open_trials: Callable[[], Iterator[Trials]]) -> int:
-    return min(int(trials.time_ms[trials.conversions > 0].min(initial=MAX_TIME_MS)) for trials in open_trials())
+    return min(int(trials.time_ms[trials.heard_from].min(initial=MAX_TIME_MS)) for trials in open_trials())
 
 
 def _commonest(seen: dict[str, dict[str, int]], room: int) -> dict[str, dict[str, int]]:

@@ -51,8 +51,8 @@ class Runs:
         """The runs that these trials end, and then the one that they leave going on."""
         tracker, least_ms = self._tracker, min(window_ms, _LEAST_RUN_MS)
         visitors = np.zeros(len(trials), np.uint32) if trials.visitor is None else trials.visitor
-        delay_ms = np.where(trials.conversions > 0, 0 if trials.delay_ms is None else trials.delay_ms, -1)
-        ended = np.empty((np.count_nonzero(trials.conversions), 4), np.int64)
+        delay_ms = np.where(trials.heard_from, 0 if trials.delay_ms is None else trials.delay_ms, -1)
+        ended = np.empty((np.count_nonzero(delay_ms >= 0), 4), np.int64)
         count = _follow(trials.time_ms, delay_ms, visitors, tracker, self._visitors, least_ms, ended)
         runs = [Stretch(start, end, status, bool(first)) for start, end, status, first in ended[:count].tolist()]
         if tracker[_START_MS] and tracker[_LAST_MS] - tracker[_START_MS] >= least_ms:

@@ -25,6 +25,7 @@ class Selection:
             ignored = [(start // PERIOD_MS * PERIOD_MS, end) for start, end in ignored]
         if ignored and (inside := within(trials.time_ms, ignored)).any():
             left_out.ignored += int(trials.impressions[inside].sum())
+            left_out.value = running_sum(left_out.value, None if page.table else trials[inside].value)
             trials = trials[~inside]
         if page.table:
             return trials
@@ -32,7 +33,7 @@ class Selection:
             converted = int(trials.conversions[inside].sum())
             left_out.unknown_converted += converted
             left_out.unknown_unconverted += int(inside.sum()) - converted
-            left_out.unknown_value = running_sum(left_out.unknown_value, trials[inside].value)
+            left_out.value = running_sum(left_out.value, trials[inside].value)
             trials = trials[~inside]
         admitted = self.cap.admit(trials)
         left_out.capped += len(trials) - len(admitted)

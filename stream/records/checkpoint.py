@@ -149,7 +149,7 @@ class LeftOut(msgspec.Struct):
     capped: int = 0
     unknown_converted: int = 0
     unknown_unconverted: int = 0
-    unknown_value: float = 0.0
+    value: float = 0.0  # of the ignored and unknown trials, but not of tables
 
 
 class TrainerState(msgspec.Struct):

@@ -32,7 +32,7 @@ class Counts(msgspec.Struct, kw_only=True):
     ignored: int = 0  # settled or imported, but in a span that `ignore` leaves out
     without_context: int = 0
     imported: int = 0
-    value: float = 0.0  # of the goal, over the converted and unconverted trials
+    value: float = 0.0  # of the goal, over the converted and unconverted trials that are not ignored
 
     @property
     def tallied(self) -> int:

@@ -140,6 +140,11 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
         """`value`, with zeros in the place of None."""
         return np.zeros(len(self)) if self.value is None else self.value
 
+    @property
+    def heard_from(self) -> Flags:
+        """Which rows had any event of the goal. An order that lost money is no conversion, but shows that they come."""
+        return self.conversions > 0 if self.value is None else (self.conversions > 0) | (self.value != 0)
+
     def with_codes(self, codes: Codes) -> "Trials":
         return msgspec.structs.replace(self, codes=codes)
 

@@ -40,7 +40,7 @@ class Story:
     dead: object = 0
     late: object = 0
     late_conversions: object = 0
-    others_matched: object = 0
+    others_converted: object = 0
     gaps: object = 0
     floods: object = 0
     set_aside: object = 0
@@ -75,11 +75,11 @@ class Story:
         lost = {arm: shown[arm] - won[arm] for arm in shown}
         outcomes = {"converted": won, "unconverted": {arm: lost[arm] * (1 - value(self.unknown)) for arm in shown}}
         opened = visitors.cumsum() * self.copies
-        matched = settled(sum(won.values())) + total(self.others_matched)  # each as late as it can be
         of_leader = {
             'impressions_total{experiment="x",fate="opened",': opened,
             'impressions_total{experiment="x",fate="late",': total(self.late),
-            'conversions_total{fate="matched",': matched,
+            'converted_trials_total{experiment="x",': settled(sum(won.values())),  # each as late as it can be
+            'converted_trials_total{experiment="other",': total(self.others_converted),
             'conversions_total{fate="late",': total(self.late_conversions),
             'dead_letters_total{reason="not_json",': total(self.dead),
             'gaps_total{source="conversions",': value(self.gaps),
@@ -186,7 +186,7 @@ STORIES = {
         fault=DAY,
         rate=at(DAY, 0.05, 0),
         unknown=at(DAY, 0, 1),
-        others_matched=10,
+        others_converted=10,
     ),
     "conversions that were never wired up": Story({"MvtExperimentNotConverting": 65}, rate=0, impressions=200),
     "half the holdout, on a busy site": Story({"MvtHoldoutShareOff": 45}, share=0.025),

@@ -1,5 +1,6 @@
 """Metrics, values and ids in the join, against the rules written the slow, obvious way."""
 
+import itertools
 import json
 import random
 
@@ -9,6 +10,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stream import InputError, Learner
+from stream.client.records import parsed, record_of
+from stream.events.wire import Conversion
 from stream.experiment.revisions import Apply
 from stream.join import matching
 from stream.records.trials import Trials
@@ -37,7 +40,7 @@ def reference(name, shown, orders):
     counted = {}
     for order in sorted(orders, key=lambda order: order["time"]):
         value = order["value"]
-        same = (order["id"], value is None, (value or 0) < 0) if order["id"] else (order["time"], value)
+        same = (order["id"], value is None, min(value or 0, 0)) if order["id"] else (order["time"], value)
         if order["experiment"] in (None, name):
             counted.setdefault((order["visitor"], order["metric"], same), order)
     trials, rows = sorted(reference_trials(shown, [], W, G)), []
@@ -49,7 +52,7 @@ def reference(name, shown, orders):
         goals = [
             o for o in own if o["metric"] == goal.get("metric") and (o["value"] is not None or "value" not in goal)
         ]
-        happened = {o["metric"] for o in own if (o["value"] or 0) >= 0} if name == "page" else ()
+        happened = {o["metric"] for o in own} if name == "page" else ()
         value = sum(o["value"] for o in goals) if "value" in goal else 0
         bits = ("cart" in happened) + 2 * ("error" in happened)
         rows.append((time, any((o["value"] or 0) >= 0 for o in goals), value, bits))
@@ -186,3 +189,49 @@ def test_one_key_holds_a_bounded_number_of_orders():
         learner.add(conversions=part)
     learner.advance(END)
     assert learner.counts.value == matching.MAX_CONVERSIONS + 1
+
+
+def test_signals_do_not_crowd_out_orders():
+    learner = shop()
+    learner.add(conversions=[order(metric="cart", id=n) for n in range(matching.MAX_CONVERSIONS + 5)])
+    for value in (10, 20):
+        learner.add(conversions=[order(T0 + value, value=value)])
+    learner.advance(END)
+    assert learner.counts.value == 30
+
+
+def test_partial_refunds_may_share_their_orders_id_and_equal_orders_in_a_list_are_no_copies():
+    learner = shop()
+    learner.add(conversions=[order(T0 + n, value=value, id=17) for n, value in enumerate([100, -30, -60, -30])])
+    learner.add(conversions=[order(value=100, id=17.0)])
+    undated = [
+        record_of(parsed(Conversion, {"impression": "a", "metric": "purchase", "value": 1}), None, {}) for _ in "abc"
+    ]
+    learner.add(conversions=[json.dumps(json.loads(record) | {"time": T0}).encode() for record in undated])
+    learner.advance(END)
+    assert learner.counts.value == 13
+
+
+def test_orders_that_lose_money_are_no_outage_and_an_ignored_span_has_no_value():
+    learner = Learner(experiment(window="30m", grace="1m", goal={"metric": "purchase", "value": True}))
+    learner.add(
+        [impression(n, T0 + n * 2000) for n in range(6000)],
+        [
+            conversion(n, T0 + n * 2000, metric="purchase", value=-8 if 2000 <= n < 5000 else 5)
+            for n in range(0, 6000, 10)
+        ],
+    )
+    learner.advance(END)
+    assert (learner.counts.value, learner.counts.unknown) == (-900, 0)
+    learner.ignore(T0 + 2000 * 2000, T0 + 5000 * 2000)
+    assert learner.counts.value == 1500
+
+
+def test_a_new_misspelt_metric_is_named_and_another_experiments_goal_is_not():
+    group = Group(experiment(**SHOP), experiment(name="plain"))
+    for letters in itertools.combinations("abcdefghijklmnopqrstuvwxyz", 2):
+        group.add_conversions([order(metric="".join(letters))])
+    odd = ["purchase ", "checkout.completed", "PurchaseCompleted", "order:paid"]
+    group.add_conversions([order(metric=metric, value=1) for metric in [*odd, "purchase", None, "order-188213"] * 3])
+    seen = group.snapshot().summary.metrics_seen
+    assert {metric for metric, count in seen.items() if count == 3} == {*odd, "purchase", "(not shown)"}
