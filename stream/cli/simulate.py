@@ -27,6 +27,14 @@ def simulate(
     effect: Annotated[
         str | None, typer.Option(help="Planning: the smallest relative lift worth having, as 0.05 or 5%.")
     ] = None,
+    order_spread: Annotated[
+        float | None,
+        typer.Option(help="Planning a goal with a value: the orders' standard deviation over their mean. Default: 1."),
+    ] = None,
+    signal_rate: Annotated[
+        str | None,
+        typer.Option(help="Planning with signals: the share of visitors who send the first, as 0.15 or 15%."),
+    ] = None,
     visitors: Annotated[
         int | None, typer.Option(min=100, max=100_000_000, help="Comparing: visitors in each run. Default: 50000.")
     ] = None,
@@ -42,7 +50,7 @@ def simulate(
 
     result: Comparison | Plan
     if experiment is None:
-        if (daily_visitors, base_rate, effect) != (None, None, None):
+        if any(given is not None for given in (daily_visitors, base_rate, effect, order_spread, signal_rate)):
             raise InputError("--experiment: missing; planning needs the experiment's file")
         _make_folder(out)
         compared = comparison.compare(visitors or 50_000, range(seed, seed + (seeds or 3)), _track)
@@ -50,15 +58,17 @@ def simulate(
     else:
         if daily_visitors is None or base_rate is None or effect is None or visitors is not None:
             raise InputError(f"--experiment: takes three figures and no --visitors, as in {_PLANNING}")
-        asked = (
-            Experiment.load(experiment),
+        loaded = Experiment.load(experiment)
+        asked = planning.Assumptions(
             daily_visitors,
             _share(base_rate, "--base-rate"),
             _share(effect, "--effect"),
+            order_spread,
+            None if signal_rate is None else _share(signal_rate, "--signal-rate"),
         )
         _make_folder(out)
-        planned = planning.plan(*asked, range(seed, seed + (seeds or 40)), _track)
-        result, text, plot = planned, _plan_text(planned, *asked[2:]), partial(plots.plot_plan, planned)
+        planned = planning.plan(loaded, asked, range(seed, seed + (seeds or 40)), _track)
+        result, text, plot = planned, _plan_text(planned, asked.base, asked.effect), partial(plots.plot_plan, planned)
     if as_json:
         print_json(msgspec.to_builtins(result))
     else:
@@ -129,6 +139,11 @@ def _plan_text(plan: "Plan", base: float, effect: float) -> str:
         f"The first row is when 80% of {plan.runs} simulated runs have every slot right, if one variant in each",
         "has that lift. It is not a significance test. The A/B test has 80% power at the 5% level.",
     ]
+    if plan.order_spread is not None:
+        notes.append("The lift is in value for each visitor: half from the rate, and half from the size of orders.")
+        notes.append(f"Orders have a standard deviation of {plan.order_spread:g} times their mean (--order-spread).")
+    if plan.signal_rate is not None:
+        notes.append(f"{plan.signal_rate * 100:.3g}% of visitors send the first signal (--signal-rate).")
     if plan.simulated_effect > effect:
         notes.append(f"To save time a lift of {plan.simulated_effect:.1%} was simulated, and the result scaled.")
     title = f"{plan.layouts:,} layouts, a base rate of {base * 100:g}%, and a lift of {effect * 100:g}% to find."

@@ -1,28 +1,33 @@
-"""Simulated visitors. They use the worker's HTTP routes, as a site would, and some convert a little later."""
+"""Simulated visitors. They use the worker's HTTP routes, as a site would, and some send events a little later."""
 
 from bisect import bisect_right
+from collections import Counter
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
+from stream.arrays import Codes, Floats
 from stream.demo.caller import Caller
 from stream.experiment.arm import Arm
 from stream.kafka.probe import now_ms
 from stream.records.trials import PERIOD_MS, Trials
-from stream.simulate.reactions import react
-from stream.simulate.worlds import Effects, World
+from stream.simulate.reactions import Reactions, react
+from stream.simulate.worlds import World
 
-EFFECTS = Effects(base=0.05, variant=0.1, pair=0.05, context=0.1, variant_context=0.05)
 BATCH = 250  # the most that should arrive at once
 _MEAN_DELAY, _LONGEST_DELAY = 0.15, 0.9  # as shares of the window
+_SOONER = 0.2  # the delay of any other event, as a share of the conversion's
 
 
 class Crowd:
     def __init__(self, worker: Caller, world: World, seed: int) -> None:
         self.visitors = self.conversions = 0
+        self.value = 0.0  # of all orders, if they have one
+        self.by_metric: Counter[str] = Counter()  # visitors who sent each signal and other metric
         self.visits: list[Trials] = []  # by batch. Each second is tallied as an hour, so that reports show change
         self.rates: list[float] = []  # the true rate of what each batch saw
+        self.rewards: list[float] = []  # likewise, the true value for each visitor
         self._worker, self._world, self._seed = worker, world, seed
         self._rng = np.random.default_rng([seed, 1])
         self._lost = self._random_loses = 0.0
@@ -45,20 +50,19 @@ class Crowd:
         self._worker.post("impressions", [visit | {"time": time_ms} for visit in shown])
 
         codes = np.array([catalog.encode(visit["layout"], visit["context"]) for visit in shown])
-        converted, rates, lost, lost_at_random, *_ = react(world, self._rng, arrivals, codes)
-        for index in np.flatnonzero(converted):
-            delay_ms = int(experiment.window_ms * min(self._rng.exponential(_MEAN_DELAY), _LONGEST_DELAY))
-            visit = shown[index]
-            self._pending.append({"impression": visit["id"], "visitor": visit["visitor"], "time": time_ms + delay_ms})
+        reactions = react(world, self._rng, arrivals, codes)
+        values = reactions.values.round(2) if experiment.goal.value else None
+        self._schedule(shown, reactions, values, time_ms)
 
         self.visitors += count
-        self.conversions += int(converted.sum())
-        self._lost += lost
-        self._random_loses += lost_at_random
-        self.rates.append(float(rates.mean()))
-        period = np.full(count, (self._started_ms // PERIOD_MS + (time_ms - self._started_ms) // 1000) * PERIOD_MS)
-        arms = np.array([Arm[visit["arm"].upper()] for visit in shown], np.int64)
-        self.visits.append(Trials(period, arms, codes, np.ones(count, np.int64), converted.astype(np.int64)))
+        self.conversions += int(reactions.converted.sum())
+        self.value += 0.0 if values is None else float(values.sum())
+        self.by_metric.update({name: int(sent.sum()) for name, sent in reactions.events.items()})
+        self._lost += reactions.lost
+        self._random_loses += reactions.lost_at_random
+        self.rates.append(float(reactions.rates.mean()))
+        self.rewards.append(float(world.rewards(codes).mean()))
+        self.visits.append(self._trials(shown, codes, reactions, values, time_ms))
 
     def convert(self) -> None:
         """Sends the conversions whose time has come."""
@@ -70,4 +74,37 @@ class Crowd:
 
     def forget(self) -> None:
         """Drops the record of past batches, which would grow without end."""
-        self.visits, self.rates = [], []
+        self.visits, self.rates, self.rewards = [], [], []
+
+    def _schedule(self, shown: list[dict[str, Any]], reactions: Reactions, values: Floats | None, time_ms: int) -> None:
+        """Signals and other metrics come sooner than the same visitor's conversion."""
+        experiment = self._world.experiment
+        goal = experiment.goal.metric
+        shares = np.minimum(self._rng.exponential(_MEAN_DELAY, len(shown)), _LONGEST_DELAY)
+        for number, (metric, sent) in enumerate({goal: reactions.converted, **reactions.events}.items()):
+            for index in np.flatnonzero(sent):
+                visit = shown[index]
+                delay_ms = int(experiment.window_ms * shares[index] * (1 if metric == goal else _SOONER))
+                event = {"impression": visit["id"], "visitor": visit["visitor"], "time": time_ms + delay_ms}
+                event["id"] = f"{visit['id']}-{number}"
+                if metric:
+                    event["metric"] = metric
+                if metric == goal and values is not None:
+                    event["value"] = float(values[index])
+                self._pending.append(event)
+
+    def _trials(
+        self, shown: list[dict[str, Any]], codes: Codes, reactions: Reactions, values: Floats | None, time_ms: int
+    ) -> Trials:
+        count, metrics = len(shown), self._world.features.catalog.metrics
+        period = np.full(count, (self._started_ms // PERIOD_MS + (time_ms - self._started_ms) // 1000) * PERIOD_MS)
+        arms = np.array([Arm[visit["arm"].upper()] for visit in shown], np.int64)
+        happened = np.zeros(count, np.uint32)
+        for bit, name in enumerate(metrics):  # the goal's metric is among them if it has a guardrail
+            happened[reactions.events.get(name, reactions.converted)] |= 1 << bit
+        return Trials(
+            *(period, arms, codes, np.ones(count, np.int64), reactions.converted.astype(np.int64)),
+            value=values,
+            metrics=happened,
+            observed=np.full(count, 2 ** len(metrics) - 1, np.uint32),
+        )

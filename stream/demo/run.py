@@ -10,12 +10,13 @@ from rich.console import Console
 from rich.live import Live
 
 from stream.analysis.analysis import analyse
-from stream.decide.policy import Policy
 from stream.demo import view
-from stream.demo.crowd import BATCH, EFFECTS, Crowd
+from stream.demo.crowd import BATCH, Crowd
+from stream.demo.outcome import Outcome, check_counts
 from stream.demo.system import System
+from stream.demo.worlds import SHOP_FILE, made_up, shop
 from stream.errors import InputError, Unavailable
-from stream.experiment.file import Experiment, Layout
+from stream.experiment.file import Experiment
 from stream.records.snapshot import Snapshot
 from stream.records.trials import Trials
 from stream.report.page import write_page
@@ -27,46 +28,27 @@ _UNREAD_BYTES = 6_000_000  # the embedded broker keeps 5 MiB in each of four par
 _PATIENCE_SECONDS = 180
 
 
-class Outcome(msgspec.Struct):
-    visitors: int
-    converted: int
-    unconverted: int
-    best: Layout
-    best_rate: float
-    true_best: Layout
-    true_best_rate: float
-    random_rate: float
-    regret: float
-    report: str | None
-
-
 def run_demo(file: Path | None, visitors: int, seed: int, report: Path) -> Outcome:
     console = Console(stderr=True, markup=False, highlight=False, emoji=False)
     experiment = _scaled(file, console)
     with ExitStack() as stack:
         console.print("Starting an embedded broker, a learner and a worker. The first run also compiles them.")
         system = System(experiment, stack)
-        world = World.drawn(experiment, EFFECTS, seed)
+        world = (made_up if file else shop)(experiment, seed)
         _wait(system.serving, "the learner and the worker did not start")
         crowd = Crowd(system.worker, world, seed)
         snapshot = _play(system, crowd, world, visitors, console)
-    counts = snapshot.counts
-    if (counts.converted, counts.unconverted) != (crowd.conversions, visitors - crowd.conversions):
-        raise Unavailable(f"the counts do not add up: {crowd.conversions:,} of {visitors:,} converted, but {counts}")
-    best = Policy(snapshot).best()
-    rates = [float(world.rates(world.contexts + snapshot.catalog.encode(each)).mean()) for each in (best, world.best)]
-    written = _write_report(snapshot, crowd, report, console)
-    found = (best, rates[0], world.best, rates[1])
-    return Outcome(visitors, counts.converted, counts.unconverted, *found, world.random_rate, crowd.regret, written)
+    check_counts(snapshot, crowd)
+    return Outcome.of(snapshot, crowd, world, _write_report(snapshot, crowd, report, console))
 
 
 def _scaled(file: Path | None, console: Console) -> Experiment:
-    own = Experiment.load(Path(__file__).with_name("page.toml"))
+    own = Experiment.load(SHOP_FILE)
     if file is None:
         return own
     theirs = Experiment.load(file)
     console.print(
-        f"Simulating {theirs.name} with made-up conversion rates. Its window ({theirs.window}), grace "
+        f"Simulating {theirs.name} with made-up visitors. Its window ({theirs.window}), grace "
         f"({theirs.grace}) and delays are scaled to seconds: window {own.window}, grace {own.grace}."
     )
     return msgspec.structs.replace(theirs, window=own.window, grace=own.grace)
@@ -74,7 +56,8 @@ def _scaled(file: Path | None, console: Console) -> Experiment:
 
 def _play(system: System, crowd: Crowd, world: World, visitors: int, console: Console) -> Snapshot:
     rate = max(visitors / _TRAFFIC_SECONDS, _LEAST_RATE)
-    most_unread = _UNREAD_BYTES // (200 + len(msgspec.json.encode(world.best)) + 50 * len(world.experiment.context))
+    impression_bytes = 200 + len(msgspec.json.encode(world.best)) + 50 * len(world.experiment.context)
+    most_unread = _UNREAD_BYTES // max(impression_bytes, 200 * len(world.experiment.other_metrics))
     started = heard = drawn = time.monotonic()
     last = None
     with Live(console=console, auto_refresh=False) as live:
@@ -90,7 +73,7 @@ def _play(system: System, crowd: Crowd, world: World, visitors: int, console: Co
                 time.sleep(0.02)
             if done >= visitors or now > drawn + (0.25 if console.is_terminal else 3):
                 drawn = now
-                live.update(view.picture(crowd, world, visitors, counts), refresh=True)
+                live.update(view.picture(crowd, world, visitors, snapshot), refresh=True)
                 if not console.is_terminal and done < visitors:
                     console.print(view.headline(crowd, world, visitors))
             if done >= visitors:

@@ -6,10 +6,11 @@ import time
 from typing import NoReturn
 
 from stream.demo.caller import Caller
-from stream.demo.crowd import BATCH, EFFECTS, Crowd
+from stream.demo.crowd import BATCH, Crowd
+from stream.demo.view import progress
+from stream.demo.worlds import made_up
 from stream.errors import Unavailable
 from stream.experiment.file import Experiment, spell
-from stream.simulate.worlds import World
 
 log = logging.getLogger(__name__)
 
@@ -20,7 +21,7 @@ _LOG_SECONDS = 10.0
 
 def run_traffic(experiment: Experiment, worker: Caller, rate: float, seed: int) -> NoReturn:
     """Waits out a worker that is away. Raises InputError if it refuses the key or the events."""
-    world = World.drawn(experiment, EFFECTS, seed)
+    world = made_up(experiment, seed)
     log.info("the true best layout is %s", spell(world.best))
     crowd = Crowd(worker, world, secrets.randbits(32))  # the same page after a restart, but other visitors
     owed, then = 0.0, time.monotonic()
@@ -38,9 +39,8 @@ def run_traffic(experiment: Experiment, worker: Caller, rate: float, seed: int) 
             log.warning("%s; trying again", error)
             time.sleep(_RETRY_SECONDS)
         if crowd.rates and now >= logged + _LOG_SECONDS:
-            logged, recent = now, sum(crowd.rates) / len(crowd.rates)
-            rates = f"{recent:.2%} (random {world.random_rate:.2%}, best {world.best_rate:.2%})"
-            log.info("%d visitors, converting at %s", crowd.visitors, rates)
+            logged = now
+            log.info("%d visitors, %s", crowd.visitors, progress(crowd, world, len(crowd.rates)))
             crowd.forget()
         if owed < 1:
             time.sleep(_TICK_SECONDS)

@@ -6,43 +6,62 @@ from rich.table import Table
 from rich.text import Text
 
 from stream.demo.crowd import Crowd
-from stream.records.counts import Counts
+from stream.records.snapshot import Snapshot
 from stream.simulate.worlds import World
 
 _LEVELS = "▁▂▃▄▅▆▇█"
-_WIDTH = 48
+_WIDTH, _BAR = 48, 24
 _RECENT_BATCHES = 10
 _MOST_SLOTS, _MOST_VARIANTS = 10, 3
 
 
+def progress(crowd: Crowd, world: World, batches: int = _RECENT_BATCHES) -> str:
+    """How the layouts shown in the latest batches truly do."""
+    rate = np.mean(crowd.rates[-batches:] or [world.random_rate])
+    if world.orders is None:
+        return f"converting at {rate:.2%} (random {world.random_rate:.2%}, best {world.best_rate:.2%})"
+    value = np.mean(crowd.rewards[-batches:] or [world.random_reward])
+    return f"earning {value:.2f} each (random {world.random_reward:.2f}, best {world.best_reward:.2f})"
+
+
 def headline(crowd: Crowd, world: World, visitors: int) -> str:
-    rate = np.mean(crowd.rates[-_RECENT_BATCHES:] or [world.random_rate])
-    return (
-        f"{crowd.visitors:,} of {visitors:,} visitors, converting at {rate:.2%} "
-        f"(random {world.random_rate:.2%}, best {world.best_rate:.2%})"
-    )
+    return f"{crowd.visitors:,} of {visitors:,} visitors, {progress(crowd, world)}"
 
 
-def picture(crowd: Crowd, world: World, visitors: int, counts: Counts) -> Group:
+def picture(crowd: Crowd, world: World, visitors: int, snapshot: Snapshot) -> Group:
+    counts = snapshot.counts
     settled = f"{counts.open:,} open, {counts.converted:,} converted, {counts.unconverted:,} unconverted"
+    label = "Conversion rate  " if world.orders is None else "Value a visitor  "
     return Group(
         Text(headline(crowd, world, visitors), "bold"),
-        Text.assemble("Conversion rate  ", (_climb(crowd, world, visitors), "green")),
+        Text.assemble(label, (_sparkline(crowd, world, visitors), "green")),
         Text(f"The learner has  {settled}\n"),
-        _traffic(crowd, world),
+        _traffic(crowd, world, snapshot),
     )
 
 
-def _climb(crowd: Crowd, world: World, visitors: int) -> str:
-    """From the rate of random layouts at the bottom to the best one's at the top."""
-    points = min(len(crowd.rates), _WIDTH * crowd.visitors // visitors)
-    rates = np.array([part.mean() for part in np.array_split(crowd.rates, points)] if points else [])
-    heights = (rates - world.random_rate) / max(world.best_rate - world.random_rate, 1e-9)
+def _sparkline(crowd: Crowd, world: World, visitors: int) -> str:
+    """From the reward of random layouts at the bottom to the best one's at the top."""
+    points = min(len(crowd.rewards), _WIDTH * crowd.visitors // visitors)
+    rewards = np.array([part.mean() for part in np.array_split(crowd.rewards, points)] if points else [])
+    heights = (rewards - world.random_reward) / max(world.best_reward - world.random_reward, 1e-9)
     return "".join(_LEVELS[level] for level in np.clip(heights * len(_LEVELS), 0, len(_LEVELS) - 1).astype(int))
 
 
-def _traffic(crowd: Crowd, world: World) -> Table:
-    table = Table("slot", "variant", "traffic", "", box=None, pad_edge=False)
+def _remarks(world: World, snapshot: Snapshot) -> dict[tuple[str, str], Text]:
+    """By slot and variant: where the layouts that earn most and convert best differ, and what is withdrawn."""
+    remarks = {}
+    for slot, variant in world.best.items():
+        if variant != world.best_converting[slot]:
+            remarks[slot, variant] = Text("earns most", "green")
+            remarks[slot, world.best_converting[slot]] = Text("converts best", "yellow")
+    return remarks | {
+        (each.slot, each.variant): Text(f"withdrawn: {each.metric}", "red") for each in snapshot.withdrawn
+    }
+
+
+def _traffic(crowd: Crowd, world: World, snapshot: Snapshot) -> Table:
+    table = Table("slot", "variant", "traffic", "", "", box=None, pad_edge=False)
     if not crowd.visits:
         return table
     recent = np.concatenate([visits.codes for visits in crowd.visits[-_RECENT_BATCHES:]])
@@ -51,9 +70,11 @@ def _traffic(crowd: Crowd, world: World) -> Table:
         for column, codes in zip(world.features.catalog.columns, recent.T, strict=True)
         if column.is_slot
     ]
+    remarks = _remarks(world, snapshot)
     for column, codes in slots[:_MOST_SLOTS]:
         shares = np.bincount(codes, minlength=len(column.values) + 1)[1:] / len(codes)
         for row, index in enumerate(sorted(np.argsort(-shares)[:_MOST_VARIANTS])):
-            bar = Text("█" * round(30 * shares[index]) + " " * (30 - round(30 * shares[index])), "cyan")
-            table.add_row(Text("" if row else column.name), Text(column.values[index]), bar, f"{shares[index]:4.0%}")
+            name, filled = column.values[index], round(_BAR * shares[index])
+            bar, remark = Text(("█" * filled).ljust(_BAR), "cyan"), remarks.get((column.name, name), "")
+            table.add_row(Text("" if row else column.name), Text(name), bar, f"{shares[index]:4.0%}", remark)
     return table

@@ -50,7 +50,9 @@ def react(
     for name in world.others:
         events[name] = rng.random(visitors) < np.resize(world.metric_rates(name, shown), visitors)
 
-    rewards = reach[-1] * world.link(scores) * order_values
-    lost = float(np.resize(world.best_rewards[arrivals] - rewards, visitors).sum())
+    losses = world.best_rewards[arrivals] - reach[-1] * world.link(scores) * order_values
+    if world.experiment.guardrails:  # earning more than the best, by breaking one, is no gain
+        losses = np.maximum(losses, 0)
+    lost = float(np.resize(losses, visitors).sum())
     lost_at_random = visitors * (world.best_reward - world.random_reward)
     return Reactions(converted, reach[-1] * world.link(scores + shift), lost, lost_at_random, values, events)

@@ -175,6 +175,19 @@ def true_features(experiment: Experiment) -> Features:
     return Features(Catalog.of(experiment), experiment.model.interactions or variants <= 400)
 
 
+def harmless_metrics(experiment: Experiment, features: Features) -> dict[str, Floats]:
+    """Probit weights for each metric that is only a guardrail's, with one rate for all layouts.
+
+    That is 1% for a metric with an upper bound, such as errors, and 10% for the others, such as sign-ups.
+    """
+    goal = experiment.goal
+    return {
+        name: np.r_[NormalDist().inv_cdf(0.01 if guardrail.at_most else 0.1), np.zeros(features.size - 1)]
+        for name, guardrail in experiment.guardrails.items()
+        if name != goal.metric and name not in goal.signals
+    }
+
+
 def page(*variants: int, devices: int = 0, window: str = "1s") -> Experiment:
     """An experiment with this many variants in each slot."""
     slots = {f"slot{slot}": [f"v{k}" for k in range(count)] for slot, count in enumerate(variants)}

@@ -39,8 +39,12 @@ def test_from_a_wheel_it_learns_accounts_for_every_visitor_and_leaves_nothing_ru
     result = json.loads(out)
     assert result["converted"] + result["unconverted"] == result["visitors"] == 30_000
     assert result["regret"] < 0.5
-    assert result["best_rate"] > 0.9 * result["true_best_rate"]
-    assert "landing" in (tmp_path / "demo-report.html").read_text()
+    assert (result["best_converting"]["discount"], result["best"]["discount"]) == ("20%", "10%")
+    assert result["best_rate"] < result["best_converting_rate"]
+    assert result["best_value"] > 0.9 * result["true_best_value"] > result["best_converting_value"]
+    assert result["total_value"] > 20 * result["converted"]
+    assert result["withdrawn"] == [{"slot": "image", "variant": "video", "metric": "page_error"}]
+    assert "discount" in (tmp_path / "demo-report.html").read_text()
     assert list((tmp_path / "site").rglob("*.nbi")), "it ran the checkout's code, not the wheel's"
     assert processes() == 0
 
@@ -49,6 +53,8 @@ def test_it_simulates_the_users_own_page_and_says_how(tmp_path):
     (tmp_path / "own.toml").write_text(
         'name = "own"\nwindow = "7d"\nattribution = "visitor"\nforbid = [{ a = "[/x]" }]\n'
         '[slots]\na = ["[/x]", "[bold]"]\nb = ["1", "2", "3"]\n[context]\ndevice = ["mobile", "desktop"]\n'
+        '[holdout]\nshare = 0.1\nlayout = { a = "[bold]", b = "1" }\n[goal]\nsignals = ["seen", "clicked"]\n'
+        '[guardrails]\nclicked = { at_least = "-90%" }\nerror = { at_most = "+50%" }\n'
     )
     demo, _ = start(tmp_path, "--experiment", "own.toml", "--visitors", "1500")
     out, err = demo.communicate(timeout=300)

@@ -1,6 +1,8 @@
 import json
 
+import numpy as np
 import pytest
+from scipy.stats import ttest_ind
 from statsmodels.stats.proportion import power_proportions_2indep
 from typer.testing import CliRunner
 
@@ -18,6 +20,13 @@ button = ["red", "blue"]
 [context]
 device = ["mobile", "desktop"]
 """
+SHOP = """name = "shop"
+window = "12h"
+control = { title = "a", image = "x" }
+slots = { title = ["a", "b"], image = ["x", "y"] }
+goal = { metric = "purchase", value = true, signals = ["cart", "checkout"] }
+guardrails = { error = { at_most = "+20%" }, purchase = { at_least = "-50%" } }
+"""
 PLAN = {"experiment": "page.toml", "daily-visitors": 1000, "base-rate": "10%", "effect": 0.3, "seeds": 5}
 
 
@@ -26,6 +35,7 @@ def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "page.toml").write_text(PAGE)
     (tmp_path / "one.toml").write_text('name = "one"\nwindow = "1h"\n[slots]\ntitle = ["a"]')
+    (tmp_path / "shop.toml").write_text(SHOP)
     return tmp_path
 
 
@@ -68,6 +78,23 @@ def test_the_ab_tests_size_has_the_power_it_claims(base, effect):
     assert power == pytest.approx(0.8, abs=0.001)
 
 
+def test_the_ab_test_of_values_has_the_power_it_claims():
+    rng, gain, tests = np.random.default_rng(0), 1.4**0.5, 600
+    shape = tests, round(visitors_per_layout(0.2, 0.4, spread=1.5))
+    control, lifted = ((rng.random(shape) < 0.2 * k) * rng.gamma(1.5**-2, k, shape) for k in (1, gain))
+    power = np.mean(ttest_ind(control, lifted, axis=1, equal_var=False).pvalue < 0.05)
+    assert power == pytest.approx(0.8, abs=0.05)
+
+
+def test_a_plan_for_value_allows_for_the_spread_of_orders():
+    shop = PLAN | {"experiment": "shop.toml", "seeds": 3, "effect": 0.5}
+    plan = json.loads(simulate(shop | {"order-spread": 2, "signal-rate": "40%"}, "--json"))
+    assert (plan["order_spread"], plan["signal_rate"]) == (2, 0.4)
+    assert plan["ab_test_visitors"] == pytest.approx(4 * visitors_per_layout(0.1, 0.5, spread=2), abs=4)
+    assert plan["ab_test_visitors"] > 5 * 4 * visitors_per_layout(0.1, 0.5)
+    assert plan["days"] < plan["ab_test_days"]
+
+
 @pytest.mark.parametrize(
     ("change", "named"),
     [
@@ -80,6 +107,10 @@ def test_the_ab_tests_size_has_the_power_it_claims(base, effect):
         ({"daily-visitors": None}, "--daily-visitors"),
         ({"experiment": None}, "--experiment"),
         ({"experiment": "one.toml"}, "only one layout"),
+        ({"order-spread": 1}, "--order-spread: this goal has no value"),
+        ({"signal-rate": "30%"}, "--signal-rate: this goal has no signals"),
+        ({"experiment": "shop.toml", "order-spread": "nan"}, "--order-spread"),
+        ({"experiment": "shop.toml", "signal-rate": "5%"}, "--signal-rate: must be above the base rate"),
         ({"out": "page.toml"}, "--out"),
     ],
 )

@@ -1,0 +1,70 @@
+"""The truth behind the demo's visitors: its own shop, or a made-up one for any experiment."""
+
+import math
+from collections.abc import Mapping
+from pathlib import Path
+from statistics import NormalDist
+
+import numpy as np
+
+from stream.arrays import Floats
+from stream.experiment.file import Experiment
+from stream.simulate.truth import Orders, Signal, log_normal
+from stream.simulate.worlds import Effects, World, harmless_metrics, true_features
+
+SHOP_FILE = Path(__file__).with_name("shop.toml")
+
+_EFFECTS = Effects(base=0.05, variant=0.1, pair=0.05, context=0.1, variant_context=0.05)
+_SMALL_EFFECTS = Effects(variant=0.01, pair=0.005)
+_SIGNAL_RATE = 0.25  # of the last signal, if there are several
+_SKIPPED = 0.1
+_AMOUNTS = log_normal(0.6)
+_ORDER_VALUE = 40.0
+_probit = NormalDist().inv_cdf
+
+
+def shop(experiment: Experiment, seed: int) -> World:
+    """An order of 100 has a margin of 40. 20% off converts best but halves the margin, and 10% off earns most.
+
+    The video sells better than any other image, but makes page errors four times as common.
+    """
+    features, rng = true_features(experiment), np.random.default_rng([seed, 0])
+
+    def weights(intercept: float, effects: Mapping[str, Mapping[str, float]]) -> Floats:
+        found = _SMALL_EFFECTS.weights(features, rng, intercept)
+        for term, column in enumerate(features.catalog.columns, 1):
+            found[features.term_of == term] += [effects.get(column.name, {}).get(name, 0) for name in column.values]
+        return found
+
+    cart = {
+        "title": {"urgent": 0.13},
+        "image": {"product": 0.16, "video": 0.22},
+        "discount": {"10%": 0.25, "20%": 0.37},
+    }
+    purchase = {"button": {"blue": 0.15}, "discount": {"10%": 0.2, "20%": 0.28}}
+    margin = {"discount": {"10%": math.log(30 / 40), "20%": math.log(20 / 40)}}
+    errors = {"image": {"video": _probit(0.04) - _probit(0.01)}}
+    return World(
+        experiment,
+        features,
+        weights(_probit(0.2), purchase),
+        signals={"add_to_cart": Signal(weights(_probit(0.15), cart), _SKIPPED)},
+        orders=Orders(weights(math.log(_ORDER_VALUE), margin), _AMOUNTS),
+        others={"page_error": weights(_probit(0.01), errors)},
+    )
+
+
+def made_up(experiment: Experiment, seed: int) -> World:
+    """Layouts differ at each signal's step, at the goal's and in order value. No other metric differs."""
+    features, rng = true_features(experiment), np.random.default_rng([seed, 0])
+    names = experiment.goal.signals
+    weights = _EFFECTS.weights(features, rng, _probit(_EFFECTS.base / (_SIGNAL_RATE if names else 1)))
+    signals = {
+        name: Signal(_EFFECTS.weights(features, rng, _probit(_SIGNAL_RATE ** (1 / len(names)))), _SKIPPED)
+        for name in names
+    }
+    orders = (
+        Orders(_EFFECTS.weights(features, rng, math.log(_ORDER_VALUE)), _AMOUNTS) if experiment.goal.value else None
+    )
+    others = harmless_metrics(experiment, features)
+    return World(experiment, features, weights, signals=signals, orders=orders, others=others)
