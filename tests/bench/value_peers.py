@@ -117,7 +117,7 @@ def _grid(player, **choices):
     return {", ".join(f"{key}={value}" for key, value in each.items()): partial(player, **each) for each in settings}
 
 
-_PRIORS = {"prior_sd": (0.05, 0.1, 0.2), "pairs": (0, 0.25, 0.5)}
+_PRIORS = {"prior_sd": (0.05, 0.1, 0.2, 0.4), "pairs": (0, 0.25, 0.5)}
 PEERS = {
     "GrowthBook as shipped": _grid(GrowthBook, floor=[0.01]),
     "GrowthBook, tuned": {
