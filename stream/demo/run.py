@@ -91,7 +91,6 @@ def _wait(check: Callable[[], bool], failure: str) -> None:
 
 def _write_report(snapshot: Snapshot, crowd: Crowd, path: Path, console: Console) -> str | None:
     tallies = Trials.merged(crowd.visits)
-    trials = Trials.merged(crowd.visits)
     report = analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary.delays, snapshot.withdrawn)
     try:
         write_page(report, path)
