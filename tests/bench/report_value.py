@@ -14,6 +14,7 @@ from tests.support.tables import DAY_MS, START_MS, every_cell
 SLOTS = {"a": ["0", "1", "2"], "b": ["0", "1"], "c": ["0", "1"]}
 PAGE = shop(SLOTS, holdout={"share": 0.1, "layout": dict.fromkeys(SLOTS, "0")})
 CELLS = every_cell(PAGE)
+NEAR_ZERO = 0.3  # a share of a smaller average value means little, and the report does not claim to give it
 PER_DAY, LOOKS = 4_000, (2, 4, 7, 10, 14)
 
 
@@ -71,17 +72,20 @@ def with_differences(case, seed):
     """Judged at the last look."""
     *_, (report, truth) = looks(case, seed, 0.15)
     best = truth[np.ravel_multi_index([int(name) for name in report.best.values()], (3, 2, 2))]
-    averages = [truth[codes == code].mean() / truth.mean() - 1 for codes in CELLS.T for code in np.unique(codes)]
+    averages = [
+        (truth[codes == code].mean() - truth.mean()) / abs(truth.mean())
+        for codes in CELLS.T
+        for code in np.unique(codes)
+    ]
 
     def covers(estimate, value):
         return estimate.low - 1e-9 <= value <= estimate.high + 1e-9
 
+    effects = np.mean([covers(each.effect, true) for each, true in zip(report.variants, averages, strict=True)])
     return {
         "Best value covered": covers(report.best_value, best),
         "Gain over the control covered": covers(report.gain_over_control, best - truth[0]),
-        "Variant effects covered": np.mean(
-            [covers(v.effect, t) for v, t in zip(report.variants, averages, strict=True)]
-        ),
+        "Variant effects covered": effects if abs(truth.mean()) > NEAR_ZERO else np.nan,
         "A winner by day 14": report.winner,
     }
 
@@ -96,7 +100,7 @@ def main(runs=100, first_seed=1_000):
     }
     print(f"| | {' | '.join(found)} |\n" + "|---" * (len(found) + 1) + "|")
     for measure in found["Log-normal"][0]:
-        shares = (f"{np.mean([run[measure] for run in own]):.0%}" for own in found.values())
+        shares = (f"{np.nanmean([run[measure] for run in own]):.0%}" for own in found.values())
         print(f"| {measure} | {' | '.join(shares)} |")
 
 
