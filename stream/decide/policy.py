@@ -73,8 +73,8 @@ class Policy:
         self._avoid = tuple(pick for pick in self._withdrawn if self._shipped is None or pick not in self._shipped)
         self._usual = self._search.allowed({}, self._avoid) if self._avoid else self._search.everything
         self._control_visitors = None
-        if snapshot.control_traffic != ControlTraffic() and (control := experiment.control_layout):
-            self._control_visitors = ControlVisitors(snapshot.control_traffic, control, self._search)
+        if snapshot.control_traffic != ControlTraffic() and experiment.control_layout:
+            self._control_visitors = ControlVisitors(snapshot.control_traffic, experiment, self._search)
         self._propensities = None
         if experiment.propensities:
             self._propensities = Propensities(snapshot, self._draws, self._search.cost_ns())
@@ -173,13 +173,11 @@ class Policy:
     def _for_bandit(self, seeds: Hashes, contexts: Codes, allowed: Allowed, weights: Singles | None = None) -> Ints:
         if self._shipped is not None:
             return self._nearest(self._shipped, seeds, contexts, allowed, informed=True)
-        if weights is None:
-            weights = self._draws.weights(seeds)
-        elif self._control_visitors is not None:
-            weights = weights.copy()
+        weights = self._draws.weights(seeds) if weights is None else weights
+        picks = self._search.best(weights, seeds, contexts, allowed, self._plan)
         if self._control_visitors is not None:
-            self._control_visitors.favour(weights, seeds)
-        return self._search.best(weights, seeds, contexts, allowed, self._plan)
+            self._control_visitors.swap(picks, seeds, allowed)
+        return picks
 
     def _for_holdout(self, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
         if self._holdout is None:

@@ -166,7 +166,9 @@ def _control_traffic(served: list[_Variant], look: Look, experiment: Experiment)
         codes = [variant.code for variant in served if variant.slot == slot]
         traffic = np.bincount(look.recent[:, column], minlength=max(codes) + 1)[codes] + 1 / len(codes)
         suspicion = np.max([each.suspicion(column)[codes] for each in look.breaches], axis=0)
-        wanted = np.clip(_CONTROL_PER_SUSPICION * suspicion, least, _MOST_CONTROL) * traffic / traffic.sum()
+        # Below 1 it falls as the square root, or a harmful variant with a lucky start would starve its own test.
+        wanted = _CONTROL_PER_SUSPICION * np.maximum(suspicion, np.sqrt(suspicion))
+        wanted = np.clip(wanted, least, _MOST_CONTROL) * traffic / traffic.sum()
         if (share := round(float(wanted.max() / (1 + wanted.max())) - held, 3)) > 0:
             by_slot[slot] = share
     return ControlTraffic(max(0.0, _WHOLE_CONTROL - held) if served else 0.0, by_slot)

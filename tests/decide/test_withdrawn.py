@@ -61,8 +61,21 @@ def test_the_control_gets_its_shares_and_propensities_include_them():
     comparing = policy({}, traffic, sd=0, seed=seed, propensities=True)
     counts = shown(comparing)
     assert counts["urgent people"] / len(VISITORS) == pytest.approx(0.9 * 0.5 * 0.8, abs=0.03)
-    assert counts["plain none"] / len(VISITORS) > 0.1 + 0.9 * 0.5 * 0.2 - 0.03
+    assert counts["plain people"] / len(VISITORS) == pytest.approx(0.9 * 0.5 * 0.8, abs=0.03)
+    assert counts["plain none"] / len(VISITORS) == pytest.approx(0.1 + 0.9 * 0.5 * 0.2, abs=0.03)
     decisions = comparing.decide_many(VISITORS[:100])
     frequencies = [counts[" ".join(each.layout.values())] / len(VISITORS) for each in decisions]
     assert np.allclose([each.propensity for each in decisions], frequencies, atol=0.04)
     assert not [layout for layout in shown(comparing, {"title": ["plain"]}) if "plain" in layout]
+
+
+def test_a_swap_that_a_rule_forbids_gives_the_whole_control_or_is_not_made():
+    ruled = policy({}, ControlTraffic(0, {"title": 0.5}), forbid=[{"title": "plain", "image": "people"}])
+    assert shown(ruled, {"image": ["none", "product"]}).keys() == {"urgent people"}
+    assert "plain people" not in shown(ruled)
+    unswapped = policy({}, forbid=[{"title": "plain", "image": "people"}])
+    pairs = zip(unswapped.decide_many(VISITORS), ruled.decide_many(VISITORS), strict=True)
+    assert {tuple(now.layout.values()) for was, now in pairs if was.layout == GONE} == {
+        ("urgent", "people"),
+        ("plain", "none"),
+    }

@@ -240,10 +240,10 @@ def test_evidence_and_decisions_are_the_same_through_restarts_and_however_trials
 def test_the_control_gets_traffic_while_a_variant_is_in_doubt_and_little_after():
     page = replace(SMALL, ratio=as_control)
     visits = Visits(page, 0)
-    assert all(0.05 < share < 0.25 for share in visits.snapshot.control_traffic.by_slot.values())
+    assert all(0.05 < share < 0.3 for share in visits.snapshot.control_traffic.by_slot.values())
     traffic = visits.run(30_000, 3_000).snapshot.control_traffic
     assert traffic.whole == 0.01
-    assert max(traffic.by_slot.values(), default=0) < 0.01
+    assert max(traffic.by_slot.values(), default=0) < 0.04
 
     held = replace(page, more={"holdout": {"share": 0.3, "layout": {"s0": "v0", "s1": "v0"}}})
     traffic = Learner(held.experiment()).snapshot().control_traffic
