@@ -1,25 +1,28 @@
 """The mean amount of an order, for each layout and context.
 
 The mean is a sum of weights, fitted by least squares to the amounts themselves. That is right about the mean whatever
-their shape and sign, which a fit to their logarithms is not. Amounts are measured in their own standard deviation, as
-a probit score is, so the priors suit any currency.
+their shape and sign. Amounts are capped (see `capping`) and split in two (see `split`), and each part has a regression,
+in which it is measured in its own standard deviation as a probit score is. So the priors suit any currency.
 
 As in `Adaptive`, settled orders wait until they fill a step, and a snapshot takes one more step on a copy.
 """
 
 import copy
-import math
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from stream.arrays import Floats, Ints, Packed
+from stream.arrays import Floats, Ints, Packed, Singles
 from stream.experiment.features import Features
 from stream.model import gaussian
 from stream.model.capping import MOST_CAPPED, Cap, in_first_unit
+from stream.model.large_orders import LargeOrders
+from stream.model.observations import Runs
 from stream.model.pieces import most_rows
+from stream.model.priors import NarrowPriors, NestedPriors
 from stream.model.regression import Regression
+from stream.model.split import Split
 from stream.model.state import part_of, under
 from stream.model.units import MARGIN, Units
 from stream.records.counts import CappedValues
@@ -28,50 +31,34 @@ from stream.records.trials import Trials
 
 _SHORTEST_STEP = 32  # orders; this many count as one period of the regression's age
 _SAME_LEVEL = 128  # orders of a step that always share a base amount
-_USUAL_VARIATION = 1.3  # the standard deviation over the mean, until single orders have shown it
-_USUAL_WEIGHT = 4  # that guess counts as this many orders
-_LEAST_VARIATION = 0.3  # for fixed prices, where the true figure is 0
-_SPREAD_MEMORY = 20_000  # orders
 
 
 class AmountEstimate(NamedTuple):
-    posterior: Posterior  # of the mean amount, in `unit`s
-    unit: float  # in the currency of most orders
-    magnitude: float  # the mean of the amounts' magnitudes, in `unit`s
+    parts: list[Posterior]  # independent; their scores add up to the mean amount, in `unit`s
+    unit: float  # the mean of the amounts' magnitudes, in the currency of most orders; 0 if all have been 0
     capped: CappedValues
 
-
-class _Spread(NamedTuple):
-    """How large amounts are, and how much they vary from one order to the next."""
-
-    orders: float = 0.0
-    magnitude: float = 0.0
-    freedom: float = 0.0  # the degrees of freedom of `deviation`
-    deviation: float = 0.0  # the root of the sum of squares about each batch's mean
-
     @property
-    def unit(self) -> float:
-        """The standard deviation, or 1 while every amount has been 0."""
-        guess = _USUAL_VARIATION * self.magnitude * math.sqrt(_USUAL_WEIGHT)
-        sd = math.hypot(self.deviation, guess) / math.sqrt(self.freedom + _USUAL_WEIGHT)
-        return max(sd, _LEAST_VARIATION * self.magnitude) or 1.0
+    def mean(self) -> Singles:
+        mean: Singles = np.sum([part.mean for part in self.parts], axis=0)
+        return mean
 
-    def after(self, counts: Ints, values: Floats) -> "_Spread":
-        kept = min(1.0, _SPREAD_MEMORY / max(self.orders, 1))
-        orders = self.orders * kept + float(counts.sum())
-        magnitude = self.magnitude * (self.orders * kept / orders) + float(np.abs(values / orders).sum())
-        single = values[counts <= 1]  # a sum of several orders does not show how they varied
-        deviations = single - single.mean() if len(single) else single
-        deviation = math.hypot(self.deviation * math.sqrt(kept), *deviations.tolist())
-        return _Spread(orders, magnitude, self.freedom * kept + max(len(single) - 1, 0), deviation)
+
+class _Batch(NamedTuple):
+    body: Trials
+    tail: Trials
+    runs: Runs | None  # found from the bodies, where one large order does not look like a move of the base amount
 
 
 class Amounts:
     """Takes orders as `capping.as_orders` gives them: rows with at least one order, counted in `conversions`."""
 
     def __init__(self, features: Features) -> None:
-        self._features, self._regression = features, Regression(features, gaussian.fit_levels)
-        self._units, self._cap, self._spread = Units.fresh(), Cap.fresh(), _Spread()
+        self._features = features
+        self._body = Regression(features, gaussian.fit_levels, NestedPriors)
+        self._tail = Regression(features, gaussian.fit_levels, NarrowPriors)
+        self._large = LargeOrders.none(features.size)
+        self._units, self._cap, self._split = Units.fresh(), Cap.fresh(), Split()
         self._waiting = Trials.empty(len(features.catalog.columns))
         # Single orders that were capped, and the part of each that was learned. The rest is learned if the cap rises
         # past them, so the first of a variant's rare large orders count in the end.
@@ -80,14 +67,16 @@ class Amounts:
 
     @property
     def unconverged(self) -> int:
-        return self._regression.unconverged
+        return self._body.unconverged + self._tail.unconverged
 
     def learn(self, orders: Trials) -> None:
         waiting = Trials.concatenated([self._waiting, _slim(orders)])
         while len(waiting) >= (step := self._step()) + MARGIN:
             self._units, values = self._units.after(waiting[:step], waiting[step : step + MARGIN])
-            rows = self._prepared(waiting[:step], values, _periods(step))
-            self._regression.step(rows, step // _SHORTEST_STEP)
+            batch = self._prepared(waiting[:step], values, _periods(step))
+            if (kept := self._body.step(batch.body, step // _SHORTEST_STEP, batch.runs)) < 1:
+                self._tail.forget(kept)  # it is too noisy to notice the same change as soon
+            self._tail.step(batch.tail, step // _SHORTEST_STEP, batch.runs)
             waiting = waiting[step:]
         self._waiting = waiting[np.arange(len(waiting))]  # a copy, which lets the rest go
 
@@ -95,35 +84,43 @@ class Amounts:
         """One piece of a table, in order of period."""
         if orders.values.any():  # a table with no values says nothing about them
             self._units, values = in_first_unit(self._units, orders)
-            rows = self._prepared(orders, values, orders.time_ms)
-            self._regression.fold(rows)
+            batch = self._prepared(orders, values, orders.time_ms, of_table=True)
+            self._body.fold(batch.body, batch.runs)
+            self._tail.fold(batch.tail, batch.runs)
 
     def estimate(self, still_open: Trials) -> AmountEstimate:
         """Having also seen the orders of open trials. Leaves the state as it is."""
-        own = copy.copy(self)
-        own._regression = copy.copy(self._regression)
-        rows = Trials.concatenated([self._waiting, _slim(still_open)])
-        if len(rows):
-            rows = rows[np.argsort(rows.time_ms, kind="stable")]
-            own._units, values = in_first_unit(self._units, rows)
-            rows = own._prepared(rows, values, _periods(len(rows)))
-        posterior = own._regression.estimate(rows, some_open=len(still_open) > 0).published()
-        self._regression.unconverged = own.unconverged
-        unit, currency = own._spread.unit, own._units.to_commonest
+        own, orders = copy.copy(self), Trials.concatenated([self._waiting, _slim(still_open)])
+        batch = _Batch(orders, orders, None)
+        if len(orders):
+            orders = orders[np.argsort(orders.time_ms, kind="stable")]
+            own._units, values = in_first_unit(self._units, orders)
+            batch = own._prepared(orders, values, _periods(len(orders)))
+        split, currency = own._split, own._units.to_commonest
+        body = own._body.estimate(batch.body, batch.runs)
+        tail = own._tail.estimate(batch.tail, batch.runs).widened(own._large.prior_variances() / split.sds[1] ** 2)
+        parts = list(map(Posterior.scaled, (body.published(), tail.published()), split.sds / (split.magnitude or 1)))
         capped = CappedValues(len(own._held) + own._capped_sums, own._cap.limit * currency or None, own._units.rescaled)
-        return AmountEstimate(posterior, unit * currency, own._spread.magnitude / unit, capped)
+        return AmountEstimate([*parts, own._doubts()], split.magnitude * split.knee * currency, capped)
 
     def grow(self, features: Features) -> None:
+        self._large = self._large.moved(features.places_of(self._features), features.size)
         self._features = features
-        self._regression.grow(features)
+        self._body.grow(features)
+        self._tail.grow(features)
         self._waiting, self._held = (
             t.with_codes(features.catalog.padded(t.codes)) for t in (self._waiting, self._held)
         )
 
     def state(self) -> dict[str, Packed]:
-        own = {"numbers": np.array([self._capped_sums, *self._spread]), "held_learned": self._held_learned}
+        own = {
+            "numbers": np.array([self._capped_sums, *self._split]),
+            "held_learned": self._held_learned,
+            "large": np.array(self._large),
+        }
         return {name: Packed.of(array) for name, array in own.items()} | under(
-            regression=self._regression.state(),
+            body=self._body.state(),
+            tail=self._tail.state(),
             units=self._units.state(),
             cap=self._cap.state(),
             waiting=_packed(self._waiting),
@@ -131,21 +128,31 @@ class Amounts:
         )
 
     def restore(self, state: dict[str, Packed]) -> None:
-        capped_sums, *spread = state["numbers"].unpack(np.float64).tolist()
-        self._capped_sums, self._spread = int(capped_sums), _Spread(*spread)
-        self._regression.restore(part_of(state, "regression"))
+        capped_sums, *split = state["numbers"].unpack(np.float64).tolist()
+        self._capped_sums, self._split = int(capped_sums), Split(*split)
+        self._body.restore(part_of(state, "body"))
+        self._tail.restore(part_of(state, "tail"))
+        self._large = LargeOrders(*state["large"].unpack(np.float64))
         self._units, self._cap = Units.restored(part_of(state, "units")), Cap.restored(part_of(state, "cap"))
         self._waiting, self._held = _unpacked(part_of(state, "waiting")), _unpacked(part_of(state, "held"))
         self._held_learned = state["held_learned"].unpack(np.float64)
 
+    def _doubts(self) -> Posterior:
+        """More spread for the draws. Orders that are still capped count here as far as today's cap allows."""
+        magnitude, held = self._split.magnitude or 1, self._held
+        tails = np.minimum(np.abs(held.values), self._cap.limit) / (self._split.knee or 1)
+        large = self._large.after(self._features, held.codes, np.zeros(len(held), np.int64), tails, magnitude)
+        sd = large.doubts(self._features, magnitude).astype(np.float32)
+        return Posterior(np.zeros_like(sd), sd)
+
     def _step(self) -> int:
         """Steps grow to 256 orders, and in a long experiment to 2,048, so that a busy one takes few of them."""
-        age = self._regression.periods
+        age = min(self._body.periods, self._tail.periods)
         longest = min(64, max(8, age // 128), most_rows(self._features) // _SHORTEST_STEP)
         return _SHORTEST_STEP * min(1 + age // 8, longest)
 
-    def _prepared(self, orders: Trials, values: Floats, periods: Ints) -> Trials:
-        """Caps the values, moves the regression to the new unit, and gives the rows that it is to fit."""
+    def _prepared(self, orders: Trials, values: Floats, periods: Ints, *, of_table: bool = False) -> _Batch:
+        """Caps and splits the values, and moves both regressions to their new scales. Changes no part in place."""
         orders = replace(_slim(orders), value=values)
         self._cap, learned = self._cap.after(orders)
         over, single = learned != values, orders.conversions == 1
@@ -157,10 +164,13 @@ class Amounts:
         self._held = Trials.concatenated([self._held[~freed], orders[over & single]])[-MOST_CAPPED:]
         self._held_learned = np.r_[self._held_learned[~freed], learned[over & single]][-MOST_CAPPED:]
 
-        old_unit, self._spread = self._spread.unit, self._spread.after(counts, totals)
-        self._regression = self._regression.rescaled(old_unit / self._spread.unit)
-        periods = np.r_[periods, np.full(freed.sum(), periods[-1])]
-        return Trials.counted(periods, codes, counts, totals / self._spread.unit).summed()
+        old_sds, self._split = self._split.sds, self._split.after(counts, totals)
+        sds, parts = self._split.sds, self._split.parts(counts, totals, summed=of_table)
+        self._body, self._tail = map(Regression.rescaled, (self._body, self._tail), old_sds / sds)
+        self._large = self._large.after(self._features, codes, counts, parts[1], self._split.magnitude)
+        periods = np.concatenate([periods, np.full(freed.sum(), periods[-1])])
+        body, tail = (Trials.counted(periods, codes, counts, part).summed() for part in parts / sds[:, None])
+        return _Batch(body, tail, self._body.runs(body, of_table=of_table))
 
 
 def _periods(orders: int) -> Ints:

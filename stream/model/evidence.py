@@ -85,7 +85,7 @@ def absorb(
     step limit. The last value returned says whether it converged.
     """
     for _ in range(_MOST_STEPS):
-        fit = Fit.of(_with(evidence, quadratic, prior, tolerance), prior)
+        fit = Fit.of(with_quadratic(evidence, quadratic, prior, tolerance), prior)
         step = fit.mean - quadratic.weights
         moved = quadratic.spread(step)
         prior = learn_prior(fit)
@@ -104,7 +104,7 @@ def cholesky(matrix: Floats, diagonal: Floats) -> Floats:
     return lower + np.diag(1 / root.diagonal())
 
 
-def _with(evidence: Evidence, quadratic: Quadratic, prior: Floats, tolerance: float) -> Evidence:
+def with_quadratic(evidence: Evidence, quadratic: Quadratic, prior: Floats, tolerance: float) -> Evidence:
     """The evidence with the quadratic added. `tolerance` is the relative error allowed in solving for the mean."""
     at = quadratic.weights
     if evidence.joint:

@@ -58,6 +58,13 @@ class Level(NamedTuple):
         return Level(self.usage * share, self.total * share)
 
 
+class Runs(NamedTuple):
+    """Which rows share a level. Run r is rows `bounds[r]` up to `bounds[r + 1]`."""
+
+    bounds: Ints
+    continued: bool  # whether the first run shares the level of the trials before it
+
+
 class Observations:
     """Rows in order of period, which their `time_ms` labels.
 
@@ -78,7 +85,7 @@ class Observations:
         self.before = Level.unknown(self.size)
         self.guess = 0.0  # where the search for a new level starts
 
-    def join_periods(self, weights: Floats, known: Floats, before: Level, count_own_information: bool) -> None:
+    def join_periods(self, weights: Floats, known: Floats, before: Level, count_own_information: bool) -> Runs:
         """Joins each period to the run before it, unless its base rate has moved after allowing for its layouts.
 
         `known` is the information behind each of `weights`. If a period showed other layouts than the run, and their
@@ -99,8 +106,12 @@ class Observations:
                 usage, run_slope = np.zeros(self.size), 0.0
                 starts.append(period)
             usage, run_slope = usage + own, run_slope + slopes[period]
-        self.before = Level.unknown(self.size, self.guess) if starts[:1] == [0] else before
-        self.bounds = self.bounds[np.unique([0, *starts, len(sums)])]
+        return self._joined(Runs(self.bounds[np.unique([0, *starts, len(sums)])], starts[:1] != [0]), before)
+
+    def join_as(self, runs: Runs, weights: Floats, before: Level) -> None:
+        """Takes the runs that `join_periods` found for another outcome of the same rows."""
+        self.guess, _, _ = self._at_one_level(weights, before.at(weights), NEW_LEVEL_PRECISION)
+        self._joined(runs, before)
 
     def overall(self, weights: Floats, before: Level) -> Level:
         """`before` having also seen every row, as if the base rate never moved."""
@@ -116,6 +127,10 @@ class Observations:
     def sums(self, values: Floats) -> Floats:
         """For each run and weight, the sum of `values` over the rows that have it on. Column 0 sums all rows."""
         return _sums(self.active, values, self.bounds, self.size)
+
+    def _joined(self, runs: Runs, before: Level) -> Runs:
+        self.bounds, self.before = runs.bounds, before if runs.continued else Level.unknown(self.size, self.guess)
+        return runs
 
     def _at_one_level(self, weights: Floats, level: float, precision: float) -> tuple[float, Floats, Floats]:
         levels, bounds = np.array([level]), self.bounds[[0, -1]]

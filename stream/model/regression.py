@@ -12,7 +12,7 @@ from stream.arrays import Array, Floats, Packed
 from stream.experiment.features import Features, Group
 from stream.model.change import ChangeDetector
 from stream.model.evidence import STREAM_TOLERANCE, TABLE_TOLERANCE, Evidence, Fit, absorb
-from stream.model.observations import Level, Likelihood, Observations
+from stream.model.observations import Level, Likelihood, Observations, Runs
 from stream.model.priors import Priors
 from stream.model.quadratic import Quadratic
 from stream.model.serving import WIDTHS, with_probe
@@ -53,6 +53,12 @@ class Estimate(NamedTuple):
         """log10 of the information per weight."""
         return float(np.log10(1 + self.belief.seen / len(self.fit.mean)))
 
+    def widened(self, variances: Floats) -> "Estimate":
+        """With these added to the prior's."""
+        if not variances.any():
+            return self
+        return self._replace(fit=Fit.of(self.fit.evidence, self.fit.prior + variances))
+
     def published(self, narrowing: float = 1.0) -> Posterior:
         """Puts the long-run base rate in as the bias. The spread of draws is multiplied by `narrowing`."""
         fit, overall = self.fit, self.belief.overall
@@ -69,10 +75,10 @@ class Estimate(NamedTuple):
 
 
 class Regression:
-    def __init__(self, features: Features, likelihood: Likelihood) -> None:
+    def __init__(self, features: Features, likelihood: Likelihood, priors: type[Priors] = Priors) -> None:
         size, self.unconverged = features.size, 0
         self.periods = 0  # learned from since the start or the last change
-        self._features, self._likelihood, self._priors = features, likelihood, Priors(features, np.zeros(size))
+        self._features, self._likelihood, self._priors = features, likelihood, priors(features, np.zeros(size))
         evidence, prior = Evidence.none(size, size <= _MOST_JOINT_WEIGHTS), self._priors.start()
         self._belief = Belief(evidence, prior, np.zeros(size), Level.unknown(size), Level.unknown(size), 0.0)
         self._detector = ChangeDetector.fresh(size)
@@ -82,20 +88,26 @@ class Regression:
         """Of the rows learned from, in the long run."""
         return self._belief.overall.mean_score
 
-    def step(self, rows: Trials, periods: int) -> float:
+    def runs(self, rows: Trials, *, of_table: bool = False) -> Runs:
+        """Which of these rows share a level. The other methods work this out unless they are given it."""
+        old, observations = self._belief, Observations(self._features, rows, self._likelihood)
+        before = Level.unknown(self._features.size) if of_table else old.recent
+        return observations.join_periods(old.mean, old.evidence.diagonal, before, count_own_information=of_table)
+
+    def step(self, rows: Trials, periods: int, runs: Runs | None = None) -> float:
         """Takes the next settled rows, which count as this many periods.
 
         Returns the share of the earlier evidence that it kept, which is 1 unless it noticed a change.
         """
         self.periods += periods
         old = self._belief
-        belief, fit, quadratic = self._updated(old, rows, STREAM_TOLERANCE, count_own_information=False)
+        belief, fit, quadratic = self._updated(old, rows, runs, STREAM_TOLERANCE, count_own_information=False)
         tested = np.isin(self._features.group_of, [Group.VARIANT, Group.VARIANT_CONTEXT])
         self._detector, kept = self._detector.after(quadratic, fit, tested, self.periods > _WARM_UP)
         if kept < 1:  # the weights have changed, so take the step again from less evidence
             self.periods = int(self.periods * kept)
             faded = old.faded(kept, Level.unknown(len(old.mean), quadratic.observations.guess))
-            belief, _, _ = self._updated(faded, rows, STREAM_TOLERANCE, count_own_information=False)
+            belief, _, _ = self._updated(faded, rows, runs, STREAM_TOLERANCE, count_own_information=False)
         self._belief = belief
         return kept
 
@@ -105,18 +117,18 @@ class Regression:
         self._belief = old.faded(kept, Level.unknown(size, old.recent.at(old.mean)))
         self._detector, self.periods = ChangeDetector.fresh(size), int(self.periods * kept)
 
-    def fold(self, rows: Trials) -> None:
+    def fold(self, rows: Trials, runs: Runs | None = None) -> None:
         """Takes rows of a table. A past test shares no level with live traffic, before it or after."""
         apart = self._belief._replace(recent=Level.unknown(self._features.size))
-        belief, _, _ = self._updated(apart, rows, TABLE_TOLERANCE, count_own_information=True)
+        belief, _, _ = self._updated(apart, rows, runs, TABLE_TOLERANCE, count_own_information=True)
         self._belief = belief._replace(recent=self._belief.recent)
 
-    def estimate(self, rows: Trials, *, some_open: bool) -> Estimate:
+    def estimate(self, rows: Trials, runs: Runs | None = None, *, some_open: bool = False) -> Estimate:
         """Having also seen these rows, which it does not keep."""
         probing = self._detector.probing > 0
         if not len(rows):
             return Estimate(self._belief, Fit.of(self._belief.evidence, self._belief.prior), probing)
-        belief, fit, _ = self._updated(self._belief, rows, STREAM_TOLERANCE, count_own_information=some_open)
+        belief, fit, _ = self._updated(self._belief, rows, runs, STREAM_TOLERANCE, count_own_information=some_open)
         return Estimate(belief, fit, probing)
 
     def rescaled(self, factor: float) -> "Regression":
@@ -165,16 +177,19 @@ class Regression:
             information[lower] = information.T[lower] = triangle
         levels = Level(recent, recent_total), Level(overall, overall_total)
         self._belief = Belief(Evidence(information, shift), prior, mean, *levels, seen)
-        self._priors = Priors(self._features, state["own"].unpack(np.float64))
+        self._priors = type(self._priors)(self._features, state["own"].unpack(np.float64))
         sums, smoothed, floors = state["watch"].unpack(np.float64)
         self._detector = ChangeDetector(errors, error_information, sums, smoothed, floors, int(probing))
         self.periods = int(periods)
 
     def _updated(
-        self, old: Belief, rows: Trials, tolerance: float, *, count_own_information: bool
+        self, old: Belief, rows: Trials, runs: Runs | None, tolerance: float, *, count_own_information: bool
     ) -> tuple[Belief, Fit, Quadratic]:
         observations = Observations(self._features, rows, self._likelihood)
-        observations.join_periods(old.mean, old.evidence.diagonal, old.recent, count_own_information)
+        if runs is None:
+            observations.join_periods(old.mean, old.evidence.diagonal, old.recent, count_own_information)
+        else:
+            observations.join_as(runs, old.mean, old.recent)
         start = Quadratic(observations, old.mean)
         fit, quadratic, converged = absorb(old.evidence, start, old.prior, self._priors.learn, tolerance)
         self.unconverged += not converged

@@ -19,6 +19,10 @@ def with_probe(posterior: Posterior) -> Posterior:
     return replace(posterior, widths=widths)
 
 
+def is_probing(posterior: Posterior) -> bool:
+    return bool(posterior.widths[0] == _PROBE_WIDTH)
+
+
 def moved(posterior: Posterior, old: Features, new: Features) -> Posterior:
     """Over other weights, matched by name and taken as independent, for use until a model has caught up with them."""
     _, then, now = np.intersect1d(old.hashes, new.hashes, return_indices=True)

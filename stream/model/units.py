@@ -20,12 +20,12 @@ from stream.arrays import Array, Codes, Flags, Floats, Ints, Packed
 from stream.grouping import sums
 from stream.records.trials import Trials, padded
 
-MARGIN = 16  # orders before and after a batch that are looked at with it, so that its ends do not cut a stretch short
+MARGIN = 16  # orders after a batch that are looked at with it, so that its end does not cut a stretch short
 _REMEMBERED = 512  # orders that say what is usual
 _FIRST = 9  # until there are enough of those, the first few do
 _FAR = math.log10(11)  # not 10, where round prices would lie exactly on the edge
 _LEAST_SHIFT = math.log10(30)
-_SURE = 17.0  # nats: four orders in a row, if none of the others is far
+_SURE = 17.0  # nats: three orders in a row, if none of the others is far
 _MOST_VOTES = 8  # for a row that sums several orders
 _MOST_POWER = 12
 _MOST_STRETCHES = 4  # on each side, in one batch
@@ -50,7 +50,7 @@ class _Orders(NamedTuple):
 
     def then(self, later: "_Orders") -> "_Orders":
         earlier = self._replace(codes=padded(self.codes, later.codes.shape[1]))
-        return _Orders._make(np.r_[one, other] for one, other in zip(earlier, later, strict=True))
+        return _Orders._make(np.concatenate([earlier[column], later[column]]) for column in range(len(self)))
 
 
 class Units(NamedTuple):
@@ -75,12 +75,14 @@ class Units(NamedTuple):
 
     def after(self, orders: Trials, following: Trials) -> tuple["Units", Floats]:
         """The state after these orders, and their values in the first unit. `following` is only looked at."""
-        new, behind = _Orders.of(orders), self.recent.rows(slice(-MARGIN, None))
-        window = behind.then(new).then(_Orders.of(following))
+        # Trials settle in the order of their impressions, so a stretch's first orders come one by one among others.
+        # They show as a stretch only beside the earlier ones.
+        new = _Orders.of(orders)
+        window = self.recent.then(new).then(_Orders.of(following))
         window = window._replace(powers=np.zeros_like(window.powers))
         by_time = np.argsort(window.time_ms, kind="stable")
         window.powers[by_time] = _powers(window.rows(by_time), self.recent)
-        new = new._replace(powers=window.powers[len(behind.logs) :][: len(new.logs)])
+        new = new._replace(powers=window.powers[len(self.recent.logs) :][: len(new.logs)])
         values = orders.values.copy()
         counted = sums(new.powers + _MOST_POWER, orders.conversions[values != 0], len(self.counts))
         values[values != 0] /= 10.0**new.powers
@@ -106,22 +108,35 @@ def _powers(window: _Orders, recent: _Orders) -> Ints:
     usual = recent.logs - recent.powers
     first = window.logs[: bounds[np.searchsorted(bounds, min(_FIRST, len(powers)))]]
     centre = np.quantile(usual if len(usual) >= _FIRST else np.r_[usual, first], 0.5, method="lower")
-    for side in (1, -1) * _MOST_STRETCHES:
-        far = side * (window.logs - powers - centre) > _FAR
-        if far.sum() < 2:
-            continue
-        # The stretch in which far orders most outnumber the rest. A tie goes to the longer one.
-        lead = np.r_[0, np.cumsum(np.where(far, 1.0, -0.9) * window.votes)][bounds]
-        end = int((lead - np.minimum.accumulate(lead)).argmax())
-        stretch = slice(bounds[lead[: end + 1].argmin()], bounds[end])
-        everything, inside = recent.then(window._replace(powers=powers)), np.zeros(len(usual) + len(far), np.bool_)
-        inside[len(usual) :][stretch] = True
-        logs = side * (everything.logs - everything.powers - centre)
-        if _clustering(logs > _FAR, inside, everything.votes) > _SURE:
-            shift = logs[inside].mean() - np.median(logs[~inside])
-            if min(shift, *(_shift_within(codes, logs, inside) for codes in everything.codes.T)) > _LEAST_SHIFT:
-                powers[stretch] += side * round(shift)
+    for side in (1, -1):
+        for _ in range(_MOST_STRETCHES):
+            found = _stretch(window._replace(powers=powers), bounds, recent, side, centre)
+            if found is None:
+                break
+            powers[found[0]] += side * found[1]
     return np.clip(powers, -_MOST_POWER, _MOST_POWER)
+
+
+def _stretch(window: _Orders, bounds: Ints, recent: _Orders, side: int, centre: float) -> tuple[slice, int] | None:
+    """The clearest stretch on one side of the usual amount, and by how many powers of ten it is off."""
+    far = side * (window.logs - window.powers - centre) > _FAR
+    # The stretch in which far orders most outnumber the rest. A tie goes to the longer one.
+    lead = np.concatenate([[0], np.cumsum(np.where(far, 1.0, -0.9) * window.votes)])[bounds]
+    end = int((lead - np.minimum.accumulate(lead)).argmax())
+    stretch = slice(bounds[lead[: end + 1].argmin()], bounds[end])
+    if far[stretch].sum() < 2:
+        return None
+    # It is compared with the rest of the window, and with what its own earlier orders were converted to.
+    everything = recent.rows(recent.powers != 0).then(window)
+    inside = np.zeros(len(everything.logs), np.bool_)
+    inside[-len(far) :][stretch] = True
+    logs = side * (everything.logs - everything.powers - centre)
+    if max(_clustering(logs > edge, inside, everything.votes) for edge in (_FAR, _LEAST_SHIFT)) < _SURE:
+        return None
+    shift = logs[inside].mean() - np.median(logs[~inside])
+    if min(shift, *(_shift_within(codes, logs, inside) for codes in everything.codes.T)) < _LEAST_SHIFT:
+        return None
+    return stretch, round(shift)
 
 
 def _clustering(far: Flags, inside: Flags, votes: Ints) -> float:

@@ -67,8 +67,8 @@ class Value:
             model = self._orders or self._conversions
             orders = self._flattened(model.posterior(None if early is None else early.of_orders()), shown)
         amounts = self._amounts.estimate(as_orders(still_open))
-        parts = ValueParts(conversions.mean, orders.mean, amounts.posterior.mean, amounts.unit, amounts.capped)
-        score = value_score(self._features, orders, amounts, shown) if amounts.magnitude else orders
+        parts = ValueParts(conversions.mean, orders.mean, amounts.mean, amounts.unit, amounts.capped)
+        score = value_score(self._features, orders, amounts, shown) if amounts.unit else orders
         return replace(score, value=parts)
 
     def grow(self, features: Features) -> None:
@@ -104,8 +104,7 @@ class Value:
     def _flattened(self, rate: Posterior, shown: Codes) -> Posterior:
         """Scaled so that Φ(mean score) is the expected rate, which doubt about the score draws towards a half."""
         variances = rate.variances(self._features.active(shown[-16:]))
-        share = np.float32(1 / np.sqrt(1 + variances.sum() / max(len(variances), 1)))
-        return replace(rate, mean=rate.mean * share, sd=rate.sd * share, factor=rate.factor * share)
+        return rate.scaled(1 / np.sqrt(1 + variances.sum() / max(len(variances), 1)))
 
     def _read(self, early: Early | None) -> tuple[Trials, Codes]:
         """The open trials that have an order, and the layouts shown last."""

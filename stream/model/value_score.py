@@ -20,17 +20,18 @@ from stream.grouping import group_rows
 from stream.jit import fast_kernel
 from stream.model import gaussian
 from stream.model.amounts import AmountEstimate
-from stream.model.evidence import TABLE_TOLERANCE, Evidence, absorb, cholesky
+from stream.model.evidence import TABLE_TOLERANCE, Evidence, Fit, cholesky, with_quadratic
 from stream.model.observations import Observations
 from stream.model.pieces import most_rows
 from stream.model.quadratic import Quadratic
+from stream.model.serving import is_probing, with_probe
 from stream.records.posterior import Posterior, normal_cdf, scores
 from stream.records.trials import Trials
 
 _SMALL = 0.25  # of the value that a context would have if no order lost money
-_AMOUNT_WIDTH = 1.0
 _FAR = 8.0  # probits; rates are kept within this, so that their ratios are finite
 _MOST_NEIGHBOURS = 2_048
+_MOST_SOLVED_EXACTLY = 128  # weights; beyond this, conjugate gradients are quicker
 _NEIGHBOUR_WEIGHT = 0.3  # against a layout that was shown once
 _CLOSE = 0.2  # a layout this far behind, in the score, has half of its weight in the correction
 _CORRECTION_VARIANCE = {Group.VARIANT: 100.0, Group.CONTEXT: 100.0, Group.VARIANT_CONTEXT: 10.0, Group.PAIR: 3.0}
@@ -47,21 +48,21 @@ def value_score(features: Features, rate: Posterior, amounts: AmountEstimate, sh
     def on_average(of_rows: Floats) -> float:
         return float(np.average(of_rows[: len(shown)], weights=times))
 
-    score, amount = np.clip(scores(rate.mean, active), -_FAR, _FAR), scores(amounts.posterior.mean, active)
+    score, amount = np.clip(scores(rate.mean, active), -_FAR, _FAR), scores(amounts.mean, active)
     of_context = scores(rate.mean * (features.group_of == Group.CONTEXT), active)
     usual_rate = normal_cdf(np.clip(of_context + on_average(score - of_context), -_FAR, _FAR))
-    chance, small = normal_cdf(score), _SMALL * usual_rate * amounts.magnitude
+    chance, small = normal_cdf(score), _SMALL * usual_rate
     exact, slope = np.arcsinh(chance * amount / small), 1 / np.hypot(chance * amount, small)
     by_rate, by_amount = slope * amount * np.exp(-(score**2) / 2) / math.sqrt(2 * math.pi), slope * chance
 
     a, b = on_average(by_rate), on_average(by_amount)
     behind = np.maximum(exact[origins] - exact[len(shown) :], 0) / _CLOSE
     weights = np.r_[times, _NEIGHBOUR_WEIGHT / (1 + behind**2)]
-    mean = a * rate.mean.astype(np.float64) + b * amounts.posterior.mean
+    mean = a * rate.mean.astype(np.float64) + b * amounts.mean
     mean += _least_squares(features, rows, weights, exact - a * score - b * amount)
     # The root mean square, since the rate matters where orders gain in one context and lose in another.
-    spreads = math.sqrt(on_average(by_rate**2)), b * _AMOUNT_WIDTH
-    return _with_both_spreads(mean.astype(np.float32), rate, amounts.posterior, *spreads)
+    parts = [rate.scaled(math.sqrt(on_average(by_rate**2))), *(part.scaled(b) for part in amounts.parts)]
+    return replace(_sum_of(parts), mean=mean.astype(np.float32))
 
 
 def _neighbours(features: Features, shown: Codes) -> tuple[Codes, Ints]:
@@ -83,19 +84,19 @@ def _least_squares(features: Features, rows: Codes, weights: Floats, targets: Fl
     table = Trials.counted(np.zeros(len(rows), np.int64), rows, weights, weights * targets)
     start = Quadratic(Observations(features, table, gaussian.fit_levels), np.zeros(features.size))
     prior = np.array([_CORRECTION_VARIANCE.get(group, 1.0) for group in Group])[features.group_of]
-    fit, _, _ = absorb(Evidence.none(features.size, joint=False), start, prior, lambda _: prior, TABLE_TOLERANCE)
-    return fit.mean
+    evidence = Evidence.none(features.size, joint=features.size <= _MOST_SOLVED_EXACTLY)
+    return Fit.of(with_quadratic(evidence, start, prior, TABLE_TOLERANCE), prior).mean
 
 
-def _with_both_spreads(mean: Singles, rate: Posterior, amount: Posterior, a: float, b: float) -> Posterior:
-    """The spread of a × one draw + b × the other. It probes if either does."""
-    sd, factor = np.hypot(a * rate.sd, b * amount.sd).astype(np.float32), np.zeros((0, 0), np.float32)
-    if amount.factor.size:
-        of_rate = rate.factor if rate.factor.size else np.diag(rate.sd)
-        covariance = a**2 * _reversed_product(of_rate) + b**2 * _reversed_product(amount.factor)
-        factor = cholesky(covariance, 1e-9 * covariance.diagonal())[::-1, ::-1].astype(np.float32, order="C")
-    combined = replace(rate, mean=mean, sd=sd, factor=factor)
-    return replace(combined, widths=np.maximum(rate.widths, amount.widths * (amount.widths > amount.widths.min())))
+def _sum_of(parts: list[Posterior]) -> Posterior:
+    """The first part, with the spread of the sum of them all. It probes if any of them does."""
+    total = replace(parts[0], sd=np.sqrt(np.sum([part.sd**2 for part in parts], axis=0)))
+    if any(part.factor.size for part in parts):
+        products = [_reversed_product(part.factor if part.factor.size else np.diag(part.sd)) for part in parts]
+        covariance = np.sum(products, axis=0)
+        factor = cholesky(covariance, 1e-9 * covariance.diagonal())[::-1, ::-1]
+        total = replace(total, factor=factor.astype(np.float32, order="C"))
+    return with_probe(total) if any(map(is_probing, parts)) else total
 
 
 @fast_kernel

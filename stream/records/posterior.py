@@ -75,6 +75,11 @@ class Posterior(msgspec.Struct, frozen=True, eq=False):
             return normal_cdf(scores(self.value.conversions, active))
         return normal_cdf(scores(self.mean, active) / np.sqrt(1 + self.variances(active)))
 
+    def scaled(self, factor: float) -> "Posterior":
+        """Of the weights times a positive factor."""
+        by = np.float32(factor)
+        return msgspec.structs.replace(self, mean=self.mean * by, sd=self.sd * by, factor=self.factor * by)
+
     def variances(self, active: Array) -> Floats:
         """Of the score, for each row of `Features.active`."""
         on = active >= 0
