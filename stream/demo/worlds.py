@@ -18,7 +18,7 @@ _EFFECTS = Effects(base=0.05, variant=0.1, pair=0.05, context=0.1, variant_conte
 _SMALL_EFFECTS = Effects(variant=0.01, pair=0.005)
 _SIGNAL_RATE = 0.25  # of the last signal, if there are several
 _SKIPPED = 0.1
-_AMOUNTS = log_normal(0.6)
+_AMOUNTS = log_normal(0.5)
 _ORDER_VALUE = 40.0
 _probit = NormalDist().inv_cdf
 
@@ -30,18 +30,20 @@ def shop(experiment: Experiment, seed: int) -> World:
     """
     features, rng = true_features(experiment), np.random.default_rng([seed, 0])
 
-    def weights(intercept: float, effects: Mapping[str, Mapping[str, float]]) -> Floats:
-        found = _SMALL_EFFECTS.weights(features, rng, intercept)
+    def weights(
+        intercept: float, effects: Mapping[str, Mapping[str, float]], noise: Effects = _SMALL_EFFECTS
+    ) -> Floats:
+        found = noise.weights(features, rng, intercept)
         for term, column in enumerate(features.catalog.columns, 1):
             found[features.term_of == term] += [effects.get(column.name, {}).get(name, 0) for name in column.values]
         return found
 
     cart = {
-        "title": {"urgent": 0.13},
-        "image": {"product": 0.16, "video": 0.22},
-        "discount": {"10%": 0.25, "20%": 0.37},
+        "title": {"urgent": 0.2},
+        "image": {"product": 0.22, "video": 0.28},
+        "discount": {"10%": 0.3, "20%": 0.39},
     }
-    purchase = {"button": {"blue": 0.15}, "discount": {"10%": 0.2, "20%": 0.28}}
+    purchase = {"button": {"blue": 0.22}, "discount": {"10%": 0.24, "20%": 0.3}}
     margin = {"discount": {"10%": math.log(30 / 40), "20%": math.log(20 / 40)}}
     errors = {"image": {"video": _probit(0.04) - _probit(0.01)}}
     return World(
@@ -50,7 +52,7 @@ def shop(experiment: Experiment, seed: int) -> World:
         weights(_probit(0.2), purchase),
         signals={"add_to_cart": Signal(weights(_probit(0.15), cart), _SKIPPED)},
         orders=Orders(weights(math.log(_ORDER_VALUE), margin), _AMOUNTS),
-        others={"page_error": weights(_probit(0.01), errors)},
+        others={"page_error": weights(_probit(0.01), errors, Effects(variant=0, pair=0))},
     )
 
 

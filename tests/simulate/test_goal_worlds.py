@@ -40,7 +40,8 @@ def test_visitors_do_what_the_truth_says(build):
 @pytest.mark.parametrize("seed", range(10))
 def test_in_the_demos_shop_the_best_layout_neither_converts_best_nor_breaks_the_guardrail(seed):
     world = shop(SHOP, seed)
-    assert (world.best["discount"], world.best_converting["discount"], world.best["image"]) == ("10%", "20%", "product")
+    assert world.best == {"title": "urgent", "image": "product", "discount": "10%", "button": "blue"}
+    assert world.best_converting == world.best | {"discount": "20%"}
     assert world.rewards(world.in_every_context(world.best | {"image": "video"}))[0] > 0.95 * world.best_reward
 
 
