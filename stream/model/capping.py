@@ -28,6 +28,7 @@ _MEDIANS = 20.0
 _STANDARD_ERRORS = 0.5
 _REMEMBERED = 512  # orders that give the median
 _BATCH = 128
+_GUESSED_RATE = 0.03
 
 
 def has_order(trials: Trials) -> Flags:
@@ -37,8 +38,13 @@ def has_order(trials: Trials) -> Flags:
 
 
 def as_orders(trials: Trials) -> Trials:
-    """The same rows, with the number of orders in the place of conversions."""
-    return replace(trials, conversions=np.maximum(trials.conversions, trials.values != 0).astype(np.int64))
+    """The same rows, with the number of orders in the place of conversions.
+
+    A row of a table that has a value and no conversions does not say how many orders lost that money. Their number is
+    guessed from its impressions, so that rows of different sizes compare by their value for each trial.
+    """
+    guessed = np.maximum(np.rint(trials.impressions * _GUESSED_RATE), 1) * (trials.values != 0)
+    return replace(trials, conversions=np.where(trials.conversions > 0, trials.conversions, guessed).astype(np.int64))
 
 
 class Cap(NamedTuple):

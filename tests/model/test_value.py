@@ -8,13 +8,14 @@ import pytest
 from msgspec.structs import replace
 
 from stream import Experiment, Learner, Policy, Snapshot
+from stream.cli.status import _describe, _facts
 from stream.decide.draw import Draws
 from stream.errors import InputError
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
 from stream.experiment.goal import Goal
 from stream.model.presets import new_model
-from stream.records.posterior import scores
+from stream.records.posterior import Posterior, scores
 from stream.records.trials import Trials
 from stream.simulate.worlds import page
 
@@ -175,6 +176,32 @@ def test_a_table_of_sums_teaches_values_and_one_without_values_does_not():
     assert shop.values(model.posterior()) == pytest.approx([5, 3.9], rel=0.08)
 
 
+def test_a_table_of_losses_is_ranked_by_the_loss_for_each_trial():
+    shop = Shop([0.1, 0.1], [-1, -1])
+    table = Trials.counted(np.zeros(2, int), shop.rows, np.array([50_000, 5_000]), np.zeros(2, int))
+    model = shop.model()
+    model.fold(replace(table, value=np.array([-25_000.0, -10_000.0])))
+    assert shop.winner(model.posterior()) == 0
+    assert shop.values(model.posterior()) == pytest.approx([-0.5, -2], rel=0.1)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("seed", range(12))
+def test_any_amounts_give_a_posterior_that_workers_can_read(seed):
+    rng, shop = np.random.default_rng(seed), Shop([0.3, 0.3], [[1, 1], [1, 1]], others=[1], devices=2, sigma=0)
+    model = shop.model()
+    for batch in range(5):
+        count = rng.choice([1, 3, 40, 500])
+        amounts = rng.choice([0, 1e-9, -3, 25, 25, 1e15, -1e15], rng.integers(1, 4))
+        trials = shop.trials(count, seed + batch)
+        value = trials.value * rng.choice(amounts, count)
+        trials = replace(trials, value=value, conversions=trials.conversions * (value >= 0))
+        trials.codes[::2, -1] = 0
+        (model.learn if rng.random() < 0.7 else model.fold)(trials)
+        posterior = Posterior.restore(model.posterior().stored(), shop.features.size)
+        assert np.isfinite(posterior.value.values(shop.active)).all()
+
+
 def test_the_state_does_not_depend_on_calls_restarts_or_snapshots():
     shop = Shop([0.1, 0.1], [50, 42], others=[3])
     trials = shop.trials(12_000)
@@ -203,9 +230,9 @@ def checkout(**more):
     return Experiment(name="checkout", window="24h", grace="0s", slots={"discount": ["none", "20%"]}, **more)
 
 
-@pytest.mark.parametrize("discounted", [20, -5])
-def test_a_learner_learns_values_from_open_windows_and_publishes_them(discounted):
-    learner = Learner(checkout(goal=GOAL))
+@pytest.mark.parametrize(("discounted", "signals"), [(20, ()), (-5, ()), (-5, ("add_to_cart",))])
+def test_a_learner_learns_values_from_open_windows_and_publishes_them(discounted, signals):
+    learner = Learner(checkout(goal=replace(GOAL, signals=signals)))
     assert learner.snapshot().value({"discount": "none"}) == 0
     impressions, conversions = [], []
     for number in range(4_000):
@@ -225,6 +252,9 @@ def test_a_learner_learns_values_from_open_windows_and_publishes_them(discounted
     assert snapshot.value({"discount": "20%"}) == pytest.approx(discounted / 8, abs=0.6)
     assert snapshot.probability({"discount": "20%"}) == pytest.approx((discounted > 0) / 8, abs=0.015)
     assert snapshot.summary.capped_values.orders == 1
+    assert f"1 capped at {snapshot.summary.capped_values.cap:,.6g}" in _describe(
+        _facts(snapshot) | {"learner_running": True}
+    )
 
 
 def test_a_rate_goal_has_no_value_and_a_value_goal_has_fewer_weights():
