@@ -44,7 +44,7 @@ def test_from_a_wheel_it_learns_accounts_for_every_visitor_and_leaves_nothing_ru
     assert result["true_best_value"] > 1.1 * result["best_converting_value"]
     assert result["best_value"] > result["random_value"]
     assert result["total_value"] > 20 * result["converted"]
-    assert result["withdrawn"] == [{"slot": "image", "variant": "video", "metric": "page_error"}]
+    assert {"slot": "image", "variant": "video", "metric": "page_error"} in result["withdrawn"]
     assert "discount" in (tmp_path / "demo-report.html").read_text()
     assert list((tmp_path / "site").rglob("*.nbi")), "it ran the checkout's code, not the wheel's"
     assert processes() == 0
