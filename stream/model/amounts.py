@@ -165,7 +165,7 @@ class Amounts:
         self._held_learned = np.r_[self._held_learned[~freed], learned[over & single]][-MOST_CAPPED:]
 
         old_sds, self._split = self._split.sds, self._split.after(counts, totals)
-        sds, parts = self._split.sds, self._split.parts(counts, totals, summed=of_table)
+        sds, parts = self._split.sds, self._split.parts(counts, totals)
         self._body, self._tail = map(Regression.rescaled, (self._body, self._tail), old_sds / sds)
         self._large = self._large.after(self._features, codes, counts, parts[1], self._split.magnitude)
         periods = np.concatenate([periods, np.full(freed.sum(), periods[-1])])

@@ -65,11 +65,11 @@ class Split(NamedTuple):
             amount_amount=self.amount_amount * kept + float((centred**2).sum() + (amounts[counts == 0] ** 2).sum()),
         )
 
-    def parts(self, counts: Ints, values: Floats, *, summed: bool) -> Floats:
-        """The bodies, then the tails. `summed` rows of a table are all body."""
+    def parts(self, counts: Ints, values: Floats) -> Floats:
+        """The bodies, then the tails. A sum of several orders is all body."""
         amounts = values / (self.knee or 1)
         bodies = counts * (self.usual_amount + self._slope() * (np.arcsinh(amounts) - self.usual_log))
-        bodies = amounts if summed else bodies
+        bodies = np.where(counts > 1, amounts, bodies)
         return np.array([bodies, amounts - bodies])
 
     def _started(self, counts: Ints, values: Floats) -> "Split":

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from stream.arrays import Codes, Packed
 from stream.experiment.features import Features
+from stream.grouping import group_rows
 from stream.hashing import hash_rows
 from stream.model.amounts import Amounts
 from stream.model.base import Early, Model
@@ -53,12 +54,12 @@ class Value:
     def fold(self, trials: Trials) -> None:
         for piece in pieces(self._features, trials):
             if (orders := self._rate_of_orders(piece)) is not None:
-                orders.fold(as_orders(piece))
-            self._conversions.fold(piece)
+                orders.fold(replace(as_orders(piece), value=None))
+            self._conversions.fold(replace(piece, value=None))  # without values its rows are summed
             self._amounts.fold(as_orders(piece[has_order(piece)]))
-            # By hash, since the last rows of a piece are those of one period.
-            sample = np.argsort(hash_rows([piece.time_ms, *piece.codes.T]), kind="stable")[:_SHOWN]
-            self._shown = np.concatenate([self._shown, piece.codes[sample]])[-_SHOWN:]
+            distinct = piece.codes[group_rows(codes=piece.codes).first]
+            sample = distinct[np.argsort(hash_rows(list(distinct.T)))[:_SHOWN]]
+            self._shown = np.concatenate([self._shown, sample])[-_SHOWN:]
 
     def posterior(self, early: Early | None = None) -> Posterior:
         still_open, shown = self._read(early)

@@ -101,11 +101,14 @@ def test_the_currency_changes_no_decision():
         assert shop.values(posterior) == pytest.approx(unit * shop.values(posteriors[1]), rel=1e-5)
 
 
-def test_rare_large_orders_win_though_the_usual_order_is_smaller():
+@pytest.mark.parametrize("how", ["learn", "fold"])
+def test_rare_large_orders_win_though_the_usual_order_is_smaller(how):
     shop = Shop([0.1, 0.1], [50, 35], others=[2])
     trials = shop.trials(60_000)
     trials.value[(trials.codes[:, 0] == 2) & (np.random.default_rng(1).random(60_000) < 0.02)] *= 60
-    posterior = shop.model(trials).posterior()
+    model = shop.model()
+    getattr(model, how)(trials)
+    posterior = model.posterior()
     assert shop.winner(posterior) == 1
     earned = [trials.value[trials.codes[:, 0] == code].mean() for code in (1, 2)]
     assert shop.values(posterior) == pytest.approx(earned, rel=0.1)
@@ -170,10 +173,20 @@ def test_changed_amounts_are_relearned_long_before_they_outweigh_the_old():
 def test_a_table_of_sums_teaches_values_and_one_without_values_does_not():
     shop = Shop([0.1, 0.13], [50, 30], others=[2])
     model = shop.model()
-    model.fold(Trials.merged([shop.trials(30_000)]))
+    model.fold(shop.trials(30_000).by_period().summed())
     model.fold(replace(Trials.merged([shop.trials(30_000, 1)]), value=None))
     assert shop.winner(model.posterior()) == 0
     assert shop.values(model.posterior()) == pytest.approx([5, 3.9], rel=0.08)
+
+
+@pytest.mark.parametrize("dated", [True, False])
+def test_an_imported_order_of_a_million_does_not_decide(dated):
+    shop = Shop([0.1, 0.1], [50, 42])
+    trials, model = shop.trials(20_000), shop.model()
+    trials.value[np.flatnonzero(trials.conversions * (trials.codes[:, 0] == 2))[0]] = 1e6
+    model.fold(replace(trials, time_ms=trials.time_ms * dated))
+    assert shop.winner(model.posterior()) == 0
+    assert shop.values(model.posterior()) == pytest.approx([5, 4.2], rel=0.1)
 
 
 def test_a_table_of_losses_is_ranked_by_the_loss_for_each_trial():
