@@ -16,7 +16,13 @@ from stream import metrics
 from tests.support.processes import until
 from tests.support.stack import DEPLOY, WORKERS, Stack, need
 
-OWN = 'name = "mine"\nwindow = "1s"\ngrace = "1s"\n[slots]\nhero = ["a", "b"]\n[holdout]\nshare = 0.2\n'
+OWN = """name = "mine"
+window = "1s"
+grace = "1s"
+goal = { metric = "purchase", value = true, signals = ["cart"] }
+slots = { hero = ["a", "b"] }
+holdout = { share = 0.2 }
+"""
 VARIABLES = {"$experiment": "mine", "$slot": "hero", "$__rate_interval": "1m", "$__range": "30m"}
 
 
@@ -115,7 +121,8 @@ def the_metrics_are_well_formed(stack, http):
     for page in pages:
         done = subprocess.run([need("promtool"), "check", "metrics"], input=page, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-    assert set(re.findall(r"# TYPE (mvt_\w+)", "".join(pages))) == {metric.name for metric in metrics.ALL}
+    expected = {metric.name for metric in metrics.ALL if metric != metrics.WITHDRAWN}  # nothing is withdrawn here
+    assert set(re.findall(r"# TYPE (mvt_\w+)", "".join(pages))) == expected
 
 
 def no_kernel_was_compiled_at_run_time(stack):

@@ -31,7 +31,7 @@ FIRST = HERE / "snapshot1-checkpoint1-journal1-command1-tallies1"
 RELEASES = pytest.mark.parametrize(
     "folder", [path.parent for path in HERE.glob("*/expected.json")], ids=lambda f: f.name
 )
-NAMES = ("adaptive", "paper")
+FIRST_NAMES = ("adaptive", "paper")
 
 
 def stored(folder, pattern):
@@ -41,12 +41,13 @@ def stored(folder, pattern):
 def checkpoint_in(folder):
     (head,) = stored(folder, "checkpoint-head")
     if folder == FIRST:  # its sample head does not list the experiments
-        body = msgspec.msgpack.decode(unseal("checkpoint", head)[1]) | {"parts": dict.fromkeys(NAMES, 1)}
-        studies = {f"study/{name}/0": stored(folder, f"checkpoint-study-{name}")[0] for name in NAMES}
+        body = msgspec.msgpack.decode(unseal("checkpoint", head)[1]) | {"parts": dict.fromkeys(FIRST_NAMES, 1)}
+        studies = {f"study/{name}/0": stored(folder, f"checkpoint-study-{name}")[0] for name in FIRST_NAMES}
         return translated({"head": seal("checkpoint", 1, body), **studies})
     experiments = [read_checkpoint(data, ExperimentState) for data in stored(folder, "checkpoint-experiment-*")]
     trainers = [read_checkpoint(data, TrainerState) for data in stored(folder, "checkpoint-model-*")]
-    return read_checkpoint(head, Head), experiments, dict(zip(NAMES, trainers, strict=True))
+    names = sorted(json.loads((folder / "expected.json").read_text()))
+    return read_checkpoint(head, Head), experiments, dict(zip(names, trainers, strict=True))
 
 
 def test_todays_formats_have_samples():
@@ -63,6 +64,7 @@ def test_snapshots_checkpoints_and_trials_say_what_they_said(folder):
         for each in (snapshot, *pipeline.snapshots([name])):
             assert expected["counts"].items() <= msgspec.structs.asdict(each.counts).items()
             assert each.probability(LAYOUT, {"device": "mobile"}) == pytest.approx(expected["rate"], rel=0.01)
+            assert "value" not in expected or each.value(LAYOUT) == pytest.approx(expected["value"], rel=0.01)
             assert Policy(each).decide().layout.keys() == LAYOUT.keys()
         pages = [Page.from_bytes(data).trials for data in stored(folder, f"trials-{name}")]
         (trials,) = *pages, *map(read_tallies, stored(folder, f"tallies-{name}"))
