@@ -9,6 +9,8 @@ groups:
         expr: max by (fate) (mvt_conversions_total)
       - record: leader:mvt_converted_trials_total:max
         expr: max by (experiment) (mvt_converted_trials_total)
+      - record: leader:mvt_goal_value:max
+        expr: max by (experiment) (mvt_goal_value)
       - record: leader:mvt_outcomes_total:max
         expr: max by (experiment, outcome) (mvt_outcomes_total)
       - record: leader:mvt_arm_outcomes_total:max
