@@ -12,7 +12,6 @@ from stream import InputError, Learner
 from stream.analysis.analysis import analyse
 from stream.experiment.revisions import Apply, Ignore, Relearn, Ship
 from stream.experiment.spans import parse_span, union, without
-from stream.learn import live
 from stream.learn.selection import within
 from stream.model.adaptive import Adaptive
 from stream.records.trials import Trials
@@ -137,7 +136,7 @@ def settled_group():
 
 
 def test_while_it_relearns_the_old_posterior_is_served_and_goes_on_learning(monkeypatch):
-    monkeypatch.setattr(live, "most_rows", lambda features: 900)
+    monkeypatch.setattr("stream.learn.trainer.most_rows", lambda features: 900)
     group, twin = settled_group(), settled_group()
     for each in (group, twin):
         each.catch_up()
@@ -160,7 +159,7 @@ def test_a_model_that_fails_is_set_aside_and_relearning_brings_it_back(monkeypat
     if fault == "raises":
         monkeypatch.setattr(model, "learn", lambda trials: 1 / 0)
     else:
-        model._belief.evidence.shift[1] = np.nan
+        model._regression._belief.evidence.shift[1] = np.nan
     for each in (group, twin):
         each.advance(T0 + 2_500_000)
         each.do("page", Ship(LAYOUT))

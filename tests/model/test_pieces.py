@@ -56,7 +56,7 @@ def test_memory_is_bounded_on_the_widest_page(work):
     rng, model = np.random.default_rng(0), new_model("adaptive", WIDEST)
     rows = {"fold": 15_000, "learn": 9_000, "early": 100_000}[work]
     trials = single_trials(rng.integers(1, 3, (rows, 64), np.uint16), rng.random(rows) < 0.1, np.zeros(rows, int))
-    model._periods = 1_000  # as late in an experiment, when steps are longest
+    model._regression.periods = 1_000  # as late in an experiment, when steps are longest
     tracemalloc.start()
     if work != "early":
         getattr(model, work)(trials)
