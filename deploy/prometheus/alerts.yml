@@ -104,7 +104,7 @@ groups:
           sum by (experiment) (increase(leader:mvt_impressions_total:max{fate="late"}[1h])) >= 5
             > 0.01 * sum by (experiment) (increase(leader:mvt_impressions_total:max[1h]))
           or sum(increase(leader:mvt_conversions_total:max{fate="late"}[1h])) >= 5
-            > 0.01 * sum(increase(leader:mvt_conversions_total:max[1h]))
+            > 0.01 * sum(increase(leader:mvt_conversions_total:max{fate!="unheeded"}[1h]))
         for: 5m
         labels: { severity: warning }
         annotations:

@@ -1,12 +1,15 @@
 """Variants that the learner has stopped serving, because they break a guardrail, and what it stores to decide that."""
 
 from collections.abc import Iterable
+from typing import Annotated
 
 import msgspec
 from msgspec.structs import replace
 
 from stream.arrays import Packed
 from stream.experiment.file import Experiment, Holdout, Layout, spell
+
+_Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
 
 class Withdrawal(msgspec.Struct, frozen=True):
@@ -30,8 +33,8 @@ class Withdrawal(msgspec.Struct, frozen=True):
 class ControlTraffic(msgspec.Struct, frozen=True):
     """Shares of the bandit's visitors who see the control, so that the guardrails have something to compare with."""
 
-    whole: float = 0.0
-    by_slot: dict[str, float] = {}  # these see the control's variant in one slot, and the bandit's choice in the others
+    whole: _Share = 0.0
+    by_slot: dict[str, _Share] = {}  # these see the control's variant in one slot, and the bandit's choice in the rest
 
 
 class GuardrailsState(msgspec.Struct):

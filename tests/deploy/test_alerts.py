@@ -80,6 +80,7 @@ class Story:
             'impressions_total{experiment="x",fate="late",': total(self.late),
             'converted_trials_total{experiment="x",': settled(sum(won.values())),  # each as late as it can be
             'converted_trials_total{experiment="other",': total(self.others_converted),
+            'conversions_total{fate="matched",': sum(won.values()).cumsum(),
             'conversions_total{fate="late",': total(self.late_conversions),
             'dead_letters_total{reason="not_json",': total(self.dead),
             'gaps_total{source="conversions",': value(self.gaps),

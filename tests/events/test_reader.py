@@ -163,5 +163,5 @@ def test_every_record_ends_in_exactly_one_counter(changes, seed):
     learner.advance(T0 + rng.choice([0, 10**6]))
     c = learner.counts
     fates = [c.open, c.converted, c.unconverted, c.duplicate, c.late, c.unknown, c.rejected, c.foreign]
-    fates += [c.waiting, c.matched, c.unmatched, c.late_conversions]
+    fates += [c.waiting, c.matched, c.unmatched, c.late_conversions, c.duplicate_conversions, c.unheeded]
     assert (sum(fates), min(fates)) == (2 * len(records), 0)
