@@ -11,8 +11,9 @@ install: .venv/.product
 demo: .venv/.product
 	$(BIN)/mvt-stream demo
 
+# The processes already fill the cores, and idle BLAS threads would spin on them.
 test: .venv/.test
-	$(BIN)/pytest --numprocesses 3 --dist worksteal
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 --dist worksteal
 
 lint: .venv/.test
 	$(BIN)/ruff check .

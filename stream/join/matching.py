@@ -183,7 +183,9 @@ def _judge(
                 break
             while earlier >= 0 and not _is_for(rows[conversions[earlier]]["stamp"], experiment):
                 earlier = originals[earlier]
-            if verdicts[index] == COPY or earlier >= 0 or not _is_for(conversion["stamp"], experiment):
+            # An original from before this trial may expire while the trial is open, so it must never matter here.
+            taken = earlier >= 0 and time_of(rows[conversions[earlier]]["stamp"]) >= earliest
+            if verdicts[index] == COPY or taken or not _is_for(conversion["stamp"], experiment):
                 continue
             delay = round(DELAY_STEPS * math.sqrt(max(0, time_of(conversion["stamp"]) - time) / window))
             for metric in range(rules[lane, METRICS]):  # the goal is the first

@@ -6,7 +6,7 @@ import random
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from stream import InputError, Learner
@@ -38,17 +38,19 @@ def reference(name, shown, orders):
     """Each trial's time, whether it converted, its value, and its bits for cart and error."""
     goal = GOALS[name].get("goal", {})
     counted = {}
-    for order in sorted(orders, key=lambda order: order["time"]):
+    for order in sorted(orders, key=lambda order: (order["time"], order["experiment"] is not None)):
         value = order["value"]
         same = (order["id"], value is None, min(value or 0, 0)) if order["id"] else (order["time"], value)
-        if order["experiment"] in (None, name):
-            counted.setdefault((order["visitor"], order["metric"], same), order)
+        event = order["visitor"], order["metric"], same
+        if order["experiment"] in (None, name) and (event, None) not in counted:
+            counted.setdefault((event, order["experiment"]), order)
     trials, rows = sorted(reference_trials(shown, [], W, G)), []
     for visitor, time in trials:
         taken = max((start + W for key, start in trials if key == visitor and start < time), default=-99)
-        own = [
-            o for o in counted.values() if o["visitor"] == visitor and max(time - G, taken + 1) <= o["time"] <= time + W
-        ]
+        start = max(time - G, taken + 1)
+        own = {
+            e: o for (e, _), o in counted.items() if o["visitor"] == visitor and start <= o["time"] <= time + W
+        }.values()
         goals = [
             o for o in own if o["metric"] == goal.get("metric") and (o["value"] is not None or "value" not in goal)
         ]
@@ -63,7 +65,7 @@ def stored(group, name="page"):
     return Trials.concatenated([Trials.empty(2), *(page.trials for page in group.experiments[name].log.pages(0))])
 
 
-@settings(max_examples=250)
+@settings(max_examples=250, phases=[Phase.generate])  # shrinking a failure takes minutes
 @given(
     st.lists(st.tuples(st.sampled_from("ab"), st.integers(0, 20)), max_size=8),
     st.lists(ORDER, max_size=14),
@@ -235,3 +237,17 @@ def test_a_new_misspelt_metric_is_named_and_another_experiments_goal_is_not():
     group.add_conversions([order(metric=metric, value=1) for metric in [*odd, "purchase", None, "order-188213"] * 3])
     seen = group.snapshot().summary.metrics_seen
     assert {metric for metric, count in seen.items() if count == 3} == {*odd, "purchase", "(not shown)"}
+
+
+@pytest.mark.parametrize("restart", [False, True])
+def test_a_trial_does_not_change_when_a_conversion_from_before_it_expires(restart):
+    group = Group(experiment(**SHOP))
+    group.add_conversions([order(value=32, id="x", experiment="page"), order(T0 + 3000, value=32, id="x")])
+    group.add_impressions([impression("a", T0 + 4000)])
+    assert group.counts("page").open_converted == 1
+    group.advance(T0 + 15_000)
+    if restart:
+        group.restart()
+    group.add_conversions([order(T0 + 14_000, metric="cart")])
+    group.advance(END)
+    assert group.counts("page").value == 32

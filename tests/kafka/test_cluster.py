@@ -89,7 +89,7 @@ def test_the_readmes_loop_runs_from_java_with_only_the_documented_topics_and_rig
     until(lambda: reach(site.settings).start_offsets([(journal, 0)])[journal, 0] > 0, 60, learner.log)
 
     table = site.folder / "past.csv"
-    table.write_text("title,image,button,impressions,conversions\nplain,none,red,100,5\n")
+    table.write_text("title,image,button,impressions,conversions,value\nplain,none,red,100,5,250\n")
     assert "done" in site.run("import", "checkout", table, *operator).stdout
     assert site.json("status", "checkout", *operator)["learner_running"]
     assert site.json("report", "checkout", *operator)["conversions"] == 6
