@@ -157,17 +157,31 @@ def _goal(facts: dict[str, Any]) -> str:
     metric, trials = facts["goal"]["metric"], facts["converted"] + facts["unconverted"]
     if not facts["goal"]["value"]:
         return f"the rate of {metric}" if metric else ""
-    text = f"the value of {metric or 'conversions'}: {facts['value']:,.2f} in all"
+    text = f"the value of {metric or 'conversions'}"
+    if not trials:
+        return f"{text}, which is summed as windows close"
     if facts["ignored"]:
-        return f"{text}, without the ignored trials"
-    return f"{text}, {facts['value'] / trials:,.4g} a trial" if trials else text
+        return f"{text}: {facts['value']:,.2f} in settled trials that are not ignored"
+    return f"{text}: {facts['value']:,.2f} in settled trials, {facts['value'] / trials:,.4g} each"
+
+
+def _other_metrics(facts: dict[str, Any]) -> str:
+    listed = ", ".join(f"{metric} in {count:,} trials" for metric, count in facts["trials_by_metric"].items())
+    return listed + " (ignored and unknown ones included)" * bool(listed and (facts["ignored"] or facts["unknown"]))
+
+
+def _best(facts: dict[str, Any]) -> str:
+    if not any(facts[name] for name in ("converted", "open_converted", "imported", "value")):
+        return "none yet: nothing has converted"
+    note = "\nthis is the serving model's guess; `report` judges the settled trials, and can differ"
+    return spell(facts["best"]) + note * (not facts["shipped"])
 
 
 def _unheeded(facts: dict[str, Any]) -> str:
     """Says what to do if nothing has come for the goal, since the others may well be meant for it."""
     others, goal = facts["unheeded_metrics"], facts["goal"]["metric"] or ""
     listed = ", ".join(f"{repr(metric) if metric else 'no metric'} ({count:,})" for metric, count in others.items())
-    text = f"conversions with {listed}, which do not convert this experiment" if others else ""
+    text = f"the whole group has had conversions with {listed}, which do not convert this experiment" if others else ""
     if not others or facts["conversions_by_metric"][goal]:
         return text
     if goal:
@@ -193,7 +207,6 @@ def _describe(facts: dict[str, Any]) -> str:
         names = [*always, *(name for name in others if facts[name])]
         return ", ".join(f"{facts[name]:,} {name.removesuffix('_conversions').replace('_', ' ')}" for name in names)
 
-    informed = any(facts[name] for name in ("converted", "open_converted", "imported", "value"))
     delay = facts["watermark_delay_seconds"]
     lines = {
         "learner": "" if facts["learner_running"] else "not running: events and commands wait for `mvt-stream learn`",
@@ -207,7 +220,7 @@ def _describe(facts: dict[str, Any]) -> str:
         "impressions": counted("open", "converted", "unconverted", others=("duplicate", "late", "unknown")),
         "of which": counted(others=("open_converted", "capped", "ignored", "without_context")),
         "goal": _goal(facts),
-        "other metrics": ", ".join(f"{metric} in {n:,} trials" for metric, n in facts["trials_by_metric"].items()),
+        "other metrics": _other_metrics(facts),
         "not heeded": _unheeded(facts),
         "unknown": _latest(facts["unknown_spans"]),
         "ignored": _latest(facts["ignored_spans"]),
@@ -215,7 +228,7 @@ def _describe(facts: dict[str, Any]) -> str:
         "model": facts["unconverged_fits"] and f"{facts['unconverged_fits']:,} fits stopped before they converged",
         "values": facts["capped_values"] and _capped(**facts["capped_values"]),
         "from tables": counted(others=("imported",)),
-        "best so far": spell(facts["best"]) if informed else "none yet: nothing has converted",
+        "best so far": _best(facts),
         "shipped": spell(facts["shipped"] or {}),
         "whole group": "conversions: " + counted("matched", others=_OTHER_CONVERSIONS),
         "": counted(others=("foreign", "rejected")) + " (see `dead-letters`)" * bool(facts["rejected"]),
