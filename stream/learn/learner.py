@@ -156,10 +156,10 @@ def warm_up() -> None:
     events = [
         Impression(id=n, experiment="warm", time=time_ms, layout={"slot": "ab"[n % 2]}, visitor=n) for n in range(2100)
     ]
-    conversions = [Conversion(impression=0, time=time_ms), Conversion(impression=0, time=time_ms, metric="error")]
+    conversions = [Conversion(impression=0, time=time_ms, metric=metric, value=1.0) for metric in (None, "error")]
     plain = Experiment(name="warm", window="1s", slots={"slot": ["a", "b"]}, control={"slot": "a"})
-    guarded = replace(plain, goal=Goal(signals=("error",)), guardrails={"error": Guardrail(at_most="+20%")})
-    for experiment in (plain, replace(plain, model=ModelSettings("paper")), guarded):
+    shop = replace(plain, goal=Goal(value=True, signals=("error",)), guardrails={"error": Guardrail(at_most="+20%")})
+    for experiment in (plain, replace(plain, model=ModelSettings("paper")), shop):
         learner = Learner(experiment)
         learner.add(map(msgspec.json.encode, events), map(msgspec.json.encode, conversions))
         for watermark_ms in (time_ms + 500, MAX_TIME_MS):
