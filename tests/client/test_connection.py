@@ -1,12 +1,11 @@
 """Waiting for an experiment, and asking for one that is not there."""
 
-import sys
-
 import pytest
 
 from stream import Client, UnknownExperiment
 from tests.support.serving import Topics, checkout
 from tests.support.snapshots import snapshot_of
+from tests.support.work import lines_run
 
 
 def test_wait_ready_takes_its_timeout_by_position(site):
@@ -15,24 +14,6 @@ def test_wait_ready_takes_its_timeout_by_position(site):
         assert client.wait_ready("checkout", 60).experiments() == ["checkout"]
         with pytest.raises(UnknownExperiment):
             client.wait_ready("absent", 0.1)
-
-
-def lines_run(call):
-    """A measure of work that, unlike time, is the same on a loaded machine."""
-    count = 0
-
-    def trace(frame, event, argument):
-        nonlocal count
-        count += 1
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        call()
-    finally:
-        sys.settrace(before)
-    return count
 
 
 def test_unknown_names_that_keep_differing_get_a_suggestion_for_bounded_work(site):

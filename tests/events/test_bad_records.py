@@ -2,7 +2,6 @@
 
 import difflib
 import random
-import sys
 
 import numpy as np
 import pytest
@@ -11,26 +10,9 @@ from stream import errors
 from stream.errors import suggest
 from tests.support.bad_records import floods, page_with_long_names
 from tests.support.events import T0, experiment, impression, reader_of
+from tests.support.work import lines_run
 
 COUNT = 2_200
-
-
-def lines_run(action):
-    """Lines of Python, in any module."""
-    count = 0
-
-    def trace(frame, event, argument):
-        nonlocal count
-        count += 1
-        return trace
-
-    before = sys.gettrace()
-    sys.settrace(trace)
-    try:
-        action()
-    finally:
-        sys.settrace(before)
-    return count
 
 
 @pytest.mark.parametrize("names", [200, 1_000])
