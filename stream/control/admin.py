@@ -160,7 +160,7 @@ class Admin:
         action = rows.as_import(catalog)
         command = _command(name, action, definition.group, reason)
         # 0.1.0 dropped some tables' dates, so it knows those by their sums.
-        undated = Trials.merged([replace(rows, time_ms=0 * rows.time_ms)]).digest(catalog)
+        undated = Trials.merged([replace(rows, time_ms=0 * rows.time_ms)]).as_import(catalog).digest
         if changes := [] if undated in definition.imported else carry_out(command, definition)[1]:
             self._check_not_counted(name, rows, table)
         if dry_run or not changes:

@@ -171,7 +171,9 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
         )
 
     def as_import(self, catalog: Catalog) -> Import:
-        return Import(self.digest(catalog), catalog, (int(self.impressions.sum()), int(self.conversions.sum())))
+        """Named by its sums of the goal alone, so that a table is known again after a signal or guardrail is added."""
+        of_goal = msgspec.structs.replace(self, metrics=None, observed=None).summed()
+        return Import(of_goal.digest(catalog), catalog, (int(self.impressions.sum()), int(self.conversions.sum())))
 
     def shares_cells_with(self, other: "Trials") -> bool:
         """Whether both have the same layout and context in the same period."""

@@ -123,6 +123,7 @@ def test_bare_ship_follows_value_and_guardrails(site, tmp_path):
     rows = ["none,50000,1500,$45000", "gift,50000,2200,$66000", "sale,50000,4000,$40000", "popup,50000,3000,$90000"]
     with pytest.raises(InputError, match="cannot tell yet whether the best layout keeps the guardrail on error"):
         layout_to_ship(site.settings, imported("offer,impressions,purchase,spend", rows, 200_000))
+    rows[0] = "none,50000,1510,$45300"  # a second past test, since the same one counts once
     rows = [f"{row},{errors}" for row, errors in zip(rows, (2_000, 2_000, 2_000, 6_000), strict=True)]
     imported("offer,impressions,purchase,spend,error", rows, 400_000)
     assert "gift" in site.run("ship", "page").stdout

@@ -144,6 +144,7 @@ def test_without_a_goal_the_new_columns_change_nothing(read):
     catalog = Catalog.of(shop(goal={}, guardrails={}))
     trials = read("t,impressions,conversions,value,error\na,100,4,x,y\n", catalog)
     assert trials.digest(catalog) == "95de5130c8c890d38ba38233e8ef40b7"  # as in 0.1.0
+    assert trials.as_import(catalog).digest == trials.digest(catalog)
     with pytest.raises(InputError, match="set value = true"):
         read("t,converted,spend\na,1,4\n", catalog, value="spend")
 
@@ -171,3 +172,19 @@ def test_each_page_of_an_import_is_a_fair_sample():
     assert len(pages) > 3
     assert all(page.conversions.sum() / page.impressions.sum() == pytest.approx(0.3, abs=0.02) for page in pages)
     assert Trials.merged(pages).digest(CATALOG) == table.digest(CATALOG)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "t,impressions,purchase,value,error\na,100,4,80.1,3\nb,10,8,16.3,7\n",
+        "t,purchase,value,cart,error\na,1,9.99,1,0\na,0,0,1,1\na,0,0,0,0\nb,1,5.1,0,1\nb,1,0.3,1,0\n",
+    ],
+    ids=["counts", "single trials"],
+)
+def test_a_table_counts_once_though_a_metric_that_it_has_is_added_later(read, text):
+    learner = Learner(shop(goal={"metric": "purchase", "value": True}, guardrails={}))
+    assert learner.warm_start(read(text, learner.catalog))
+    learner.apply(shop())
+    assert not learner.warm_start(read(text, learner.catalog))
+    assert learner.warm_start(read(text.replace("\nb,1", "\na,1"), learner.catalog))
