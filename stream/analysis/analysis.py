@@ -19,12 +19,14 @@ from stream.analysis.outcomes import Outcomes
 from stream.analysis.rates import estimate
 from stream.analysis.ratio_tests import ratio_tests
 from stream.analysis.result import PassedOver, RatioTest, Report
+from stream.analysis.tallies import Tallies
 from stream.analysis.timeline import delay_curve, timeline
 from stream.analysis.verdict import CLEAR_P, CONVINCING_BAYES_FACTOR, decision, verdict
 from stream.arrays import Codes
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Group
 from stream.experiment.file import Experiment
+from stream.records.snapshot import Summary
 from stream.records.trials import Trials
 from stream.records.withdrawals import Withdrawal
 
@@ -32,11 +34,12 @@ from stream.records.withdrawals import Withdrawal
 def analyse(
     experiment: Experiment,
     catalog: Catalog,
-    tallies: Trials,
-    delays: Sequence[tuple[int, int]] | None = None,
+    trials: Tallies | Trials,
+    live: Summary | None = None,
     withdrawn: Sequence[Withdrawal] = (),
 ) -> Report:
-    """The same input always gives the same report. `delays` and `withdrawn` are a snapshot's."""
+    """The same input always gives the same report. `live` is the learner's summary, unless the trials are a table's."""
+    tallies = (Tallies.of([trials], len(catalog.columns)) if isinstance(trials, Trials) else trials).rows
     tallies = replace(
         tallies, codes=catalog.padded(tallies.codes), value=tallies.value if experiment.goal.value else None
     )
@@ -60,7 +63,7 @@ def analyse(
         value=values.summary if values else None,
         tests={"pairs": RatioTest(None, note="too little data")},
         timeline=timeline(catalog, tallies),
-        delays=delay_curve(delays or [], experiment.window_ms),
+        delays=delay_curve(live.delays if live else [], experiment.window_ms),
     )
     if len(of_goal.cells):
         goal = Fit(design, of_goal, layouts.retired)

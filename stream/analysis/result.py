@@ -1,10 +1,12 @@
 """What a report says. `--json` prints exactly this. Rates and lifts are fractions: 0.05 is 5%."""
 
-from typing import Literal
+from typing import Literal, TypeAlias
 
 import msgspec
 
 from stream.experiment.file import Layout
+
+Decision: TypeAlias = Literal["ship", "ship_by_context", "keep_control", "no_difference", "keep_going", "fix_data"]
 
 
 class Estimate(msgspec.Struct, frozen=True):
@@ -16,11 +18,63 @@ class Estimate(msgspec.Struct, frozen=True):
 
 
 class VariantEffect(msgspec.Struct, frozen=True):
+    """The counts are raw, from the whole experiment. The estimates are from the trials since the last `change`."""
+
     slot: str
     variant: str
     impressions: int
     effect: Estimate  # relative to the slot's average, over all choices in the other slots
     chance_best: float  # of being in the best layout
+    conversions: int = 0
+    value: float | None = None  # in all, if the goal has a value
+    in_best: bool = False
+    swap: Estimate | None = None  # the best layout with this variant, against the best. None if in it, or not allowed.
+
+
+class ArmCounts(msgspec.Struct, frozen=True):
+    arm: Literal["bandit", "holdout", "none"]
+    impressions: int
+    conversions: int
+    value: float | None = None  # in all, if the goal has a value
+
+
+class ContextRule(msgspec.Struct, frozen=True):
+    context: dict[str, str]
+    layout: Layout
+    share: float  # of the traffic, for which this is the first rule that matches
+
+
+class ContextPlan(msgspec.Struct, frozen=True):
+    """A layout for each context: that of the first rule that matches. The last rule matches everyone."""
+
+    rules: list[ContextRule]
+    gain: Estimate  # over showing `best` to everyone; it holds at every look
+    expected_loss: float
+    lift_over_control: Estimate | None = None
+    gain_over_control: Estimate | None = None
+    guardrails: list["GuardrailCheck"] = []  # for each guardrail, the check of the rule's layout that keeps it least
+
+
+class Change(msgspec.Struct, frozen=True):
+    """Variants' effects changed, so the estimates leave out the trials before."""
+
+    since: str  # a time, or the label of a period
+    impressions: int  # since then
+    best_before: Layout | None = None
+
+
+class Wait(msgspec.Struct, frozen=True):
+    """About how much more data a verdict needs. Both are None if it is too far off to say."""
+
+    impressions: int | None
+    days: float | None  # at the recent traffic; None also for a table with no dates
+
+
+class HealthCheck(msgspec.Struct, frozen=True):
+    check: str
+    ok: bool
+    detail: str  # what was seen and, if it is not ok, what to do
+    withholds: bool = False  # whether it could change the verdict, which is then "fix_data"
 
 
 class PairEffect(msgspec.Struct, frozen=True):
@@ -90,6 +144,7 @@ class HoldoutLift(msgspec.Struct, frozen=True):
     bandit_value: float | None = None
     holdout_value: float | None = None
     gain: Estimate | None = None  # in value for each trial
+    earned: Estimate | None = None  # conversions, or value, beyond what the bandit's traffic would have had if held out
 
 
 class RatioTest(msgspec.Struct, frozen=True):
@@ -121,8 +176,11 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     experiment: str
     impressions: int
     conversions: int
-    decision: Literal["ship", "keep_going"] = "keep_going"
+    decision: Decision = "keep_going"
     verdict: str = ""
+    wait: Wait | None = None  # while the decision is to keep going
+    change: Change | None = None
+    health: list[HealthCheck] = []
     best: Layout  # may be served today, but is a winner only if `winner` says so
     layouts_differ: bool = False
     winner: bool = False
@@ -130,11 +188,15 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     best_rate: Estimate | None = None
     best_value: Estimate | None = None  # for each trial. With it, chances, losses, lifts and effects are about value.
     chance_best: float | None = None
-    expected_loss: float | None = None  # from shipping `best` now, as a share of its conversions or value
+    expected_loss: float | None = None  # from shipping `best`, against each context's true best, as a share
+    largest_lift: float | None = None  # the most that the true best may still gain on the control, or the average
+    context_plan: ContextPlan | None = None  # if contexts clearly gain from layouts of their own
+    unseen: list[tuple[str, str]] = []  # slots and variants that nobody saw, and that `best` therefore never has
     lift_over_median: Estimate | None = None
     control: Layout | None = None
-    lift_over_control: Estimate | None = None
+    lift_over_control: Estimate | None = None  # it holds at every look, as does the gain
     gain_over_control: Estimate | None = None  # in value for each trial
+    arms: list[ArmCounts] = []
     holdout: HoldoutLift | None = None
     value: ValueSummary | None = None  # if the goal has a value
     guardrails: list[GuardrailCheck] = []  # for `best`

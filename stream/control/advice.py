@@ -3,7 +3,7 @@
 from stream.analysis.analysis import analyse
 from stream.analysis.result import Report
 from stream.analysis.verdict import unproven_guardrails
-from stream.control.read import read_summed
+from stream.control.read import tally_trials
 from stream.decide.policy import Policy
 from stream.errors import InputError
 from stream.experiment.file import Layout, spell
@@ -12,8 +12,8 @@ from stream.records.snapshot import Snapshot
 
 
 def live_report(settings: Settings, snapshot: Snapshot) -> Report:
-    tallies = read_summed(settings, snapshot)
-    return analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary.delays, snapshot.withdrawn)
+    tallies = tally_trials(settings, snapshot)
+    return analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary, snapshot.withdrawn)
 
 
 def layout_to_ship(settings: Settings, snapshot: Snapshot) -> Layout:

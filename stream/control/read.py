@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Iterator, Sequence
 
+from stream.analysis.tallies import Tallies
 from stream.errors import FormatError, UnknownExperiment, suggest
 from stream.kafka.addressed import Fetcher, MissingRecord
 from stream.kafka.cluster import reach
@@ -15,8 +16,6 @@ from stream.records.trial_index import Address, TrialIndex, key_of_record, page_
 from stream.records.trials import Trials
 
 logger = logging.getLogger(__name__)
-
-_UNMERGED_ROWS = 1_000_000
 
 
 def read_published(settings: Settings) -> dict[str, tuple[Origin, Snapshot | None]]:
@@ -57,14 +56,11 @@ def read_trials(settings: Settings, snapshot: Snapshot) -> Iterator[Trials]:
 
 
 def read_summed(settings: Settings, snapshot: Snapshot) -> Trials:
-    """The same, summed by hour, arm, layout and context. A trial with a value stays a row of its own."""
-    parts, rows, most = [Trials.empty(len(snapshot.catalog.columns))], 0, _UNMERGED_ROWS
-    for trials in read_trials(settings, snapshot):
-        parts.append(trials.by_period())
-        if (rows := rows + len(parts[-1])) > most:
-            parts = [Trials.concatenated(parts).compacted()]
-            rows, most = len(parts[0]), max(most, 2 * len(parts[0]))
-    return Trials.merged(parts)
+    return tally_trials(settings, snapshot).rows
+
+
+def tally_trials(settings: Settings, snapshot: Snapshot) -> Tallies:
+    return Tallies.of(read_trials(settings, snapshot), len(snapshot.catalog.columns))
 
 
 def _pages(settings: Settings, name: str, index: TrialIndex) -> Iterator[Page]:

@@ -90,8 +90,8 @@ def _wait(check: Callable[[], bool], failure: str) -> None:
 
 
 def _write_report(snapshot: Snapshot, crowd: Crowd, path: Path, console: Console) -> str | None:
-    tallies = Trials.merged(crowd.visits)
-    report = analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary.delays, snapshot.withdrawn)
+    tallies = Trials.concatenated(crowd.visits)
+    report = analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary, snapshot.withdrawn)
     try:
         write_page(report, path)
     except InputError as error:

@@ -57,6 +57,7 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
     window: str
     grace: str = "1m"
     clock_skew: str | None = None
+    min_duration: str | None = None
     attribution: Literal["impression", "visitor"] = "impression"
     propensities: bool = False
     control: Layout | None = None
@@ -107,6 +108,10 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
         if self.clock_skew is None:
             return min(self.grace_ms, _USUAL_CLOCK_SKEW_MS)
         return parse_duration(self.clock_skew, "clock_skew")
+
+    def min_duration_ms(self, *, live: bool) -> int:
+        """How long the trials must cover before there is a verdict. A table has a minimum only if the file sets one."""
+        return parse_duration(self.min_duration or ("7d" if live else "0s"), "min_duration")
 
     @property
     def future_ms(self) -> int:

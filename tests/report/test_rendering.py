@@ -8,6 +8,7 @@ import pytest
 from stream.analysis.analysis import analyse
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
+from stream.records.snapshot import Summary
 from stream.records.trials import PERIOD_MS, Trials
 from stream.report.page import render_page
 from stream.report.terminal import print_report
@@ -50,7 +51,9 @@ def report():
     parts = [
         tally(rng, cells, 900, score, period=START_MS + day * DAY_MS, arm=arm) for day in range(3) for arm in (1, 2)
     ]
-    return analyse(experiment, Catalog.of(experiment), Trials.merged(parts), [(10, 0), (1_000, 50), (60_000, 5)])
+    return analyse(
+        experiment, Catalog.of(experiment), Trials.merged(parts), Summary(delays=[(10, 0), (1_000, 50), (60_000, 5)])
+    )
 
 
 def test_the_page_is_self_contained_and_names_stay_text(report):
@@ -77,7 +80,9 @@ def test_the_terminal_leads_with_the_verdict_and_names_stay_text(report, capsys,
 def test_thin_data_still_renders(periods, base, capsys):
     experiment, rng = page(12), np.random.default_rng(0)
     parts = [tally(rng, every_cell(experiment), 2, base=base, period=period) for period in periods]
-    report = analyse(experiment, Catalog.of(experiment), Trials.merged([Trials.empty(1), *parts]), [(1_000, 1)])
+    report = analyse(
+        experiment, Catalog.of(experiment), Trials.merged([Trials.empty(1), *parts]), Summary(delays=[(1_000, 1)])
+    )
     print_report(report)
     for text in (capsys.readouterr().out, Page(render_page(report)).text):
         assert "No winner" in text and "nan" not in text
