@@ -71,7 +71,7 @@ def analyse(
         if values:
             rate = Fit(design, of_rate, layouts.retired) if len(of_rate.cells) else None
         guess = goal.joint.weights.mean(axis=1, dtype=np.float64)
-        tests = ratio_tests(design, of_goal, goal.active, guess, goal.joint.dispersion.proven)
+        tests = ratio_tests(design, of_goal, guess, goal.joint.dispersion.proven)
         report = replace(report, tests=tests, interactions_p_value=tests["pairs"].p_value)
         report, best = _compare_layouts(report, experiment, design, layouts, goal, rate, tallies)
         report = replace(report, notes=[*_notes(design, goal.joint), *report.notes])

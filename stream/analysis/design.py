@@ -10,13 +10,13 @@ from stream.arrays import Array, Codes, Flags, Floats, Ints, Singles
 from stream.errors import InputError
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features, Group
+from stream.jit import kernel
 
 MAX_JOINT_WEIGHTS = 4_500  # time grows with the cube of this
 HIGHER = len(Group)  # the group of the blocks that `Features` lacks
 
 _MAX_PRODUCTS = 3e10  # distinct rows × terms² / 2, the work in one Hessian
 _MAX_WHOLE_LAYOUTS = 600
-_CHUNK_ROWS = 16_384
 
 
 class Design:
@@ -28,20 +28,21 @@ class Design:
     """
 
     def __init__(self, features: Features, groups: Sequence[Group], higher: Sequence[Sequence[int]]) -> None:
-        self.features, self.groups, self._higher = features, groups, higher
+        self.features, self.groups = features, groups
         self.catalog = features.catalog
         self.sizes = [len(column.values) for column in self.catalog.columns]
         self.first_level: Ints = np.cumsum([0, *self.sizes])
         wanted = np.isin(features.group_of, [Group.VARIANT, Group.CONTEXT, *groups])
         self._kept = np.flatnonzero(wanted)
-        self._terms = np.unique(features.term_of[wanted])
-        self._place = np.append(np.where(wanted, np.cumsum(wanted) - 1, -1), -1).astype(np.int16)
-        self.blocks = [tuple(c for c in features.terms[t, 1:3].tolist() if c >= 0) for t in self._terms]
+        terms = np.unique(features.term_of[wanted])
+        self.blocks = [tuple(c for c in features.terms[t, 1:3].tolist() if c >= 0) for t in terms]
         self.blocks += map(tuple, higher)
         self.starts: Ints = np.cumsum([0, *(math.prod(self.sizes[c] for c in block) for block in self.blocks)])
         self.size = int(self.starts[-1])
         self.group_of: Ints = np.append(features.group_of[wanted], np.full(self.size - len(self._kept), HIGHER))
         self.levels: Ints = np.full((self.size, max(2, *map(len, self.blocks))), -1)
+        width = self.levels.shape[1]
+        self.block_columns: Ints = np.array([(*block, *[-1] * (width - len(block))) for block in self.blocks])
         for block, start, stop in zip(self.blocks, self.starts, self.starts[1:], strict=False):
             codes = np.unravel_index(np.arange(stop - start), [self.sizes[c] for c in block])
             self.levels[start:stop, : len(block)] = np.transpose(codes) + self.first_level[list(block)]
@@ -79,15 +80,8 @@ class Design:
 
     def active(self, codes: Codes) -> Array:
         """For each row and block, the weight that is on, or -1."""
-        out = np.empty((len(codes), len(self.blocks)), np.int16)
-        for start in range(0, len(codes), _CHUNK_ROWS):
-            rows, part = out[start : start + _CHUNK_ROWS], codes[start : start + _CHUNK_ROWS]
-            rows[:, : len(self._terms)] = self._place[self.features.active(part)[:, self._terms]]
-            for term, block in enumerate(self._higher, len(self._terms)):
-                index = part[:, list(block)].T.astype(np.int64) - 1
-                within = np.ravel_multi_index(tuple(index), [self.sizes[c] for c in block], mode="clip")
-                rows[:, term] = np.where(index.min(axis=0) < 0, -1, self.starts[term] + within)
-        return out
+        by_column = np.array(codes.T, np.uint16, order="C")
+        return np.ascontiguousarray(weights_on(by_column, np.array(self.sizes), self.block_columns, self.starts).T)
 
     def needs(self, marked: Flags) -> Flags:
         """Which weights need one of the marked levels."""
@@ -118,6 +112,23 @@ class Design:
     def span(self, column: int) -> slice:
         """A column's levels, which are also the places of its own weights."""
         return slice(self.first_level[column], self.first_level[column + 1])
+
+
+@kernel
+def weights_on(by_column: Codes, sizes: Ints, block_columns: Ints, starts: Ints) -> Array:
+    """`Design.active`, with the codes and the result both transposed."""
+    out = np.zeros((len(block_columns), by_column.shape[1]), np.int16)
+    for block in range(len(out)):
+        line = out[block]
+        for column in block_columns[block]:
+            if column >= 0:
+                codes, size = by_column[column], sizes[column]
+                for row in range(len(line)):
+                    line[row] = line[row] * size + codes[row] - 1 if (codes[row] > 0) & (line[row] >= 0) else -1
+        start = starts[block]
+        for row in range(len(line)):
+            line[row] += start if line[row] >= 0 else 0
+    return out
 
 
 def _slots(catalog: Catalog) -> dict[int, int]:

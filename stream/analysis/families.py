@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from scipy.special import log_ndtr, ndtr, ndtri
+from scipy.special import ndtr, ndtri
 
 from stream.arrays import Array, Floats
-from stream.model.probit import derivatives
+from stream.model.probit import log_likelihood
 
 _REACH, _POINTS = 8.0, 641  # the grid of scores on which the rate, averaged over periods, is tabulated
 _LOG_PER_PROBIT = 2.3  # at a rate of 3%. With this factor, the same priors suit both families.
@@ -35,11 +35,7 @@ class Probit(NamedTuple):
 
     def fit(self, scores: Floats, impressions: Floats, totals: Floats) -> tuple[float, Floats, Floats]:
         """The log likelihood, and each row's first and (negated) second derivative by its score."""
-        value = 0.0
-        for sign, counts in ((1, totals), (-1, impressions - totals)):
-            rows = np.flatnonzero(counts)
-            value += float(counts[rows] @ log_ndtr(sign * scores[rows]))
-        return value, *derivatives(scores, impressions, totals)
+        return log_likelihood(scores, impressions, totals)
 
     def curve(self, bases: Floats, impressions: Floats, total: float) -> Curve:
         """The rate over `total` impressions, of which these were in periods with these bases."""

@@ -13,8 +13,8 @@ class Fit:
     """`outcomes` must have a row."""
 
     def __init__(self, design: Design, outcomes: Outcomes, retired: Flags, *, shrink_variants: bool = True) -> None:
-        self.outcomes, self.active = outcomes, design.active(outcomes.cells)
-        self.joint = fit_joint(design, outcomes, self.active, retired, np.random.default_rng(0), shrink_variants)
+        self.outcomes = outcomes
+        self.joint = fit_joint(design, outcomes, retired, np.random.default_rng(0), shrink_variants)
         self.audience, self.rates = Audience.of(design, outcomes), Rates(design, self.joint, outcomes)
 
     def draws(self, layouts: Codes) -> Floats:

@@ -17,7 +17,7 @@ from stream.analysis.design import HIGHER, Design
 from stream.analysis.dispersion import Dispersion, measure_dispersion
 from stream.analysis.likelihood import Expansion, Likelihood, Point, factorise
 from stream.analysis.outcomes import Outcomes
-from stream.arrays import Array, Flags, Floats, Ints, Singles
+from stream.arrays import Flags, Floats, Ints, Singles
 from stream.experiment.features import Group
 
 DRAWS = 2_000
@@ -62,7 +62,7 @@ class Joint(NamedTuple):
 
 
 def fit_joint(
-    design: Design, outcomes: Outcomes, active: Array, retired: Flags, rng: np.random.Generator, shrink_variants: bool
+    design: Design, outcomes: Outcomes, retired: Flags, rng: np.random.Generator, shrink_variants: bool
 ) -> Joint:
     """Draws from the joint posterior.
 
@@ -70,13 +70,13 @@ def fit_joint(
     do not count towards the Bayes factor.
     """
     priors = _ScaleGrid(design, retired, shrink_variants)
-    likelihood = Likelihood(outcomes, active, np.arange(design.size))
+    likelihood = Likelihood(outcomes, design, np.arange(design.size))
     first = priors.first_guess()
     near = likelihood.maximise(likelihood.start(np.zeros(design.size)), priors.precision(first), 0.5 * design.size)
     rough = _Laplace(near, 1.0)
     found = _explore(priors, rough, first, 0.0)
     likeliest = max(found, key=found.__getitem__)
-    near = likelihood.maximise(rough.mode(priors.sd(likeliest)), priors.precision(likeliest), 1e-3 * design.size)
+    near = likelihood.maximise(near, priors.precision(likeliest), 1e-3 * design.size)
 
     exact = _Laplace(near, 1.0)
     mean = outcomes.family.mean
@@ -90,7 +90,7 @@ def fit_joint(
     tested = [
         value - priors.log_mass(s, _FOR_ESTIMATES) + priors.log_mass(s, _FOR_TESTING) for s, value in found.items()
     ]
-    log_factor = logsumexp(tested) - _no_differences(priors, outcomes, active, dispersion.factor)
+    log_factor = logsumexp(tested) - _no_differences(priors, outcomes, design, dispersion.factor)
 
     weights = _draw(priors, evidence, found, rng)
     base = near.moved(weights.mean(axis=1, dtype=np.float64))
@@ -202,9 +202,9 @@ def _explore(priors: _ScaleGrid, evidence: _Laplace, start: GridPoint, depth: fl
         reach = priors.neighbours(top)
 
 
-def _no_differences(priors: _ScaleGrid, outcomes: Outcomes, active: Array, dispersion: float) -> float:
+def _no_differences(priors: _ScaleGrid, outcomes: Outcomes, design: Design, dispersion: float) -> float:
     free = np.flatnonzero(priors.fixed)
-    likelihood, sd = Likelihood(outcomes, active, free), priors.fixed[free]
+    likelihood, sd = Likelihood(outcomes, design, free), priors.fixed[free]
     near = likelihood.maximise(likelihood.start(np.zeros(len(free))), sd**-2.0, 1e-3)
     return _Laplace(near, dispersion).log(sd)
 

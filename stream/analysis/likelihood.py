@@ -10,12 +10,13 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
+from stream.analysis.design import Design
+from stream.analysis.design_matrix import DesignMatrix
 from stream.analysis.outcomes import Outcomes
-from stream.arrays import Array, Floats, Ints
-from stream.jit import kernel
+from stream.arrays import Floats, Ints
 
-_MAX_STEPS = 60
-_CHUNK_ROWS = 8_192
+_MAX_HESSIANS = 60
+_FAST_CONVERGENCE = 3.0  # each step leaves this many times less to gain than the one before
 
 
 class Point(NamedTuple):
@@ -38,114 +39,101 @@ class Expansion(NamedTuple):
         return Point(weights, self.point.base + self.base_step - self.base_slope @ (weights - self.point.weights))
 
 
+class _Position(NamedTuple):
+    """A point, its log likelihood, and each row's first and (negated) second derivative by its score."""
+
+    point: Point
+    value: float
+    slope: Floats
+    curvature: Floats
+
+    def log_posterior(self, precision: Floats) -> float:
+        return self.value - float(precision @ self.point.weights**2) / 2
+
+
 class Likelihood:
     """Over the weights `free` of a design, numbered afresh; the others are zero."""
 
-    def __init__(self, outcomes: Outcomes, active: Array, free: Ints) -> None:
+    def __init__(self, outcomes: Outcomes, design: Design, free: Ints) -> None:
         self.outcomes, self.size = outcomes, len(free)
-        place = np.full(2**15, -1, np.int16)
-        place[free] = np.arange(len(free))
-        parts = [place.take(active[start : start + _CHUNK_ROWS]) for start in range(0, len(active), _CHUNK_ROWS)]
-        used = np.flatnonzero(np.max([part.max(axis=0) for part in parts], axis=0) >= 0)
-        self._active = np.concatenate([part.take(used, axis=1) for part in parts])
+        self.matrix = DesignMatrix(outcomes, design, free)
 
     def start(self, weights: Floats) -> Point:
         """These weights, with bases that roughly suit them."""
         data = self.outcomes
         impressions = data.by_period(data.impressions)
-        average = data.by_period(data.impressions * self._cell_scores(weights)[data.cell]) / impressions
+        average = data.by_period(data.impressions * self.matrix.times(weights)) / impressions
         return Point(weights, data.family.score(data.by_period(data.totals) / impressions) - average)
 
     def scores(self, point: Point) -> Floats:
-        return point.base[self.outcomes.period] + self._cell_scores(point.weights)[self.outcomes.cell]
+        return point.base[self.outcomes.period] + self.matrix.times(point.weights)
 
-    def maximise(self, point: Point, precision: Floats, tolerance: float) -> Expansion:
-        """Climbs the likelihood times a Gaussian prior at zero, until less than `tolerance` is left to gain."""
-        fit = self._fit(point)
-        for _ in range(_MAX_STEPS):
-            value, slope, curvature = fit
-            near = self._expand(point, value, slope, curvature)
-            gradient = near.gradient - precision * point.weights
+    def maximise(self, start: Point | Expansion, precision: Floats, tolerance: float) -> Expansion:
+        """Climbs the likelihood times a Gaussian prior at zero, until less than `tolerance` is left to gain.
+
+        The result's Hessian is exact at its point. To start from an earlier result, under any prior, saves a Hessian.
+        """
+        here = self._at(start if isinstance(start, Point) else start.point)
+        near = self._expand(here) if isinstance(start, Point) else start
+        for _ in range(_MAX_HESSIANS):
             # The ridge keeps the matrix invertible where neither the data nor the prior constrain a weight.
-            step = cho_solve(factorise(near.hessian.copy(), precision + 1e-9 * (1 + near.hessian.diagonal())), gradient)
-            if near.value - value + gradient @ step / 2 < tolerance:
-                break
-            height, start, target = value - precision @ point.weights**2 / 2, point, near.moved(point.weights + step)
-            for share in 0.5 ** np.arange(30):
-                point = Point(*(old + share * (new - old) for old, new in zip(start, target, strict=True)))
-                fit = self._fit(point)
-                if fit[0] - precision @ point.weights**2 / 2 > height:
+            factor = factorise(near.hessian.copy(), precision + 1e-9 * (1 + near.hessian.diagonal()))
+            # A Hessian costs many gradients, so it is kept for as long as the steps that it gives converge fast.
+            local, last_gain = near, np.inf
+            while True:
+                gradient = local.gradient - precision * here.point.weights
+                step = cho_solve(factor, gradient, check_finite=False)
+                gain = local.value - here.value + float(gradient @ step) / 2
+                if not tolerance <= gain < last_gain / _FAST_CONVERGENCE:
                     break
-            else:
-                break  # no step gains more than the rounding error
+                higher = self._towards(local.moved(here.point.weights + step), here, precision)
+                if higher is None:
+                    break
+                here, local, last_gain = higher, self._with_curvature_of(near, higher), gain
+            if local is near:
+                break
+            near = self._expand(here)
         return near
 
-    def overlap(self) -> Floats:
-        """X'X with the periods projected out. Its rank is how many weights the rows can tell apart."""
-        ones = np.ones(len(self.outcomes.cell))
-        return self._expand(self.start(np.zeros(self.size)), 0.0, ones, ones).hessian
+    def information(self, curvature: Floats) -> Floats:
+        """X' diag(curvature) X with the periods projected out. Its rank is how many weights the rows can tell apart."""
+        return self._projected_products(curvature)[0]
 
-    def _cell_scores(self, weights: Floats) -> Floats:
-        out = np.zeros(len(self._active))
-        _add_scores(self._active, weights, out)
-        return out
-
-    def _fit(self, point: Point) -> tuple[float, Floats, Floats]:
+    def _at(self, point: Point) -> _Position:
         data = self.outcomes
-        return data.family.fit(self.scores(point), data.impressions, data.totals)
+        return _Position(point, *data.family.fit(self.scores(point), data.impressions, data.totals))
 
-    def _expand(self, point: Point, value: float, slope: Floats, curvature: Floats) -> Expansion:
-        data = self.outcomes
-        gradient, cross = np.zeros(self.size), np.zeros((len(data.starts), self.size))
-        hessian = np.zeros((self.size, self.size))
-        _add_rows(self._active, data.cell, data.period, slope, curvature, gradient, cross)
-        _add_products(self._active, data.by_cell(curvature), hessian)
-        hessian += hessian.T
-        precision = data.by_period(curvature) + 1e-12
-        base_step = data.by_period(slope) / precision
+    def _towards(self, target: Point, here: _Position, precision: Floats) -> _Position | None:
+        """Halves the step until it gains. None if no step gains more than the rounding error."""
+        for share in 0.5 ** np.arange(30):
+            there = self._at(Point(*(old + share * (new - old) for old, new in zip(here.point, target, strict=True))))
+            if there.log_posterior(precision) > here.log_posterior(precision):
+                return there
+        return None
+
+    def _expand(self, here: _Position) -> Expansion:
+        return self._expansion(here, *self._projected_products(here.curvature))
+
+    def _with_curvature_of(self, near: Expansion, here: _Position) -> Expansion:
+        return self._expansion(here, near.hessian, near.base_precision, near.base_slope)
+
+    def _expansion(self, here: _Position, hessian: Floats, base_precision: Floats, base_slope: Floats) -> Expansion:
+        base_gradient = self.outcomes.by_period(here.slope)
+        base_step = base_gradient / base_precision
+        value = here.value + float(base_gradient @ base_step) / 2
+        gradient = self.matrix.totals(here.slope) - base_gradient @ base_slope
+        return Expansion(here.point, value, gradient, hessian, base_step, base_precision, base_slope)
+
+    def _projected_products(self, curvature: Floats) -> tuple[Floats, Floats, Floats]:
+        """An expansion's `hessian`, `base_precision` and `base_slope`."""
+        hessian, cross = self.matrix.products(curvature)
+        precision = self.outcomes.by_period(curvature) + 1e-12
         scaled = cross / np.sqrt(precision)[:, None]
         hessian -= scaled.T @ scaled
-        value += float(precision @ base_step**2) / 2
-        gradient -= base_step @ cross
-        return Expansion(point, value, gradient, hessian, base_step, precision, cross / precision[:, None])
+        return hessian, precision, cross / precision[:, None]
 
 
 def factorise(matrix: Floats, diagonal: Floats) -> tuple[Floats, bool]:
     """The lower Cholesky factor of a symmetric matrix plus a diagonal, in the matrix's own memory."""
     np.fill_diagonal(matrix, matrix.diagonal() + diagonal)
     return cho_factor(matrix.T, lower=True, overwrite_a=True, check_finite=False)[0], True
-
-
-@kernel
-def _add_scores(active: Array, weights: Floats, out: Floats) -> None:
-    for cell in range(len(active)):
-        for weight in active[cell]:
-            if weight >= 0:
-                out[cell] += weights[weight]
-
-
-@kernel
-def _add_rows(
-    active: Array, cell: Ints, period: Ints, slope: Floats, curvature: Floats, gradient: Floats, cross: Floats
-) -> None:
-    for row in range(len(cell)):
-        for weight in active[cell[row]]:
-            if weight >= 0:
-                gradient[weight] += slope[row]
-                cross[period[row], weight] += curvature[row]
-
-
-@kernel
-def _add_products(active: Array, curvature: Floats, out: Floats) -> None:
-    """One triangle of X'WX, with half of its diagonal. A term at a time, so that its rows of `out` stay in cache."""
-    cells, terms = active.shape
-    for start in range(0, cells, _CHUNK_ROWS):
-        for term in range(terms):
-            for cell in range(start, min(start + _CHUNK_ROWS, cells)):
-                weight, amount = active[cell, term], curvature[cell]
-                if weight >= 0:
-                    line = out[weight]
-                    line[weight] += amount / 2
-                    for other in active[cell, term + 1 :]:
-                        if other >= 0:
-                            line[other] += amount

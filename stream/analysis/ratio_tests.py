@@ -14,7 +14,7 @@ from stream.analysis.design import HIGHER, Design
 from stream.analysis.likelihood import Likelihood
 from stream.analysis.outcomes import Outcomes
 from stream.analysis.result import RatioTest
-from stream.arrays import Array, Flags, Floats, Ints
+from stream.arrays import Flags, Floats, Ints
 from stream.experiment.features import Group
 
 _TOO_LARGE = RatioTest(None, note="too many combinations to test")
@@ -23,15 +23,15 @@ _TOO_LARGE = RatioTest(None, note="too many combinations to test")
 class _Model:
     """Some of a design's weights, fitted by maximum likelihood. `basis` is a largest independent subset."""
 
-    def __init__(self, outcomes: Outcomes, active: Array, overlap: Floats, wanted: Flags, guess: Floats) -> None:
-        self._outcomes, self._active, self._overlap, self._guess = outcomes, active, overlap, guess
+    def __init__(self, outcomes: Outcomes, design: Design, overlap: Floats, wanted: Flags, guess: Floats) -> None:
+        self._outcomes, self._design, self._overlap, self._guess = outcomes, design, overlap, guess
         self._free = np.flatnonzero(wanted & (overlap.diagonal() > 1e-6))
         self.basis = self._free[_independent(overlap[np.ix_(self._free, self._free)])]
         self._maximum: float | None = None
 
     def maximum(self) -> float:
         if self._maximum is None:
-            likelihood = Likelihood(self._outcomes, self._active, self.basis)
+            likelihood = Likelihood(self._outcomes, self._design, self.basis)
             inner, outer = (self._overlap[np.ix_(self.basis, other)] for other in (self.basis, self._free))
             start = likelihood.start(np.asarray(np.linalg.solve(inner, outer @ self._guess[self._free]), np.float64))
             tolerance = 1e-6 + 1e-8 * len(self.basis) ** 2  # far below the statistic's own spread
@@ -44,21 +44,19 @@ class _Sample(NamedTuple):
     dispersion: float
 
 
-def ratio_tests(
-    design: Design, outcomes: Outcomes, active: Array, guess: Floats, dispersion: float
-) -> dict[str, RatioTest]:
+def ratio_tests(design: Design, outcomes: Outcomes, guess: Floats, dispersion: float) -> dict[str, RatioTest]:
     """`guess` is weights near the best fit, which saves steps."""
     slots = sum(column.is_slot for column in design.catalog.columns)
     sample = _Sample(outcomes.events, dispersion)
     wider = design.with_triples() if slots > 2 and Group.PAIR in design.groups else None
     shared = design.group_of != HIGHER
     if wider is not None:
-        design, active = wider, wider.active(outcomes.cells)
+        design = wider
         guess = np.pad(guess[shared], (0, design.size - shared.sum()))
-    overlap = Likelihood(outcomes, active, np.arange(design.size)).overlap()
+    overlap = Likelihood(outcomes, design, np.arange(design.size)).information(np.ones(len(outcomes.cell)))
 
     def without(*groups: int) -> _Model:
-        return _Model(outcomes, active, overlap, ~np.isin(design.group_of, groups), guess)
+        return _Model(outcomes, design, overlap, ~np.isin(design.group_of, groups), guess)
 
     reference = without(HIGHER)
 
