@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from stream.experiment.file import Layout
+from stream.experiment.shipping import ContextLayout
 
 Decision: TypeAlias = Literal["ship", "ship_by_context", "keep_control", "no_difference", "keep_going", "fix_data"]
 
@@ -172,6 +173,15 @@ class DelayCurve(msgspec.Struct, frozen=True):
     cut_off: float | None  # the share of all conversions that seems to come later; None if they are not tailing off
 
 
+class Serving(msgspec.Struct, frozen=True):
+    """What the latest snapshot of a live experiment says."""
+
+    leader: Layout | None  # the serving model's best, as `status` names it; None until something has converted
+    shipped: Layout | None = None  # for everyone who matches no rule of `shipped_by_context`
+    shipped_by_context: tuple[ContextLayout, ...] = ()
+    shipped_since: str | None = None
+
+
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     experiment: str
     impressions: int
@@ -210,4 +220,5 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     dispersion: float = 1.0
     timeline: Timeline | None = None
     delays: DelayCurve | None = None
+    serving: Serving | None = None  # None for a table
     notes: list[str] = []

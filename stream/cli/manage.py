@@ -45,22 +45,19 @@ def ship(
     name: Name,
     settings: Settings,
     choices: Annotated[
-        list[str] | None, typer.Argument(metavar="SLOT=VARIANT", help="The layout. Default: the best one.")
+        list[str] | None, typer.Argument(metavar="SLOT=VARIANT", help="The layout. Default: what the report advises.")
     ] = None,
+    by_context: Annotated[bool, typer.Option("--by-context", help="Give each context its own best layout.")] = False,
     undo: Annotated[bool, typer.Option("--undo", help="Go back to learning.")] = False,
     reason: Reason = "",
     json: Json = False,
 ) -> None:
-    """Pin every worker to one layout."""
-    from stream.control.advice import layout_to_ship
-    from stream.control.read import read_experiment
-
+    """Stop the bandit, and serve what the report advises or the layout that you name."""
     if undo and choices:
         raise InputError("--undo takes no layout")
-    layout = None if undo else dict(map(_slot_and_variant, choices or ()))
-    if layout == {}:
-        layout = layout_to_ship(settings, read_experiment(settings, name))
-    _show([_admin(settings).ship(name, layout, reason=reason)], json)
+    admin = _admin(settings)
+    layout = _layout(admin, name, choices) if choices else None if undo else ...
+    _show([admin.ship(name, layout, by_context=by_context, reason=reason)], json)
 
 
 @with_kafka
@@ -72,8 +69,9 @@ def restore(
     json: Json = False,
 ) -> None:
     """Bring back a variant that a guardrail withdrew."""
-    slot, variant = _slot_and_variant(choice)
-    _show([_admin(settings).restore(name, slot, variant, reason=reason)], json)
+    admin = _admin(settings)
+    ((slot, variant),) = _layout(admin, name, [choice]).items()
+    _show([admin.restore(name, slot, variant, reason=reason)], json)
 
 
 @with_kafka
@@ -135,11 +133,14 @@ def import_table(
     _show([_admin(settings).warm_start(name, table, dry_run=dry_run, reason=reason, **titles)], json)
 
 
-def _slot_and_variant(choice: str) -> tuple[str, str]:
-    slot, equals, variant = choice.partition("=")
-    if not equals:
-        raise InputError(f"{choice!r}: write each choice as slot=variant")
-    return slot, variant
+def _layout(admin: "Admin", name: str, choices: Sequence[str]) -> dict[str, str]:
+    for choice in choices:
+        if "=" not in choice:
+            raise InputError(f"{choice!r}: write each choice as slot=variant")
+    # A slot's name may itself hold "=", so the experiment's own names are tried before the first "=".
+    slots = admin.definition(name).experiment.slots
+    known = {f"{slot}={variant}": (slot, variant) for slot, variants in slots.items() for variant in variants}
+    return dict(known.get(choice) or choice.partition("=")[::2] for choice in choices)
 
 
 def _admin(settings: Settings) -> "Admin":

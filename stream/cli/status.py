@@ -7,6 +7,7 @@ import typer
 
 from stream.cli.options import Json, Name, name_of, print_json, with_kafka
 from stream.experiment.file import spell
+from stream.experiment.shipping import ContextLayout, describe_shipped
 from stream.experiment.spans import MAX_TIME_MS, format_span, format_time
 from stream.kafka.settings import Settings
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from stream.records.withdrawals import Withdrawal
 
 _SPANS_SHOWN = 3
+_RULES_SHOWN = 8
 _SHARE_SHOWN = 0.05
 _OTHER_CONVERSIONS = ("waiting", "unmatched", "late_conversions", "duplicate_conversions", "unheeded")
 
@@ -105,7 +107,9 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
         "age_seconds": round(time.time() - snapshot.origin.published_ms / 1000, 1),
         "watermark_delay_seconds": watermark_ms and round((snapshot.origin.published_ms - watermark_ms) / 1000, 1),
         "best": best,
+        "has_outcomes": snapshot.counts.has_outcomes,
         "shipped": snapshot.shipped,
+        "shipped_by_context": [asdict(rule) for rule in snapshot.shipped_by_context],
         "withdrawn": [_withdrawal(each) for each in snapshot.withdrawn],
         "control_traffic": asdict(snapshot.control_traffic),
         **asdict(snapshot.counts),
@@ -130,9 +134,11 @@ def _withdrawal(withdrawal: "Withdrawal") -> dict[str, Any]:
 
 
 def _withdrawn(facts: dict[str, Any]) -> str:
-    shipped, lines = facts["shipped"] or {}, []
+    layouts, lines = [facts["shipped"] or {}, *(rule["layout"] for rule in facts["shipped_by_context"])], []
     for each in facts["withdrawn"]:
-        still = "; still served, because it is shipped" * (shipped.get(each["slot"]) == each["variant"])
+        still = "; still served, because it is shipped" * any(
+            layout.get(each["slot"]) == each["variant"] for layout in layouts
+        )
         lines.append(f"{each['detail']} ({each['time']}){still}")
     return "\n".join([*lines, "to bring one back, run `mvt-stream restore`"]) if lines else ""
 
@@ -170,11 +176,19 @@ def _other_metrics(facts: dict[str, Any]) -> str:
     return listed + " (ignored and unknown ones included)" * bool(listed and (facts["ignored"] or facts["unknown"]))
 
 
-def _best(facts: dict[str, Any]) -> str:
-    if not any(facts[name] for name in ("converted", "open_converted", "imported", "value")):
+def _leader(facts: dict[str, Any]) -> str:
+    if not facts["has_outcomes"]:
         return "none yet: nothing has converted"
-    note = "\nthis is the serving model's guess; `report` judges the settled trials, and can differ"
-    return spell(facts["best"]) + note * (not facts["shipped"])
+    return f"{spell(facts['best'])}\nin the serving model, which counts open windows too; `report` gives the verdict"
+
+
+def _shipped(facts: dict[str, Any]) -> str:
+    if not facts["shipped"]:
+        return ""
+    lines = describe_shipped(facts["shipped"], [ContextLayout(**rule) for rule in facts["shipped_by_context"]])
+    if len(lines) > _RULES_SHOWN + 2:
+        lines[_RULES_SHOWN:-1] = [f"and {len(lines) - _RULES_SHOWN - 1} more rules (see --json)"]
+    return "\n".join(lines)
 
 
 def _unheeded(facts: dict[str, Any]) -> str:
@@ -228,8 +242,8 @@ def _describe(facts: dict[str, Any]) -> str:
         "model": facts["unconverged_fits"] and f"{facts['unconverged_fits']:,} fits stopped before they converged",
         "values": facts["capped_values"] and _capped(**facts["capped_values"]),
         "from tables": counted(others=("imported",)),
-        "best so far": _best(facts),
-        "shipped": spell(facts["shipped"] or {}),
+        "best so far": _leader(facts),
+        "shipped": _shipped(facts),
         "whole group": "conversions: " + counted("matched", others=_OTHER_CONVERSIONS),
         "": counted(others=("foreign", "rejected")) + " (see `dead-letters`)" * bool(facts["rejected"]),
     }

@@ -7,12 +7,13 @@ import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from types import EllipsisType
 from typing import NamedTuple, Unpack
 
 from msgspec.structs import replace
 
 from stream.control.history import replay
-from stream.control.read import read_published, read_summed
+from stream.control.read import read_experiment, read_published, read_summed
 from stream.errors import InputError, UnknownExperiment, suggest
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
@@ -108,12 +109,32 @@ class Admin:
         topics.prepare(self._cluster, partitions)
         return self._send(planned)
 
-    def ship(self, name: str, layout: Mapping[str, str] | None, *, reason: str = "") -> Result:
-        """Pins every worker to the layout. None undoes that. The changes say if it has a withdrawn variant."""
-        action = Ship(None if layout is None else dict(layout))
-        withdrawn = self._withdrawn(name) if layout and self.definition(name).experiment.guardrails else ()
+    def ship(
+        self,
+        name: str,
+        layout: Mapping[str, str] | Sequence[object] | EllipsisType | None = ...,
+        *,
+        by_context: bool = False,
+        reason: str = "",
+    ) -> Result:
+        """Pins every worker to the layout, or to a list of rules that each have a context and a layout.
+
+        With no layout it ships what the report advises, or with `by_context` the report's plan, and refuses if
+        there is none. None goes back to learning. The changes say if a withdrawn variant is then served.
+        """
+        if layout is ...:
+            from stream.control.advice import advised, live_report
+
+            report = live_report(self._settings, read_experiment(self._settings, name))
+            action, notes = advised(report, by_context=by_context)
+        elif by_context:
+            raise InputError("--by-context ships the report's own layouts, so it takes no layout and no --undo")
+        else:
+            action, notes = Ship.of(layout), []
+        if action.layout and self.definition(name).experiment.guardrails:
+            notes += shipping_notes(action, self._withdrawn(name))
         result = self._run(name, action, reason)
-        return result._replace(changes=[*result.changes, *shipping_notes(action.layout, withdrawn)])
+        return result._replace(changes=[*result.changes, *notes])
 
     def restore(self, name: str, slot: str, variant: str, *, reason: str = "") -> Result:
         """Brings back a variant that a guardrail withdrew. Only later trials can withdraw it again."""

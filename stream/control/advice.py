@@ -1,36 +1,55 @@
-"""The report on a live experiment, and the layout that `ship` pins when it is given none."""
+"""The report on a live experiment, and what `ship` pins when it is given no layout."""
+
+from msgspec.structs import replace
 
 from stream.analysis.analysis import analyse
-from stream.analysis.result import Report
-from stream.analysis.verdict import unproven_guardrails
+from stream.analysis.result import Report, Serving
 from stream.control.read import tally_trials
 from stream.decide.policy import Policy
 from stream.errors import InputError
-from stream.experiment.file import Layout, spell
+from stream.experiment.revisions import Ship
+from stream.experiment.shipping import ship_command
+from stream.experiment.spans import format_time
 from stream.kafka.settings import Settings
 from stream.records.snapshot import Snapshot
 
 
 def live_report(settings: Settings, snapshot: Snapshot) -> Report:
     tallies = tally_trials(settings, snapshot)
-    return analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary, snapshot.withdrawn)
+    report = analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary, snapshot.withdrawn)
+    return replace(report, serving=serving(snapshot))
 
 
-def layout_to_ship(settings: Settings, snapshot: Snapshot) -> Layout:
-    """With a value or guardrails it is the report's best, and otherwise the posterior's. Raises InputError."""
-    experiment, counts, name = snapshot.experiment, snapshot.counts, snapshot.origin.name
-    if not experiment.goal.value and not experiment.guardrails:
-        if not counts.converted + counts.open_converted + counts.imported:
-            raise InputError(f"{name!r} has had no conversion, so no layout is best; name one as slot=variant ...")
-        return Policy(snapshot).best()
-    report = live_report(settings, snapshot)
-    if report.expected_loss is None:
-        raise InputError(
-            f"{name!r} has no settled outcomes to compare, so no layout is best; name one as slot=variant ..."
-        )
-    if unproven := unproven_guardrails(report):
-        raise InputError(
-            f"the data cannot tell yet whether the best layout keeps {unproven}; "
-            f"wait, or name it: mvt-stream ship {name} {spell(report.best)}"
-        )
-    return report.best
+def serving(snapshot: Snapshot) -> Serving:
+    leader = Policy(snapshot).best() if snapshot.counts.has_outcomes else None
+    since = format_time(snapshot.shipped_ms // 1000 * 1000) if snapshot.shipped_ms else None
+    return Serving(leader, snapshot.shipped, snapshot.shipped_by_context, since)
+
+
+def advised(report: Report, *, by_context: bool = False) -> tuple[Ship, list[str]]:
+    """What to ship, and what whoever ships it should know. Raises InputError if the report advises nothing.
+
+    `by_context` asks for the report's plan. Like naming a layout, it does not wait for the verdict, but nobody can
+    mean to ship a plan that was worked out from faulty data.
+    """
+    plan, decision = report.context_plan, report.decision
+    if plan and decision == "ship_by_context":
+        return Ship.of(plan.rules), []
+    if by_context and decision != "fix_data":
+        if plan:
+            return Ship.of(plan.rules), [f"the report does not advise this. It says: {report.verdict}"]
+        lack = "no context clearly gains from a layout of its own"
+        if not report.by_context:
+            lack = "it has no outcomes by context; declare [context] in its file, and send it with each impression"
+        raise _refusal(report, f"--by-context: the report on {report.experiment!r} has no plan, since {lack}.")
+    if decision == "ship":
+        return Ship(report.best), []
+    if decision == "keep_control" and report.control:
+        return Ship(report.control), []
+    raise _refusal(report, f"the report on {report.experiment!r} does not advise shipping. {report.verdict}")
+
+
+def _refusal(report: Report, why: str) -> InputError:
+    has_guess = report.decision not in ("fix_data", "no_difference") and report.expected_loss is not None
+    layout = report.best if has_guess else report.control or report.best
+    return InputError(f"{why} To choose for yourself, name a layout: {ship_command(report.experiment, layout)}")

@@ -16,6 +16,7 @@ from stream.decide.control_traffic import ControlVisitors
 from stream.decide.draw import Draws
 from stream.decide.propensity import Propensities
 from stream.decide.search import ROUNDS, Allowed, Exclude, Search
+from stream.decide.shipped import ShippedLayouts
 from stream.errors import InputError
 from stream.events.ids import PLACEHOLDERS, canonical
 from stream.experiment.catalog import Catalog
@@ -67,10 +68,9 @@ class Policy:
         holdout = snapshot.served.holdout if snapshot.shipped is None else None
         self._holdout_below = int(holdout.share * 2**64) if holdout else 0
         self._holdout = self._search.picks_of(holdout.layout) if holdout and holdout.layout else None
-        self._shipped = self._search.picks_of(snapshot.shipped) if snapshot.shipped else None
-        # A person who ships a layout has chosen to serve all of it.
+        self._shipped = ShippedLayouts(snapshot.shipped, snapshot, self._search) if snapshot.shipped else None
         self._withdrawn = tuple(self._search.picks[each.slot][each.variant] for each in snapshot.withdrawn)
-        self._avoid = tuple(pick for pick in self._withdrawn if self._shipped is None or pick not in self._shipped)
+        self._avoid = self._withdrawn if self._shipped is None else ()  # see `_for_shipped`
         self._usual = self._search.allowed({}, self._avoid) if self._avoid else self._search.everything
         self._control_visitors = None
         if snapshot.control_traffic != ControlTraffic() and experiment.control_layout:
@@ -172,11 +172,23 @@ class Policy:
 
     def _for_bandit(self, seeds: Hashes, contexts: Codes, allowed: Allowed, weights: Singles | None = None) -> Ints:
         if self._shipped is not None:
-            return self._nearest(self._shipped, seeds, contexts, allowed, informed=True)
+            return self._for_shipped(self._shipped, seeds, contexts, allowed)
         weights = self._draws.weights(seeds) if weights is None else weights
         picks = self._search.best(weights, seeds, contexts, allowed, self._plan)
         if self._control_visitors is not None:
             self._control_visitors.swap(picks, seeds, allowed)
+        return picks
+
+    def _for_shipped(self, shipped: ShippedLayouts, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
+        """Whoever ships a layout has chosen to serve all of it. An exclusion leads to no other withdrawn variant."""
+        rules = shipped.rules_of(contexts)
+        picks = shipped.picks.take(rules, axis=0)
+        for rule in set(rules.tolist()) if allowed.excluded else ():
+            pinned = shipped.picks[rule]
+            if not allowed.excluded.isdisjoint(own := pinned.tolist()):
+                rows = rules == rule if len(rules) > 1 else slice(None)
+                others = self._search.avoiding(allowed, tuple(pick for pick in self._withdrawn if pick not in own))
+                picks[rows] = self._nearest(pinned, seeds[rows], contexts[rows], others, informed=True)
         return picks
 
     def _for_holdout(self, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
@@ -190,7 +202,7 @@ class Policy:
         The other slots get the best variants by posterior mean if `informed`. Otherwise they get random ones, since
         a holdout must not gain from what was learned.
         """
-        if allowed is self._search.everything or not allowed.state[pinned].any():
+        if allowed.excluded.isdisjoint(pinned.tolist()):
             return pinned[None].repeat(len(seeds), axis=0)
         own = self._search.singles[0]
         rows = (self._mean() * informed)[None].repeat(len(seeds), axis=0)
@@ -210,7 +222,8 @@ def warm_up() -> None:
     ones = np.ones(Features(catalog, experiment.model.interactions).size, np.float32)
     origin = Origin(name=experiment.name, sequence=0)
     snapshot = Snapshot(origin=origin, experiment=experiment, catalog=catalog, posterior=Posterior(ones, ones))
-    Policy(msgspec.structs.replace(snapshot, control_traffic=ControlTraffic(0.5))).choose(np.arange(4, dtype=np.uint64))
+    for changes in ({"control_traffic": ControlTraffic(0.5)}, {"shipped": experiment.control}):
+        Policy(msgspec.structs.replace(snapshot, **changes)).choose(np.arange(4, dtype=np.uint64))
 
 
 def _text(value: object, place: str) -> str:

@@ -85,6 +85,10 @@ class Search:
                     raise InputError(f"exclude.{slot}: {name!r:.60} is not a variant; {hint}")
         return self._without(frozenset(picks), avoid)
 
+    def avoiding(self, allowed: Allowed, avoid: tuple[int, ...]) -> Allowed:
+        """Leaves out the picks in `avoid` too, except for any without which there would be no layout."""
+        return self._without(allowed.excluded, avoid)
+
     def best(self, weights: Singles, seeds: Hashes, contexts: Codes, allowed: Allowed, plan: Plan) -> Ints:
         """Picks for each row of weights. The arrays must be contiguous and fit the catalog."""
         out = np.empty((len(seeds), len(self.slots)), np.int64)

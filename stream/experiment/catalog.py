@@ -122,6 +122,13 @@ class Catalog(msgspec.Struct, frozen=True, dict=True):
         ]
         return np.array(codes, np.uint16)
 
+    def decode(self, codes: Sequence[int]) -> tuple[dict[str, str], dict[str, str]]:
+        """The layout and the context of one row. Raises InputError if it is not a row of this catalog."""
+        if len(codes) != len(self.columns) or not all(0 <= c <= n for c, n in zip(codes, self.sizes, strict=True)):
+            raise InputError("a row of codes does not fit its names")
+        named = [(column, column.values[code - 1]) for column, code in zip(self.columns, codes, strict=True) if code]
+        return {c.name: name for c, name in named if c.is_slot}, {c.name: name for c, name in named if not c.is_slot}
+
     def padded(self, codes: Codes) -> Codes:
         """Rows from an earlier revision, or from a table shared with wider experiments, at this width."""
         missing = len(self.columns) - codes.shape[1]

@@ -29,6 +29,7 @@ MAX_DEFINITION_BYTES = 90_000
 MAX_FILE_BYTES = 1_000_000
 MAX_WINDOW_MS = 90 * 86_400_000
 _USUAL_CLOCK_SKEW_MS = 60_000
+_WEEK_MS = 7 * 86_400_000
 
 
 def is_name(text: str) -> bool:
@@ -111,7 +112,9 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
 
     def min_duration_ms(self, *, live: bool) -> int:
         """How long the trials must cover before there is a verdict. A table has a minimum only if the file sets one."""
-        return parse_duration(self.min_duration or ("7d" if live else "0s"), "min_duration")
+        if self.min_duration is None:
+            return _WEEK_MS if live else 0
+        return parse_duration(self.min_duration, "min_duration")
 
     @property
     def future_ms(self) -> int:
@@ -145,7 +148,11 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
             raise InputError(f"name: {self.name!r} must be 1 to 100 letters, digits, '_', '.' or '-'")
         if not 0 < self.window_ms <= MAX_WINDOW_MS:
             raise InputError("window: must be longer than zero and at most 90d")
-        for key, duration_ms in (("grace", self.grace_ms), ("clock_skew", self.clock_skew_ms)):
+        for key, duration_ms in (
+            ("grace", self.grace_ms),
+            ("clock_skew", self.clock_skew_ms),
+            ("min_duration", self.min_duration_ms(live=True)),
+        ):
             if duration_ms > MAX_WINDOW_MS:
                 raise InputError(f"{key}: must be at most 90d")
         if not self.slots:
@@ -251,8 +258,8 @@ def _check_shape(fields: Mapping[str, Any]) -> None:
     for key in ("name", "window", "slots"):
         if key not in fields:
             raise InputError(f"{key}: missing; every experiment needs name, window and [slots]")
-    for key in ("window", "grace", "clock_skew"):
-        if not isinstance(fields.get(key, ""), str) and (key, fields[key]) != ("clock_skew", None):
+    for key in ("window", "grace", "clock_skew", "min_duration"):
+        if not isinstance(fields.get(key, ""), str if key in ("window", "grace") else str | None):
             raise InputError(f'{key}: must be a quoted duration with a unit, such as "30m"')
     model = fields.get("model")
     for place, value, choices in (

@@ -3,7 +3,7 @@
 The learner and the command line both run these rules over the same log, so they agree on the result.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 import msgspec
@@ -13,6 +13,7 @@ from stream.errors import InputError, UnknownExperiment
 from stream.experiment.catalog import Catalog
 from stream.experiment.durations import format_duration
 from stream.experiment.file import Experiment, Layout, spell
+from stream.experiment.shipping import ContextLayout, check_shipped, describe_shipped
 from stream.experiment.spans import Span, format_span, without
 
 MAX_IGNORED_SPANS = 1_000
@@ -27,6 +28,20 @@ class Apply(msgspec.Struct, frozen=True):
 
 class Ship(msgspec.Struct, frozen=True):
     layout: Layout | None  # None goes back to learning
+    by_context: tuple[ContextLayout, ...] = ()  # if there are any, `layout` is for visitors who match none
+
+    @classmethod
+    def of(cls, choice: Mapping[str, str] | Sequence[object] | None) -> "Ship":
+        """From a layout, or from rules as a report's `context_plan` lists them."""
+        if choice is None or isinstance(choice, Mapping):
+            return cls(None if choice is None else dict(choice))
+        try:
+            rules = msgspec.convert(choice, list[ContextLayout], from_attributes=True)
+        except msgspec.ValidationError as error:
+            raise InputError(f"layout: give variants by slot, or rules with a context and a layout: {error}") from None
+        if not rules or rules[-1].context:
+            raise InputError("layout: end the rules with one whose context is empty, for everyone else")
+        return cls(rules[-1].layout, tuple(rules[:-1]))
 
 
 class Import(msgspec.Struct, frozen=True):
@@ -85,6 +100,8 @@ class Definition(msgspec.Struct, frozen=True):
     ignored: tuple[Span, ...] = ()  # as they were asked for, so they may overlap
     added_ms: dict[str, int] = {}  # for signals and guardrails that an edit added: earlier trials did not observe them
     restored_ms: dict[str, dict[str, int]] = {}  # by slot and variant: earlier trials are no evidence against it
+    shipped_by_context: tuple[ContextLayout, ...] = ()
+    shipped_ms: int = 0  # since when the bandit has been off; 0 if it is on, or if 0.1.0 did the shipping
 
 
 def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tuple[Definition | None, list[str]]:
@@ -102,11 +119,9 @@ def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tup
                 raise InputError(f"{command.name!r} was edited by someone else meanwhile; apply the file again")
             return _revise(old, experiment, time_ms)
         case Ship(None):
-            return replace(old, shipped=None), ["go back to learning"] if old.shipped else []
-        case Ship(dict(layout)):
-            old.experiment.check_layout(layout, "layout")
-            layout = {slot: layout[slot] for slot in old.experiment.slots}
-            return replace(old, shipped=layout), [f"ship {spell(layout)}"] if layout != old.shipped else []
+            return _unshipped(old), ["go back to learning"] if old.shipped else []
+        case Ship(dict(layout), by_context):
+            return _ship(old, layout, by_context, time_ms)
         case Import(digest, catalog, (impressions, conversions)):
             if digest in old.imported:
                 return old, []
@@ -126,7 +141,7 @@ def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tup
             also = f", with the unknown ones {format_span(*trusted)}" if trusted else ""
             return old, [f"learn again from the stored trials{also}"]
         case Reset():
-            new = replace(old, era=command.id, shipped=None, imported=(), ignored=(), added_ms={}, restored_ms={})
+            new = replace(_unshipped(old), era=command.id, imported=(), ignored=(), added_ms={}, restored_ms={})
             return new, ["forget all that was learned"]
     return None, ["delete"]
 
@@ -138,6 +153,24 @@ def check_owner(command: Command, owner: str) -> None:
 
 def changes_only_names(old: Experiment, new: Experiment) -> bool:
     return not any(_setting_changes(old, new))
+
+
+def _ship(
+    old: Definition, layout: Layout, by_context: Sequence[ContextLayout], time_ms: int
+) -> tuple[Definition, list[str]]:
+    def in_order(layout: Layout) -> Layout:
+        return {slot: layout[slot] for slot in old.experiment.slots}
+
+    check_shipped(old.experiment, layout, by_context, "layout")
+    layout, rules = in_order(layout), tuple(ContextLayout(rule.context, in_order(rule.layout)) for rule in by_context)
+    if (layout, rules) == (old.shipped, old.shipped_by_context):
+        return old, []
+    new = replace(old, shipped=layout, shipped_by_context=rules, shipped_ms=old.shipped_ms if old.shipped else time_ms)
+    return new, [f"ship {line}" for line in describe_shipped(layout, rules)]
+
+
+def _unshipped(old: Definition) -> Definition:
+    return replace(old, shipped=None, shipped_by_context=(), shipped_ms=0)
 
 
 def _ignore(old: Definition, span: Span) -> tuple[Definition, list[str]]:
@@ -174,7 +207,7 @@ def _revise(old: Definition, new: Experiment, time_ms: int) -> tuple[Definition,
             )
     if old.shipped is not None:
         try:
-            new.check_layout(old.shipped, "the shipped layout")
+            check_shipped(new, old.shipped, old.shipped_by_context, "the shipped layout")
         except InputError as error:
             raise InputError(f"{error} (or first run `mvt-stream ship {new.name} --undo`)") from None
     changes = [*_setting_changes(before, new), *_name_changes(before, new)]
@@ -192,6 +225,8 @@ def _setting_changes(old: Experiment, new: Experiment) -> Iterator[str]:
         yield f"set grace to {new.grace}"
     if old.clock_skew_ms != new.clock_skew_ms:
         yield f"set clock_skew to {new.clock_skew or format_duration(new.clock_skew_ms)}"
+    if any(old.min_duration_ms(live=live) != new.min_duration_ms(live=live) for live in (True, False)):
+        yield f"set min_duration to {new.min_duration or 'its default'}"
     if old.model != new.model:
         yield f"relearn with the {new.model.preset} model, {'with' if new.model.interactions else 'without'} pairs"
     if old.propensities != new.propensities:

@@ -1,6 +1,6 @@
 """The learner for one experiment, with no broker and no clock."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 import msgspec
@@ -90,9 +90,12 @@ class Learner:
             raise InputError(f"name: this learner has {self._name!r}; make another for {experiment.name!r}")
         return self._run(Apply(experiment))
 
-    def ship(self, layout: Mapping[str, str] | None) -> list[str]:
-        """Pins later snapshots to this layout. None undoes that. The changes say if it has a withdrawn variant."""
-        return self._run(Ship(None if layout is None else dict(layout)))
+    def ship(self, layout: Mapping[str, str] | Sequence[object] | None) -> list[str]:
+        """Pins later snapshots to this layout, or to a list of rules that each have a context and a layout.
+
+        None undoes that. The changes say if a withdrawn variant is then served.
+        """
+        return self._run(Ship.of(layout))
 
     def restore(self, slot: str, variant: str) -> list[str]:
         """Brings back a variant that a guardrail withdrew. Only later trials can withdraw it again."""

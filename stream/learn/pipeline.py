@@ -75,7 +75,7 @@ class Pipeline(Generic[AnyTrialLog]):
         if not changes or (live and isinstance(action, Restore) and not live.guardrails.has_withdrawn(action)):
             return []
         if live and isinstance(action, Ship):
-            changes += shipping_notes(action.layout, live.guardrails.withdrawn)
+            changes += shipping_notes(action, live.guardrails.withdrawn)
         if live and definition and live.definition.era == definition.era:
             if isinstance(action, Import) and add_table is not None:
                 add_table(live.log)
@@ -219,6 +219,8 @@ class Pipeline(Generic[AnyTrialLog]):
                 posterior=posterior,
                 revision=definition.revision,
                 shipped=definition.shipped,
+                shipped_by_context=definition.shipped_by_context,
+                shipped_ms=definition.shipped_ms,
                 summary=replace(live.summary(counts, watermark_ms), notices=list(notices), metrics_seen=seen),
                 trials=live.record(),
                 withdrawn=live.guardrails.withdrawn,

@@ -11,6 +11,7 @@ import msgspec
 from stream.errors import FormatError, NewerFormat
 from stream.experiment.file import Layout
 from stream.experiment.revisions import Action, Apply, Command, Delete, Ignore, Import, Relearn, Reset, Restore, Ship
+from stream.experiment.shipping import ContextLayout
 from stream.experiment.spans import Span
 from stream.records.definitions import Additions, StoredCatalog, StoredExperiment
 from stream.records.envelope import decode, read, seal, unseal
@@ -29,8 +30,9 @@ class _Apply(msgspec.Struct, tag="Apply"):
     additions: Additions = Additions()
 
 
-class _Ship(msgspec.Struct, tag="Ship"):
+class _Ship(msgspec.Struct, tag="Ship", omit_defaults=True):
     layout: Layout | None
+    by_context: tuple[ContextLayout, ...] = ()  # needs version 2, since 0.1.0 would ship `layout` to everyone
 
 
 class _Import(msgspec.Struct, tag="Import"):
@@ -87,7 +89,7 @@ class Queued(NamedTuple):
         match self.command.action:
             case Apply(experiment, _, names_only):
                 return 1 if names_only and Additions.of(experiment) == Additions() else 2
-            case Ship() | Reset() | Delete():
+            case Ship(_, ()) | Reset() | Delete():
                 return 1
         return 2
 
@@ -115,8 +117,8 @@ class Queued(NamedTuple):
         match self.command.action:
             case Apply(experiment, last_sequence):
                 return _Apply(StoredExperiment.of(experiment), last_sequence, Additions.of(experiment))
-            case Ship(layout):
-                return _Ship(layout)
+            case Ship(layout, by_context):
+                return _Ship(layout, by_context)
             case Import(digest, catalog, totals):
                 return _Import(digest, StoredCatalog.of(catalog), totals, pages=list(self.pages))
             case Ignore(span, undo):
@@ -134,8 +136,8 @@ def _opened(action: _Action, version: int) -> Action:
     match action:
         case _Apply(experiment, last_sequence, additions):
             return Apply(experiment.opened(additions), last_sequence, names_only=version == 1)
-        case _Ship(layout):
-            return Ship(layout)
+        case _Ship(layout, by_context):
+            return Ship(layout, by_context)
         case _Import(digest, catalog, totals):
             return Import(digest, catalog.opened(), totals)
         case _Ignore(span, undo):

@@ -35,6 +35,11 @@ class Counts(msgspec.Struct, kw_only=True):
     value: float = 0.0  # of the goal, over the converted and unconverted trials that are not ignored
 
     @property
+    def has_outcomes(self) -> bool:
+        """Whether the serving model has had anything to tell layouts apart by."""
+        return bool(self.converted or self.open_converted or self.imported or self.value)
+
+    @property
     def tallied(self) -> int:
         """How many impressions the tallies of 0.1.0 held."""
         return self.converted + self.unconverted - self.capped + self.imported

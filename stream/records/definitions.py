@@ -6,6 +6,7 @@ from stream.experiment.catalog import Catalog, Column
 from stream.experiment.file import Experiment, Layout, ModelSettings
 from stream.experiment.goal import Goal
 from stream.experiment.revisions import Definition
+from stream.experiment.shipping import ContextLayout
 from stream.experiment.spans import Span
 
 
@@ -52,6 +53,7 @@ class Additions(msgspec.Struct, frozen=True, omit_defaults=True):
     control: Layout | None = None
     goal: StoredGoal = StoredGoal()
     guardrails: dict[str, _Guardrail] = {}
+    min_duration: str | None = None
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Additions":
@@ -117,6 +119,8 @@ class StoredDefinition(msgspec.Struct, frozen=True):
     added_ms: dict[str, int] = {}
     restored_ms: dict[str, dict[str, int]] = {}
     additions: Additions = Additions()
+    shipped_by_context: tuple[ContextLayout, ...] = ()
+    shipped_ms: int = 0
 
     @classmethod
     def of(cls, new: Definition) -> "StoredDefinition":
@@ -133,4 +137,4 @@ class StoredDefinition(msgspec.Struct, frozen=True):
         return Definition(experiment, self.catalog.opened().with_goal_of(experiment), **plain)
 
 
-_PLAIN_FIELDS = ("group", "started_ms", "era", "revision", "shipped", "imported", "ignored", "added_ms", "restored_ms")
+_PLAIN_FIELDS = [name for name in Definition.__struct_fields__ if name not in ("experiment", "catalog")]

@@ -1,6 +1,7 @@
 """All that passes from the learner to the workers, and to the commands that only read.
 
-A snapshot is stored as version 1, which workers of 0.1.0 serve, unless it has a goal, guardrails or propensities.
+A snapshot is stored as version 1, which workers of 0.1.0 serve, unless it has a goal, guardrails or propensities, or
+is shipped by context.
 """
 
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from stream.errors import FormatError, InputError, suggest
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
 from stream.experiment.file import Experiment, Layout
+from stream.experiment.shipping import ContextLayout, check_shipped
 from stream.experiment.spans import Span
 from stream.records.checkpoint import Outage
 from stream.records.counts import CappedValues, Counts
@@ -73,6 +75,8 @@ class _Body(msgspec.Struct, frozen=True):
     trials: TrialRecord | None = None
     withdrawn: tuple[Withdrawal, ...] = ()
     control_traffic: ControlTraffic = ControlTraffic()
+    shipped_by_context: list[list[int]] = []  # as rows of the catalog's codes: names might not fit beside the weights
+    shipped_ms: int = 0
 
 
 class _Head(msgspec.Struct, frozen=True):
@@ -90,7 +94,9 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
     catalog: Catalog
     posterior: Posterior
     revision: int = 1
-    shipped: Layout | None = None
+    shipped: Layout | None = None  # for everyone who matches no rule of `shipped_by_context`
+    shipped_by_context: tuple[ContextLayout, ...] = ()  # the first that matches counts
+    shipped_ms: int = 0  # since when; 0 if that is not known
     summary: Summary = msgspec.field(default_factory=Summary)
     trials: TrialRecord | None = None  # None if a learner of 0.1.0 published it
     withdrawn: tuple[Withdrawal, ...] = ()  # variants that break a guardrail, oldest first
@@ -149,8 +155,11 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
             trials=self.trials,
             withdrawn=self.withdrawn,
             control_traffic=self.control_traffic,
+            shipped_by_context=[self.catalog.encode(r.layout, r.context).tolist() for r in self.shipped_by_context],
+            shipped_ms=self.shipped_ms,
         )
-        return seal("snapshot", 2 if body.additions.matter_to_workers else 1, _Record(self.origin, body))
+        version = 2 if body.additions.matter_to_workers or body.shipped_by_context else 1
+        return seal("snapshot", version, _Record(self.origin, body))
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Snapshot":
@@ -177,8 +186,11 @@ def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:
         catalog = body.catalog.opened().with_goal_of(experiment)
         if catalog.extended(experiment) != catalog or record.origin.name != experiment.name:
             raise InputError("its names do not fit its experiment")
-        if body.shipped is not None:
-            experiment.check_layout(body.shipped, "shipped")
+        rules = tuple(
+            ContextLayout(context, layout) for layout, context in map(catalog.decode, body.shipped_by_context)
+        )
+        if body.shipped is not None or rules:
+            check_shipped(experiment, body.shipped or {}, rules, "shipped")
         for each in body.withdrawn:
             experiment.check_choices({each.slot: each.variant}, "withdrawn")
     except InputError as error:
@@ -190,6 +202,8 @@ def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:
         posterior=Posterior.restore(body.posterior, _features(catalog, experiment.model.interactions).size),
         revision=body.revision,
         shipped=body.shipped,
+        shipped_by_context=rules,
+        shipped_ms=body.shipped_ms,
         summary=body.summary,
         trials=body.trials,
         withdrawn=body.withdrawn,

@@ -7,7 +7,8 @@ import msgspec
 from msgspec.structs import replace
 
 from stream.arrays import Packed
-from stream.experiment.file import Experiment, Holdout, Layout, spell
+from stream.experiment.file import Experiment, Holdout, spell
+from stream.experiment.revisions import Ship
 
 _Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
@@ -53,9 +54,10 @@ class EvidenceState(msgspec.Struct):
     visitors: dict[str, Packed]
 
 
-def shipping_notes(layout: Layout | None, withdrawn: Iterable[Withdrawal]) -> list[str]:
-    """What someone who ships this layout should know."""
-    own = [each for each in withdrawn if layout and layout.get(each.slot) == each.variant]
+def shipping_notes(ship: Ship, withdrawn: Iterable[Withdrawal]) -> list[str]:
+    """What someone who ships these layouts should know."""
+    layouts = [ship.layout or {}, *(rule.layout for rule in ship.by_context)]
+    own = [each for each in withdrawn if any(layout.get(each.slot) == each.variant for layout in layouts)]
     return [f"this serves a withdrawn variant: {each.describe()}" for each in own]
 
 

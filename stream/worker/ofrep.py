@@ -1,6 +1,6 @@
 """OpenFeature's remote evaluation protocol: the flag is the experiment, and its value the layout."""
 
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 from xxhash import xxh3_128_hexdigest
@@ -12,6 +12,8 @@ from stream.events.wire import Visitor
 from stream.experiment.file import Layout
 from stream.worker.http import JSON, NotJson, Reply, Request, encode, parse
 from stream.worker.meter import Meter
+
+Reason: TypeAlias = Literal["SPLIT", "STATIC", "TARGETING_MATCH"]
 
 FLAGS = "/ofrep/v1/evaluate/flags"
 
@@ -32,7 +34,7 @@ class Metadata(msgspec.Struct, omit_defaults=True):
 class Evaluation(msgspec.Struct):
     key: str
     value: Layout
-    reason: Literal["SPLIT", "STATIC"]
+    reason: Reason
     variant: str
     metadata: Metadata
 
@@ -87,7 +89,9 @@ class Ofrep:
     ) -> Evaluation:
         decision, name = policy.decide(visitor, context, exclude), policy.snapshot.experiment.name
         self._meter.decided(name, decision)
-        reason: Literal["SPLIT", "STATIC"] = "STATIC" if policy.snapshot.shipped else "SPLIT"
+        reason: Reason = "SPLIT"
+        if policy.snapshot.shipped:  # a provider may keep a STATIC value for every context
+            reason = "TARGETING_MATCH" if policy.snapshot.shipped_by_context else "STATIC"
         variant = ",".join(map("=".join, decision.layout.items()))
         metadata = Metadata(decision.id, decision.arm, decision.snapshot, decision.propensity)
         return Evaluation(name, decision.layout, reason, variant, metadata)

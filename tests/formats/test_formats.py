@@ -105,7 +105,7 @@ def test_only_what_uses_something_new_gets_the_new_version():
     assert [version(Ship(LAYOUT)), version(Apply(experiment(), names_only=True))] == [1, 1]
     skewed = Apply(experiment(clock_skew="1s"), names_only=True)
     assert [version(Apply(experiment())), version(skewed), version(Ignore((T0, T0 + 1)))] == [2, 2, 2]
-    for fields, expected in (({}, 1), ({"clock_skew": "1s"}, 1), ({"propensities": True}, 2)):
+    for fields, expected in (({}, 1), ({"clock_skew": "1s", "min_duration": "1d"}, 1), ({"propensities": True}, 2)):
         data = Group(experiment(**fields)).snapshot().to_bytes()
         assert unseal("snapshot", data)[0] == expected
         assert Snapshot.from_bytes(data).experiment == experiment(**fields)

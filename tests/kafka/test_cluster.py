@@ -93,7 +93,8 @@ def test_the_readmes_loop_runs_from_java_with_only_the_documented_topics_and_rig
     assert "done" in site.run("import", "checkout", table, *operator).stdout
     assert site.json("status", "checkout", *operator)["learner_running"]
     assert site.json("report", "checkout", *operator)["conversions"] == 6
-    for command, *options in (["export"], ["relearn"], ["history"], ["ship"], ["reset", "-y"], ["delete", "-y"]):
+    ship = ["ship", "title=plain", "image=none", "button=red"]
+    for command, *options in (["export"], ["relearn"], ["history"], ship, ["reset", "-y"], ["delete", "-y"]):
         site.run(command, "checkout", *options, *operator)
     site.run("dead-letters", *operator)
     assert not learner.metric("mvt_learner_faults_total"), learner.log()

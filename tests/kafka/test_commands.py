@@ -97,7 +97,7 @@ def test_the_life_of_an_experiment(site):
     status = site.json("status", "page")
     assert status["learner_running"]
     best = status["best"]
-    assert "done" in site.run("ship", "page").stdout
+    assert "done" in site.run("ship", "page", *map("=".join, best.items())).stdout
     until(lambda: served() == {tuple(best.items())})
     assert "forbid" in site.run("ship", "page", "title=urgent", "image=product", check=False).stderr
     site.run("ship", "page", "--undo")

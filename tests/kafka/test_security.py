@@ -84,8 +84,9 @@ def test_every_command_works_and_no_secret_or_visitor_is_shown(secure_site):
     until(lambda: learner.metric("mvt_outcomes_total"), 60, learner.log)
     table = site.folder / "past.csv"
     table.write_text("title,image,impressions,conversions\nplain,none,100,5\n")
-    commands = ["status page", f"import page {table}", "export page", "report page", "dead-letters", "ship page"]
-    results = [site.run(*command.split()) for command in [*commands, "reset page -y", "delete page -y"]]
+    commands = ["status page", f"import page {table}", "export page", "report page", "dead-letters"]
+    commands += ["ship page title=plain image=none", "reset page -y", "delete page -y"]
+    results = [site.run(*command.split()) for command in commands]
     assert "done" in results[-1].stdout
 
     good = (site.folder / "kafka.properties").read_text()

@@ -91,6 +91,14 @@ def test_an_edit_that_cannot_be_handled_is_refused_and_changes_nothing(change, m
     assert learner.snapshot().experiment == experiment()
 
 
+def test_the_minimum_duration_can_be_edited():
+    learner = Learner(experiment())
+    assert learner.apply(experiment(min_duration="7d")) == ["set min_duration to 7d"]  # which now holds for tables too
+    assert learner.apply(experiment(min_duration="168h")) == []
+    assert learner.snapshot().experiment.min_duration_ms(live=False) == 168 * HOUR
+    assert learner.apply(experiment()) == ["set min_duration to its default"]
+
+
 def test_shipping_pins_the_layout_until_it_is_undone():
     learner = Learner(experiment())
 

@@ -7,7 +7,6 @@ import pytest
 from confluent_kafka import Producer
 
 from stream import Admin, InputError
-from stream.control.advice import layout_to_ship
 from stream.control.read import read_experiments
 from tests.support.events import conversion, impression
 from tests.support.processes import Site, until
@@ -16,6 +15,7 @@ TOML = """
 name = "page"
 window = "1s"
 grace = "2s"
+min_duration = "0s"
 [slots]
 title = ["=1+1", "007"]
 image = ["none", "NA"]
@@ -23,6 +23,7 @@ image = ["none", "NA"]
 SHOP = """
 name = "page"
 window = "1s"
+min_duration = "0s"
 control = { offer = "none" }
 slots = { offer = ["none", "gift", "sale", "popup"] }
 goal = { metric = "purchase", value = true }
@@ -107,7 +108,7 @@ def test_an_export_gives_the_live_report_again(site, tmp_path):
     assert {row["title"] for row in csv.DictReader(io.StringIO(exported))} == {"'=1+1", "'007"}
     (tmp_path / "export.csv").write_text(exported)
     again = site.run("report", tmp_path / "experiment.toml", "--from", tmp_path / "export.csv", "--json")
-    assert json.loads(again.stdout) == live | {"delays": None}
+    assert json.loads(again.stdout) == live | {"delays": None, "serving": None}
 
 
 def test_bare_ship_follows_value_and_guardrails(site, tmp_path):
@@ -118,11 +119,11 @@ def test_bare_ship_follows_value_and_guardrails(site, tmp_path):
         (tmp_path / "past.csv").write_text("\n".join([header, *rows]))
         Admin(site.settings).warm_start("page", tmp_path / "past.csv", value="spend")
         until(lambda: any(each.counts.imported == total for each in read_experiments(site.settings).values()))
-        return read_experiments(site.settings)["page"]
 
     rows = ["none,50000,1500,$45000", "gift,50000,2200,$66000", "sale,50000,4000,$40000", "popup,50000,3000,$90000"]
-    with pytest.raises(InputError, match="cannot tell yet whether the best layout keeps the guardrail on error"):
-        layout_to_ship(site.settings, imported("offer,impressions,purchase,spend", rows, 200_000))
+    imported("offer,impressions,purchase,spend", rows, 200_000)
+    with pytest.raises(InputError, match=r"the guardrail on error.*mvt-stream ship page offer="):
+        Admin(site.settings).ship("page")
     rows[0] = "none,50000,1510,$45300"  # a second past test, since the same one counts once
     rows = [f"{row},{errors}" for row, errors in zip(rows, (2_000, 2_000, 2_000, 6_000), strict=True)]
     imported("offer,impressions,purchase,spend,error", rows, 400_000)
