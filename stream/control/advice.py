@@ -12,6 +12,7 @@ from stream.experiment.shipping import ship_command
 from stream.experiment.spans import format_time
 from stream.kafka.settings import Settings
 from stream.records.snapshot import Snapshot
+from stream.report.summary import advice
 
 
 def live_report(settings: Settings, snapshot: Snapshot) -> Report:
@@ -32,20 +33,16 @@ def advised(report: Report, *, by_context: bool = False) -> tuple[Ship, list[str
     `by_context` asks for the report's plan. Like naming a layout, it does not wait for the verdict, but nobody can
     mean to ship a plan that was worked out from faulty data.
     """
-    plan, decision = report.context_plan, report.decision
-    if plan and decision == "ship_by_context":
-        return Ship.of(plan.rules), []
-    if by_context and decision != "fix_data":
-        if plan:
-            return Ship.of(plan.rules), [f"the report does not advise this. It says: {report.verdict}"]
+    ship = advice(report)
+    if ship and (ship.by_context or not by_context):
+        return ship, []
+    if by_context and report.decision != "fix_data":
+        if report.context_plan:
+            return Ship.of(report.context_plan.rules), [f"the report does not advise this. It says: {report.verdict}"]
         lack = "no context clearly gains from a layout of its own"
         if not report.by_context:
             lack = "it has no outcomes by context; declare [context] in its file, and send it with each impression"
         raise _refusal(report, f"--by-context: the report on {report.experiment!r} has no plan, since {lack}.")
-    if decision == "ship":
-        return Ship(report.best), []
-    if decision == "keep_control" and report.control:
-        return Ship(report.control), []
     raise _refusal(report, f"the report on {report.experiment!r} does not advise shipping. {report.verdict}")
 
 

@@ -87,7 +87,9 @@ class Outcome(msgspec.Struct, kw_only=True):
             ("Counted", counted if self.total_value is None else f"{counted}, worth {self.total_value:,.2f} as sent")
         )
         if self.report:
-            rows.append(("Report", f"{self.report} (each second is shown as an hour)"))
+            rows.append(
+                ("Report", f"{self.report} (a second is shown as an hour, and the verdict does not wait a week)")
+            )
         width = max(len(label) for label, _ in rows) + 2
         return "\n".join([*(label.ljust(width) + text for label, text in rows), *self._gain_over_best_converting()])
 

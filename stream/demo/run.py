@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.live import Live
 
 from stream.analysis.analysis import analyse
+from stream.control.advice import serving
 from stream.demo import view
 from stream.demo.crowd import BATCH, Crowd
 from stream.demo.outcome import Outcome, check_counts
@@ -51,7 +52,7 @@ def _scaled(file: Path | None, console: Console) -> Experiment:
         f"Simulating {theirs.name} with made-up visitors. Its window ({theirs.window}), grace "
         f"({theirs.grace}) and delays are scaled to seconds: window {own.window}, grace {own.grace}."
     )
-    return msgspec.structs.replace(theirs, window=own.window, grace=own.grace)
+    return msgspec.structs.replace(theirs, window=own.window, grace=own.grace, min_duration=own.min_duration)
 
 
 def _play(system: System, crowd: Crowd, world: World, visitors: int, console: Console) -> Snapshot:
@@ -93,7 +94,7 @@ def _write_report(snapshot: Snapshot, crowd: Crowd, path: Path, console: Console
     tallies = Trials.concatenated(crowd.visits)
     report = analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary, snapshot.withdrawn)
     try:
-        write_page(report, path)
+        write_page(msgspec.structs.replace(report, serving=serving(snapshot)), path)
     except InputError as error:
         console.print(f"The report was not written: {error}")
         return None

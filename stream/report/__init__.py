@@ -1,1 +1,1 @@
-"""Tables of outcomes, their analysis, and the report. Nothing here knows Kafka."""
+"""The report's words and pictures. `summary` and `sections` write each sentence; `terminal` and `page` lay them out."""

@@ -11,11 +11,12 @@ from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, datestr2num
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
 
-from stream.analysis.result import DelayCurve, Timeline
+from stream.analysis.result import Change, DelayCurve, Timeline
 from stream.arrays import Floats
 from stream.experiment.durations import format_duration
 
 _COLOURS = ("#3b6fb6", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f6bb3", "#b5b53c", "#9aa3ad")
+_GREY = "#76818e"  # readable on a light page and on a dark one
 _TICKS_MS = (10, 100, 1_000, 10_000, 60_000, 600_000, 3_600_000, 21_600_000, 86_400_000, 604_800_000, 2_592_000_000)
 
 
@@ -24,27 +25,32 @@ class Plot(NamedTuple):
     legend: list[tuple[str, str]]  # name and colour
 
 
-def rate_plot(timeline: Timeline) -> Plot:
-    axes, legend = _by_arm(timeline, timeline.rates)
+def rate_plot(timeline: Timeline, change: Change | None) -> Plot:
+    axes, legend = _by_arm(timeline, timeline.rates, change)
     axes.set_ylim(bottom=0)
     return Plot(_image(axes), legend)
 
 
-def value_plot(timeline: Timeline) -> Plot:
-    axes, legend = _by_arm(timeline, timeline.values)
-    axes.axhline(0, color="#c5ccd4", linewidth=1)
+def value_plot(timeline: Timeline, change: Change | None) -> Plot:
+    axes, legend = _by_arm(timeline, timeline.values, change)
+    axes.axhline(0, color=_GREY, alpha=0.5, linewidth=1)
     axes.yaxis.set_major_formatter(
         FuncFormatter(lambda value, _: f"{value:z,.0f}" if 1e3 <= abs(value) < 1e5 else f"{value:z.3g}")
     )
     return Plot(_image(axes), legend)
 
 
-def _by_arm(timeline: Timeline, series: dict[str, list[float | None]]) -> tuple[Axes, list[tuple[str, str]]]:
+def _by_arm(
+    timeline: Timeline, series: dict[str, list[float | None]], change: Change | None
+) -> tuple[Axes, list[tuple[str, str]]]:
     axes, x = _over_time(timeline, 4.8, 2.3)
     names = [name for name in series if name != "all"] if "holdout" in series else ["all"]
     legend = list(zip(names, _COLOURS, strict=False))
     for name, colour in legend:
         axes.plot(x, np.array(series[name], float), color=colour, marker=".", markersize=4)
+    if change and timeline.dated:
+        axes.axvline(datestr2num(change.since), color=_COLOURS[5], linestyle="--", linewidth=1)  # type: ignore[no-untyped-call]
+        legend.append(("effects changed", _COLOURS[5]))
     return axes, legend
 
 
@@ -95,9 +101,9 @@ def _date_formatter(locator: AutoDateLocator) -> ConciseDateFormatter:
 def _axes(width: float, height: float) -> Axes:
     axes = Figure((width, height)).add_axes((0.5 / width, 0.27 / height, 1 - 0.7 / width, 1 - 0.35 / height))
     axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.spines["bottom"].set_color("#c5ccd4")
-    axes.tick_params(labelsize=8.5, colors="#5b6673", length=0, pad=5)
-    axes.grid(axis="y", color="#e6eaee")
+    axes.spines["bottom"].set(color=_GREY, alpha=0.5)
+    axes.tick_params(labelsize=8.5, colors=_GREY, length=0, pad=5)
+    axes.grid(axis="y", color=_GREY, alpha=0.2)
     axes.set_axisbelow(True)
     axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=None))
     return axes
@@ -106,5 +112,5 @@ def _axes(width: float, height: float) -> Axes:
 def _image(axes: Axes) -> str:
     svg = io.BytesIO()
     with matplotlib.rc_context({"svg.hashsalt": "report"}):
-        axes.get_figure(root=True).savefig(svg, format="svg", metadata={"Date": None})  # type: ignore[union-attr]
+        axes.get_figure(root=True).savefig(svg, format="svg", transparent=True, metadata={"Date": None})  # type: ignore[union-attr]
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"

@@ -1,11 +1,14 @@
 import base64
+import re
 from html.parser import HTMLParser
 from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+from msgspec.structs import replace
 
 from stream.analysis.analysis import analyse
+from stream.analysis.result import Estimate, Serving, Wait
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
 from stream.records.snapshot import Summary
@@ -13,6 +16,7 @@ from stream.records.trials import PERIOD_MS, Trials
 from stream.report.page import render_page
 from stream.report.terminal import print_report
 from stream.simulate.worlds import page
+from tests.support.reports import BEST, CONTROL, REPORTS
 from tests.support.tables import DAY_MS, START_MS, every_cell, tally
 
 NAMES = [
@@ -67,7 +71,7 @@ def test_the_page_is_self_contained_and_names_stay_text(report):
 
 
 def test_the_terminal_leads_with_the_verdict_and_names_stay_text(report, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
+    monkeypatch.setenv("COLUMNS", "600")
     print_report(report)
     text = capsys.readouterr().out
     assert text.splitlines()[2] == report.verdict
@@ -85,5 +89,65 @@ def test_thin_data_still_renders(periods, base, capsys):
     )
     print_report(report)
     for text in (capsys.readouterr().out, Page(render_page(report)).text):
-        assert "No winner" in text and "nan" not in text
-        assert ("not a winner" in text) == bool(periods)  # with no outcomes there is not even a guess
+        assert report.decision == "keep_going" and "nan" not in text and "To ship" not in text
+        assert ("not a winner" in text) == (report.expected_loss is not None)  # with no outcomes there is no guess
+        assert not re.search(r"\d,\d{3}(\.\d)?%", text)
+
+
+@pytest.fixture
+def words(capsys, monkeypatch):
+    """What the terminal and the page say of a report."""
+    monkeypatch.setenv("COLUMNS", "250")
+
+    def both(report):
+        print_report(report)
+        return [" ".join(text.split()) for text in (capsys.readouterr().out, Page(render_page(report)).text)]
+
+    return both
+
+
+SHIP, WAITING = REPORTS["ship"], REPORTS["keep_going"]
+SHIP_BEST = "mvt-stream ship checkout title=urgent image=product"
+HUGE = Estimate(3.0, -0.999, 485_165_194.0)
+
+
+@pytest.mark.parametrize(
+    ("report", "said", "unsaid"),
+    [
+        (
+            SHIP,
+            [
+                SHIP_BEST,
+                "+28.4%",
+                "+1,700 conversions",
+                "Holds",
+                "-17.0% to -7.0%",
+                "7,550",
+                "Nobody saw image = video",
+            ],
+            ["+5.0%", "another leader", "Until a verdict"],
+        ),
+        (
+            REPORTS["ship_by_context"],
+            ["ship checkout --by-context", "+41.0%", "device = mobile"],
+            ["+28.4%", SHIP_BEST],
+        ),
+        (REPORTS["keep_control"], [SHIP_BEST, "Same page", "+3.1%"], ["+28.4%"]),
+        (REPORTS["no_difference"], ["ship checkout title=plain image=none", "still possible +3.1%"], [SHIP_BEST]),
+        (REPORTS["fix_data"], ["12% fewer impressions", "7,550", "2 of 3 checks"], ["mvt-stream", "+28.4%", ">99%"]),
+        (WAITING, ["About 6 days", "120,000 more", "4 Jan 2027, 14:00", "favours title = urgent, image = people"], []),
+        (replace(WAITING, wait=Wait(None, None)), ["Too far off"], ["mvt-stream ship"]),
+        (replace(WAITING, serving=Serving(BEST, CONTROL)), ["is served title = plain", "--undo"], ["About 6 days"]),
+        (replace(SHIP, serving=Serving(BEST, BEST)), ["That is what this report advises"], [SHIP_BEST]),
+        (replace(SHIP, serving=Serving(BEST, CONTROL)), ["That is not what this report advises", SHIP_BEST], []),
+        (replace(SHIP, control=None, holdout=None, arms=[]), ["No control", "No holdout", "share = 0.05"], []),
+        (
+            replace(SHIP, lift_over_control=HUGE, holdout=replace(SHIP.holdout, lift=HUGE, earned=HUGE)),
+            ["too little data to tell"],
+            ["485,", "48,516", "+300%"],
+        ),
+    ],
+)
+def test_the_terminal_and_the_page_say_the_same(words, report, said, unsaid):
+    for text in words(report):
+        assert [each for each in said if each not in text] == [each for each in unsaid if each in text] == []
