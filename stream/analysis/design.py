@@ -78,10 +78,10 @@ class Design:
             return None
         return Design(self.features, self.groups, triples)
 
-    def active(self, codes: Codes) -> Array:
-        """For each row and block, the weight that is on, or -1."""
+    def active(self, codes: Codes, blocks: int | None = None) -> Array:
+        """For each row and block, the weight that is on, or -1. With `blocks`, only for that many of the first."""
         by_column = np.array(codes.T, np.uint16, order="C")
-        return np.ascontiguousarray(weights_on(by_column, np.array(self.sizes), self.block_columns, self.starts).T)
+        return weights_on(by_column, np.array(self.sizes), self.block_columns[:blocks], self.starts).T.copy()
 
     def needs(self, marked: Flags) -> Flags:
         """Which weights need one of the marked levels."""

@@ -4,14 +4,14 @@ from itertools import combinations
 
 import numpy as np
 
-from stream.analysis.design import Design
-from stream.analysis.fit import Fit
+from stream.analysis.intervals import estimate
 from stream.analysis.layouts import Layouts
-from stream.analysis.rates import Audience, estimate
+from stream.analysis.rates import Rates
 from stream.analysis.result import ContextBest, PairEffect, VariantEffect
 from stream.arrays import Codes, Floats, Ints
 from stream.experiment.features import Group
 from stream.experiment.file import Experiment
+from stream.grouping import sums
 from stream.records.trials import Trials
 
 _MAX_PAIRS = 4
@@ -20,11 +20,12 @@ _CLEAR = 0.975  # a pair of slots matters if one of its cells has this chance of
 
 
 class EffectEstimates:
-    """`rate` is the fit of the conversion rate, which is `goal` itself unless the goal has a value."""
+    """`rate` is of conversions, and is `goal` itself unless the goal has a value."""
 
-    def __init__(self, experiment: Experiment, design: Design, layouts: Layouts, goal: Fit, rate: Fit | None) -> None:
-        self._experiment, self._design, self._weights = experiment, design, goal.joint.weights
-        self._layouts, self._rates, self._audience, self._rate = layouts, goal.rates, goal.audience, rate
+    def __init__(self, experiment: Experiment, layouts: Layouts, goal: Rates, rate: Rates | None) -> None:
+        design = goal.design
+        self._experiment, self._design, self._weights = experiment, design, goal.weights
+        self._layouts, self._rates, self._audience, self._rate = layouts, goal, goal.audience, rate
         self._codes: dict[str, Ints] = {}  # today's variants, counted from 0
         self._shares = goal.audience.shares(design)  # the loop adds an even share for each of today's variants
         for slot, names in experiment.slots.items():
@@ -32,19 +33,36 @@ class EffectEstimates:
             self._codes[slot] = np.array([design.catalog.columns[column].values.index(name) for name in names])
             self._shares[design.span(column)][self._codes[slot]] = 1 / len(names)
 
-    def variants(self, winners: Codes, tallies: Trials) -> list[VariantEffect]:
+    def variants(self, best: Codes, winners: Codes, tallies: Trials) -> list[VariantEffect]:
         """`winners` has each draw's best layout."""
+        swaps = list(self._layouts.swaps(best))
+        swapped = np.array([best, *(codes for _, _, codes in swaps)])
+        (own, *others), allowed = self._rates.of_layouts(swapped), self._layouts.may_be_served(swapped)[1:]
+        costs = {
+            (slot, name): estimate(self._rates.ratio(draws, own) - 1)
+            for (slot, name, _), draws, may in zip(swaps, others, allowed, strict=True)
+            if may
+        }
         found = []
         for slot, names in self._experiment.slots.items():
             column, codes = self._layouts.columns[slot], self._codes[slot]
             averages = np.array([self._average_with(column, code) for code in codes], np.float32)
             rates = self._rates.of_scores(averages @ self._weights)
-            size = self._design.sizes[column] + 1
-            shown = np.bincount(tallies.codes[:, column], tallies.impressions, size)[codes + 1]
-            chances = np.bincount(winners[:, column], minlength=size)[codes + 1] / len(winners)
-            ratios = self._rates.ratio(rates, rates.mean(axis=0))
-            for name, count, draws, chance in zip(names, shown, ratios, chances, strict=True):
-                found.append(VariantEffect(slot, name, int(count), estimate(draws - 1), float(chance)))
+            ratios, size = self._rates.ratio(rates, rates.mean(axis=0)), self._design.sizes[column] + 1
+            shown, won, value = (
+                sums(tallies.codes[:, column], each, size)
+                for each in (tallies.impressions, tallies.conversions, tallies.values)
+            )
+            chances = np.bincount(winners[:, column], minlength=size) / len(winners)
+            for name, code, draws in zip(names, codes + 1, ratios, strict=True):
+                found.append(
+                    VariantEffect(
+                        *(slot, name, int(shown[code]), estimate(draws - 1), float(chances[code]), int(won[code])),
+                        value=float(value[code]) if self._experiment.goal.value else None,
+                        in_best=bool(code == best[column]),
+                        swap=costs.get((slot, name)),
+                    )
+                )
         return found
 
     def pairs(self, some_matter: bool) -> list[PairEffect]:
@@ -68,29 +86,33 @@ class EffectEstimates:
             found.append(PairEffect((first, second), *names, (effects.mean(axis=2) - 1).tolist()))
         return found
 
-    def by_context(self, overall: Codes) -> list[ContextBest]:
-        """For the context values seen most, in the order of the experiment file."""
+    def by_context(self, overall: Codes, candidates: Codes, means: Floats, tallies: Trials) -> list[ContextBest]:
+        """For the context values seen most, in the order of the experiment file. `means` are the candidates'."""
         seen = []
         for key, values in self._experiment.context.items():
             column = self._layouts.columns[key]
-            for value in values:
-                audience = self._audience.where(column, self._design.catalog.columns[column].values.index(value) + 1)
-                if len(audience.codes):
-                    seen.append((key, value, audience))
-        largest = np.argsort([-audience.impressions.sum() for _, _, audience in seen], stable=True)
-        return [self._best_for(*seen[index], overall) for index in sorted(map(int, largest[:_MAX_CONTEXT_VALUES]))]
-
-    def _best_for(self, key: str, value: str, audience: Audience, overall: Codes) -> ContextBest:
-        mean, shares = self._weights.mean(axis=1), audience.shares(self._design)
-        contenders = np.vstack([overall, self._layouts.contenders(mean[None], shares)])
-        best = contenders[self._rates.mean_scores(contenders, shares).argmax()]
-        own, other = self._rates.of_layouts(np.stack([best, overall]), audience)
-        impressions = int(audience.impressions.sum())
-        named, gain = self._layouts.named(best), estimate(self._rates.ratio(own, other) - 1)
-        if not self._experiment.goal.value:
-            return ContextBest(key, value, impressions, named, estimate(own), gain)
-        rate = estimate(self._rate.rates.of_layouts(best[None], audience)[0]) if self._rate else None
-        return ContextBest(key, value, impressions, named, rate, gain, estimate(own))
+            shown, codes = (
+                sums(tallies.codes[:, column], tallies.impressions),
+                self._design.catalog.columns[column].codes,
+            )
+            present = set(self._audience.codes[:, column].tolist())
+            seen += [
+                (key, value, codes[value], int(shown[codes[value]])) for value in values if codes[value] in present
+            ]
+        found = []
+        for index in sorted(np.argsort([-shown for *_, shown in seen], stable=True)[:_MAX_CONTEXT_VALUES].tolist()):
+            key, value, code, impressions = seen[index]
+            rows = self._audience.codes[:, self._layouts.columns[key]] == code
+            best = candidates[(self._audience.impressions[rows] @ means[rows]).argmax()]
+            audience = self._audience.where(rows)
+            own, other = self._rates.of_layouts(np.stack([best, overall]), audience)
+            named, gain = self._layouts.named(best), estimate(self._rates.ratio(own, other) - 1)
+            if not self._experiment.goal.value:
+                found.append(ContextBest(key, value, impressions, named, estimate(own), gain))
+                continue
+            rate = estimate(self._rate.of_layouts(best[None], audience)[0]) if self._rate else None
+            found.append(ContextBest(key, value, impressions, named, rate, gain, estimate(own)))
+        return found
 
     def _average_with(self, column: int, code: int) -> Floats:
         shares = self._shares.copy()

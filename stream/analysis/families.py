@@ -3,26 +3,26 @@
 Both take rows of `impressions` and `totals`, which are conversions or sums of value.
 """
 
-from collections.abc import Callable
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
 from stream.arrays import Array, Floats
 from stream.model.probit import log_likelihood
+from stream.records.trials import Trials
 
-_REACH, _POINTS = 8.0, 641  # the grid of scores on which the rate, averaged over periods, is tabulated
+REACH = 8.0
+SCORES = np.linspace(-REACH, REACH, 4_097)  # a curve has the mean outcome at each of these, averaged over periods
 _LOG_PER_PROBIT = 2.3  # at a rate of 3%. With this factor, the same priors suit both families.
 _MAX_EXPONENT = 40.0
-
-Curve: TypeAlias = Callable[[Array, Floats], Floats]  # from draws of a sum of weights and of the bases' shift
 
 
 class Probit(NamedTuple):
     """P(convert) = Φ(score)."""
 
     certain: float  # conversions in the periods that the fit leaves out because everybody converted
+    unit: float = 1.0
 
     def mean(self, scores: Floats) -> Floats:
         return np.asarray(ndtr(scores))
@@ -37,21 +37,14 @@ class Probit(NamedTuple):
         """The log likelihood, and each row's first and (negated) second derivative by its score."""
         return log_likelihood(scores, impressions, totals)
 
-    def curve(self, bases: Floats, impressions: Floats, total: float) -> Curve:
+    def totals(self, trials: Trials) -> Array:
+        return trials.conversions
+
+    def curve(self, bases: Floats, impressions: Floats, total: float) -> Floats:
         """The rate over `total` impressions, of which these were in periods with these bases."""
-        grid = np.linspace(-_REACH, _REACH, _POINTS)
-        rates = (ndtr(grid[:, None] + bases) @ impressions + self.certain) / total
-        log_curve = np.log(rates + 1e-30).astype(np.float32)
-        log_slope = np.diff(log_curve, append=log_curve[-1])
-
-        def at(scores: Array, shift: Floats) -> Floats:
-            place = (scores + (shift + _REACH).astype(scores.dtype)) * ((_POINTS - 1) / (2 * _REACH))
-            place = place.clip(0, _POINTS - 1)
-            below = np.floor(place)
-            index = below.astype(np.intp)
-            return np.asarray(np.exp(log_curve[index] + log_slope[index] * (place - below)))
-
-        return at
+        some = SCORES[::8]  # the rate's log is nearly straight between them
+        rates = (ndtr(some[:, None] + bases) @ impressions + self.certain) / total
+        return np.asarray(np.exp(np.interp(SCORES, some, np.log(rates + 1e-30))))
 
     def ratio(self, means: Floats, others: Floats) -> Floats:
         return means / others
@@ -82,15 +75,14 @@ class Sinh(NamedTuple):
         slope = _LOG_PER_PROBIT * (totals - impressions * np.sinh(exponent))
         return float(totals @ exponent - spread.sum()), slope, _LOG_PER_PROBIT**2 * spread
 
-    def curve(self, bases: Floats, impressions: Floats, total: float) -> Curve:
-        """The value for each of `total` impressions. Those that were not in these periods had none."""
-        up, down = (self.unit / 2 * np.exp(sign * _exponent(bases)) @ impressions / total for sign in (1, -1))
+    def totals(self, trials: Trials) -> Array:
+        return trials.values / self.unit
 
-        def at(scores: Array, shift: Floats) -> Floats:
-            growth = np.exp(_exponent(scores + shift))
-            return np.asarray(up * growth - down / growth)
-
-        return at
+    def curve(self, bases: Floats, impressions: Floats, total: float) -> Floats:
+        """The value for each of `total` impressions, in units. Those that were not in these periods had none."""
+        up, down = (np.exp(sign * _exponent(bases)) @ impressions / total / 2 for sign in (1, -1))
+        growth = np.exp(_exponent(SCORES))
+        return np.asarray(up * growth - down / growth)
 
     def ratio(self, means: Floats, others: Floats) -> Floats:
         """1 plus the gain, as a share of the other's size. So a smaller loss is above 1, as a larger profit is."""

@@ -8,12 +8,10 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from stream.analysis.design import Design
-from stream.analysis.fit import Fit
+from stream.analysis.intervals import at_every_look, estimate, every_look_bounds
 from stream.analysis.layouts import Layouts
-from stream.analysis.outcomes import Outcomes
-from stream.analysis.rates import estimate
-from stream.analysis.result import GuardrailCheck, RuledOut
+from stream.analysis.rates import Rates, Rule
+from stream.analysis.result import GuardrailCheck, RuledOut, Status
 from stream.arrays import Codes, Flags, Floats
 from stream.experiment.file import Experiment
 from stream.experiment.goal import Guardrail
@@ -23,24 +21,15 @@ from stream.records.withdrawals import Withdrawal
 class Guardrails:
     """`ruled_out` lists the variants that were withdrawn, or that break a guardrail when swapped into the control.
 
-    `avoided` marks the same variants among the design's levels.
+    `avoided` marks the same variants among the design's levels. `rates` lacks a metric that has no outcomes to compare.
     """
 
     def __init__(
-        self,
-        experiment: Experiment,
-        design: Design,
-        layouts: Layouts,
-        outcomes: Mapping[str, Outcomes],
-        withdrawn: Sequence[Withdrawal],
+        self, experiment: Experiment, layouts: Layouts, rates: Mapping[str, Rates], withdrawn: Sequence[Withdrawal]
     ) -> None:
         assert layouts.control is not None  # an experiment with guardrails has one
-        self._bounds, self._layouts, self._control = experiment.guardrails, layouts, layouts.control
-        self._fits = {
-            metric: Fit(design, own, layouts.retired, shrink_variants=False)
-            for metric, own in outcomes.items()
-            if len(own.cells)
-        }
+        self._bounds, self._layouts, self._control, self._rates = experiment.guardrails, layouts, layouts.control, rates
+        self._of_control = {metric: own.of_layouts(self._control[None])[0] for metric, own in rates.items()}
         self.ruled_out: list[RuledOut] = []
         self.avoided, self._withdrawn = np.zeros((2, len(layouts.retired)), np.bool_)
         swaps, gone = list(layouts.swaps(self._control)), {(each.slot, each.variant) for each in withdrawn}
@@ -59,41 +48,32 @@ class Guardrails:
         suspect = self._layouts.having(layouts, self.avoided) & ~holds.all(axis=0)
         return np.asarray(~(breaks.any(axis=0) | suspect | self._layouts.having(layouts, self._withdrawn)))
 
-    def checks(self, layout: Codes) -> list[GuardrailCheck]:
-        found = []
-        holds, breaks = self._judge(layout[None])
-        for (metric, bounds), held, broken in zip(self._bounds.items(), holds[:, 0], breaks[:, 0], strict=True):
-            figures = []
-            if metric in self._fits:
-                own, control = self._rates(metric, layout[None])
-                figures = [estimate(own[0] / control - 1), estimate(own[0]), estimate(control)]
-            found.append(
-                GuardrailCheck(
-                    metric,
-                    bounds.at_most,
-                    bounds.at_least,
-                    "holds" if held else "breaks" if broken else "unknown",
-                    *figures,
-                )
-            )
+    def checks(self, rules: Sequence[Rule]) -> list[GuardrailCheck]:
+        """Of serving by these rules."""
+        found, is_control = [], all((rule.layout == self._control).all() for rule in rules)
+        for metric, bounds in self._bounds.items():
+            figures, held, broken = [], is_control, False
+            if metric in self._rates:
+                own, control = self._rates[metric].of_rules(rules), self._of_control[metric]
+                figures = [at_every_look(own / control - 1), estimate(own), estimate(control)]
+                if not is_control:
+                    held, broken = (each[0] for each in _against(bounds, own[None] / control))
+            status: Status = "holds" if held else "breaks" if broken else "unknown"
+            found.append(GuardrailCheck(metric, bounds.at_most, bounds.at_least, status, *figures))
         return found
 
     def _judge(self, layouts: Codes) -> tuple[Flags, Flags]:
         """For each guardrail and layout: whether the interval is wholly within the bounds, and wholly beyond one."""
         holds, breaks = np.zeros((2, len(self._bounds), len(layouts)), np.bool_)
         for index, (metric, bounds) in enumerate(self._bounds.items()):
-            if metric in self._fits:
-                own, control = self._rates(metric, layouts)
-                holds[index], breaks[index] = _against(bounds, *np.quantile(own / control, [0.025, 0.975], axis=1))
-        return holds | (layouts == self._control).all(axis=1), breaks
-
-    def _rates(self, metric: str, layouts: Codes) -> tuple[Floats, Floats]:
-        """Draws for the layouts and for the control. A layout gets the same ones whatever it is listed with."""
-        fit = self._fits[metric]
-        draws = fit.rates.of_layouts(np.vstack([layouts, self._control]), fit.audience, fewest_contexts=True)
-        return draws[:-1], draws[-1]
+            if metric in self._rates:
+                ratios = self._rates[metric].of_layouts(layouts) / self._of_control[metric]
+                holds[index], breaks[index] = _against(bounds, ratios)
+        is_control = (layouts == self._control).all(axis=1)
+        return holds | is_control, breaks & ~is_control
 
 
-def _against(bounds: Guardrail, low: Floats, high: Floats) -> tuple[Flags, Flags]:
+def _against(bounds: Guardrail, ratios: Floats) -> tuple[Flags, Flags]:
+    low, _, high = every_look_bounds(ratios - 1) + 1
     lowest, highest = bounds.lowest_ratio or 0.0, bounds.highest_ratio or np.inf
     return (low >= lowest) & (high <= highest), (low > highest) | (high < lowest)

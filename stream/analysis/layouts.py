@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from stream.analysis.audience import Audience
 from stream.analysis.design import Design
-from stream.arrays import Codes, Flags, Floats, Singles
+from stream.arrays import Codes, Flags, Singles
 from stream.decide.search import Search, best_layouts
 from stream.experiment.allowed import allowed_layouts, coded_rules, forbidden
 from stream.experiment.file import Experiment, Layout
@@ -40,27 +41,40 @@ class Layouts:
         other.typical = self.typical[passed] if passed.any() else np.array([self.control])
         return other
 
-    def contenders(self, weights: Singles, shares: Floats) -> Codes:
-        """Layouts among which is the best for each row of weights, for an audience with these shares."""
+    def contenders(self, weights: Singles, audience: Audience, unseen: Flags) -> Codes:
+        """`typical`, then layouts among which is the best for each row of weights, then the control.
+
+        On a page too large to list, the first row is also searched in each context and without the unseen variants.
+        """
+        control = [] if self.control is None else [self.control]
         if self._listed:
-            return self.typical
-        design = self._design
+            return np.vstack([self.typical, *control])
+        design, weights = self._design, weights.copy()
         if self._allows:
-            weights = weights.copy()
             weights[:, np.flatnonzero(self.retired)] -= _PENALTY
-        found = [
-            best_layouts(
-                self._experiment, design.features, design.as_features(design.with_average_context(part, shares))
-            )
-            for part in np.array_split(weights, -(-len(weights) // _CHUNK_DRAWS))
-        ]
-        rows = np.unique(np.concatenate(found), axis=0)
-        if self._allows is None or self._allows(rows).all():
-            return rows
-        # The search knows nothing of variants that break a guardrail only together, so look next to its favourite.
-        rows = np.unique(np.vstack([rows, self.typical, *(codes for _, _, codes in self.swaps(found[0][0]))]), axis=0)
-        rows = rows[~forbidden(rows, coded_rules(self._experiment, design.catalog))]
-        return rows[self._allows(rows)]
+        advisable = weights[:1].copy()
+        advisable[:, np.flatnonzero(unseen)] -= _PENALTY
+
+        def search(rows: Singles, contexts: Codes | None = None) -> Codes:
+            return best_layouts(self._experiment, design.features, design.as_features(rows), contexts)
+
+        shares, rows = audience.shares(design), np.vstack([advisable, weights])
+        parts = np.array_split(rows, -(-len(rows) // _CHUNK_DRAWS))
+        found = [search(design.with_average_context(part, shares)) for part in parts]
+        if len(audience.codes) > 1:
+            contexts = audience.codes[np.linspace(0, len(audience.codes) - 1, _CHUNK_DRAWS).astype(int)]
+            drawn = weights[np.linspace(0, len(weights) - 1, _CHUNK_DRAWS).astype(int)]
+            found += [search(each, contexts) - contexts for each in (advisable.repeat(_CHUNK_DRAWS, axis=0), drawn)]
+        layouts = np.unique(np.concatenate(found), axis=0)
+        if self._allows and not self._allows(layouts).all():
+            # The search knows nothing of variants that break a guardrail only together, so look next to its favourite.
+            layouts = np.unique(np.vstack([layouts, *(codes for _, _, codes in self.swaps(found[0][0]))]), axis=0)
+            layouts = layouts[self.may_be_served(layouts)]
+            layouts = layouts[self._allows(layouts)]
+        return np.vstack([self.typical, layouts, *control])
+
+    def may_be_served(self, layouts: Codes) -> Flags:
+        return ~forbidden(layouts, coded_rules(self._experiment, self._design.catalog))
 
     def swaps(self, layout: Codes) -> Iterator[tuple[str, str, Codes]]:
         """Each of today's variants that the layout lacks, by slot and name, and the layout with it swapped in."""

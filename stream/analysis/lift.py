@@ -3,15 +3,13 @@
 import math
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
+from stream.analysis.intervals import radius
 from stream.analysis.result import Estimate, HoldoutLift
 from stream.arrays import Array, Floats
 from stream.experiment.arm import Arm
 from stream.records.trials import Trials
-
-_ALPHA = 0.05
-_TYPICAL_LOG_LIFT = 0.15  # decides only where the interval is tightest: near 400 conversions in the holdout
 
 
 def holdout_lift(tallies: Trials, dispersion: float) -> HoldoutLift | None:
@@ -23,19 +21,22 @@ def holdout_lift(tallies: Trials, dispersion: float) -> HoldoutLift | None:
     total = shown + held
     bandit, holdout = (won * held / total).sum(), (held_won * shown / total).sum()
     spread = ((shown * held * (won + held_won) - won * held_won * total) / total**2).sum()
-    lift = None
+    lift = earned = None
     if min(bandit, holdout, spread) > 0:
-        reach = math.exp(min(_radius(dispersion * spread / (bandit * holdout)), 20))  # Greenland and Robins' variance
+        reach = math.exp(min(radius(dispersion * spread / (bandit * holdout)), 20))  # Greenland and Robins' variance
         ratio = float(bandit / holdout)
         lift = Estimate(ratio - 1, ratio / reach - 1, ratio * reach - 1)
-    return HoldoutLift(int(shown.sum()), int(won.sum()), int(held.sum()), int(held_won.sum()), lift)
+        earned = Estimate(*(float(won.sum()) * each / (1 + each) for each in astuple(lift)))
+    return HoldoutLift(int(shown.sum()), int(won.sum()), int(held.sum()), int(held_won.sum()), lift, earned=earned)
 
 
 def holdout_value_lift(counts: HoldoutLift, tallies: Trials, squares: Floats, dispersion: float) -> HoldoutLift:
     """The same comparison in value. `squares` has each row's sum of squared values."""
     arms = _by_arm(tallies, tallies.values, np.abs(tallies.values), squares)
     shown, value, size, squared = arms.reshape(2, 4, -1).swapaxes(0, 1)  # each by arm and period
-    counts = replace(counts, lift=None, bandit_value=float(value[0].sum()), holdout_value=float(value[1].sum()))
+    counts = replace(
+        counts, lift=None, earned=None, bandit_value=float(value[0].sum()), holdout_value=float(value[1].sum())
+    )
     if not size.any(axis=1).all():
         return counts
     weight = shown.prod(axis=0) / shown.sum(axis=0)
@@ -47,9 +48,10 @@ def holdout_value_lift(counts: HoldoutLift, tallies: Trials, squares: Floats, di
     variances = second_moment - (share**2 * shown).sum(axis=1) * (value.sum(axis=1) / shown.sum(axis=1)) ** 2
     of_bandit, of_holdout = (dispersion * np.maximum(variances, 1e-9 * second_moment)).tolist()
     relative = (of_bandit + of_holdout) / float((share * size).sum(axis=1).mean()) ** 2
-    z_squared = _radius(relative) ** 2 / relative
+    z_squared = radius(relative) ** 2 / relative
     gain, reach = bandit - holdout, math.sqrt(z_squared * (of_bandit + of_holdout))
-    counts = replace(counts, gain=Estimate(gain, gain - reach, gain + reach))
+    each = gain, gain - reach, gain + reach
+    counts = replace(counts, gain=Estimate(*each), earned=Estimate(*(counts.bandit_impressions * x for x in each)))
     # Fieller's interval: the ratios r for which bandit − r × holdout cannot be told from zero.
     ratio, of_bandit, of_holdout = bandit / (holdout or math.inf), z_squared * of_bandit, z_squared * of_holdout
     if (room := holdout**2 - of_holdout) <= 0:
@@ -71,9 +73,3 @@ def _by_arm(tallies: Trials, *columns: Array) -> Floats:
         np.float64,
     )
     return sums[:, (sums[0] > 0) & (sums[len(columns) + 1] > 0)]
-
-
-def _radius(variance: float) -> float:
-    """Robbins' normal-mixture confidence sequence, around an estimate with this variance."""
-    information = _TYPICAL_LOG_LIFT**2 / variance
-    return math.sqrt(variance * (1 + 1 / information) * math.log((1 + information) / _ALPHA**2))

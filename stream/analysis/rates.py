@@ -1,84 +1,176 @@
-"""Draws of a layout's conversion rate, or value for each trial, had it been shown to all the traffic in the report."""
+"""Draws of a layout's conversion rate, or value for each trial, had it been shown to all the traffic in the report.
 
+Draws in each of thousands of contexts would take too long. They are made in a few, and then moved by as much as the
+mean over all contexts differs from the mean over those few, at the posterior's mean weights.
+"""
+
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from scipy.sparse import csr_array
 
-from stream.analysis.design import Design
+from stream.analysis.audience import Audience
+from stream.analysis.families import REACH
 from stream.analysis.joint import Joint
-from stream.analysis.outcomes import Outcomes
-from stream.analysis.result import Estimate
-from stream.arrays import Array, Codes, Floats, Ints
-from stream.grouping import group_rows, sums
+from stream.arrays import Array, Codes, Floats, Ints, Singles
+from stream.experiment.features import Group
+from stream.jit import fast_kernel
 
-_MAX_ROWS = 8_192  # layouts × contexts
-_FEWEST_CONTEXTS = 8
+_CONTEXTS = (1_024, 16_384)  # stand for the audience: more as the data grows, so that its own noise stays the larger
+_CHUNK = 1_000_000  # rates
 
 
-class Audience(NamedTuple):
-    """Contexts, as rows of the catalog with no layout, and their impressions."""
+class Rule(NamedTuple):
+    """Of a list of rules, a visitor gets the layout of the first whose context they match. Code 0 matches any value."""
 
-    codes: Codes
-    impressions: Floats
+    context: Codes
+    layout: Codes
 
     @classmethod
-    def of(cls, design: Design, outcomes: Outcomes) -> "Audience":
-        keys = np.array([not column.is_slot for column in design.catalog.columns])
-        context, one = group_rows(codes=outcomes.cells[:, keys])
-        return cls(outcomes.cells[one] * keys, sums(context, outcomes.by_cell(outcomes.traffic)))
+    def for_everyone(cls, layout: Codes) -> "Rule":
+        return cls(0 * layout, layout)
 
-    def where(self, column: int, code: int) -> "Audience":
-        rows = self.codes[:, column] == code
-        return Audience(self.codes[rows], self.impressions[rows])
 
-    def shares(self, design: Design) -> Floats:
-        """Each level's share of the impressions; zero for variants."""
-        counts = [np.bincount(c, self.impressions, n + 1)[1:] for c, n in zip(self.codes.T, design.sizes, strict=True)]
-        return np.asarray(np.concatenate(counts) / self.impressions.sum())
+class Compared(NamedTuple):
+    draws: Floats  # a row for each layout
+    by_context: Floats  # draws for serving each context whichever of the layouts is best for it
+    means: Floats  # as `Rates.means`
 
 
 class Rates:
-    def __init__(self, design: Design, joint: Joint, outcomes: Outcomes) -> None:
-        self._design, self._joint = design, joint
-        self._curve = outcomes.family.curve(joint.base, outcomes.by_period(outcomes.traffic), outcomes.all_traffic)
-        self.ratio = outcomes.family.ratio
+    def __init__(self, joint: Joint) -> None:
+        design, outcomes, family = joint.design, joint.outcomes, joint.outcomes.family
+        self.design, self.family, self.ratio = design, family, family.ratio
+        self.weights, level, base = joint.draws
+        self._level, self.mean = level.astype(np.float32), self.weights.mean(axis=1, keepdims=True)
+        self._curve = family.curve(base, outcomes.by_period(outcomes.traffic), outcomes.all_traffic).astype(np.float32)
+        in_context = np.flatnonzero(design.group_of == Group.VARIANT_CONTEXT)
+        self._weight_of = np.zeros([design.first_level[-1] * bool(len(in_context))] * 2, np.int16)  # by two levels
+        first, second = design.levels[in_context, :2].T
+        self._weight_of[first, second] = self._weight_of[second, first] = in_context
+        everyone = Audience.of(design, outcomes)
+        scores = np.append(self.mean, 0)[self._levels(everyone.codes)].sum(axis=1)
+        self.audience = everyone.thinned(scores, int(np.clip(outcomes.events, *_CONTEXTS)))
 
-    def of_layouts(self, layouts: Codes, audience: Audience, *, fewest_contexts: bool = False) -> Floats:
-        """A row of draws for each layout. The more layouts there are, the fewer contexts stand for the audience."""
-        most = _FEWEST_CONTEXTS if fewest_contexts else max(_FEWEST_CONTEXTS, _MAX_ROWS // max(8, len(layouts)))
-        contexts, shares = self._thinned(audience, most)
-        rates = np.zeros((len(layouts), len(self._joint.level)))
-        for context, share in zip(contexts, shares, strict=True):
-            rates += share * self.of_scores(self._rows(layouts + context) @ self._joint.weights)
-        return rates
+    def of_layouts(self, layouts: Codes, audience: Audience | None = None) -> Floats:
+        """A row of draws for each layout."""
+        return self.compared(layouts, audience).draws
 
-    def mean_scores(self, layouts: Codes, shares: Floats) -> Floats:
-        """Each layout's posterior mean score, up to a constant, for an audience with these shares."""
-        mean = self._design.with_average_context(self._joint.weights.mean(axis=1)[None], shares)[0]
-        return np.asarray(self._rows(layouts) @ mean)
+    def compared(self, layouts: Codes, audience: Audience | None = None) -> Compared:
+        audience = audience or self.audience
+        means, (few, shares) = self.means(layouts, audience), audience.few
+        draws, by_context = np.zeros((len(layouts), len(self._level))), np.zeros(len(self._level))
+        for share, rates in zip(shares, self._draws(layouts, audience.codes[few]), strict=True):
+            draws += rates * np.float32(share)
+            by_context += rates.max(axis=0) * np.float32(share)
+        draws = _moved(draws * self.family.unit, means, audience)
+        by_context = _moved(by_context * self.family.unit, means.max(axis=1), audience)
+        return Compared(draws, np.maximum(by_context, draws.max(axis=0)), means)
+
+    def of_rules(self, rules: Sequence[Rule]) -> Floats:
+        """Draws for serving by these rules."""
+        audience, layouts = self.audience, np.array([rule.layout for rule in rules])
+        chosen, (few, shares) = first_match(rules, audience.codes), audience.few
+        in_few = zip(chosen[few], self._draws(layouts, audience.codes[few]), strict=True)
+        draws = shares @ np.array([rates[rule] for rule, rates in in_few])
+        means = self.means(layouts, audience)[np.arange(len(chosen)), chosen]
+        return _moved(draws * self.family.unit, means, audience)
 
     def of_scores(self, scores: Array) -> Floats:
         """Takes draws of a sum of weights along the last axis."""
-        return self._curve(scores, self._joint.level)
+        rates = (scores + self._level).astype(np.float32)
+        _look_up(self._curve, rates.reshape(-1))
+        return rates * np.float64(self.family.unit)
 
-    def _rows(self, codes: Codes) -> "csr_array[np.float32]":
-        active = self._design.active(codes)
-        starts = np.arange(0, active.size + 1, active.shape[1])
-        parts = (active >= 0).astype(np.float32).ravel(), active.clip(0).ravel(), starts
-        return csr_array(parts, shape=(len(codes), self._design.size))
+    def means(self, layouts: Codes, audience: Audience | None = None) -> Floats:
+        """At the mean weights, with a row for each context and a column for each layout."""
+        parts = self._in_contexts(layouts, (audience or self.audience).codes, self.mean, np.zeros(1, np.float32))
+        return np.concatenate([part[:, :, 0] for part in parts], dtype=np.float64) * self.family.unit
 
-    def _thinned(self, audience: Audience, most: int) -> tuple[Codes, Floats]:
-        """At most that many contexts, spread evenly from those who convert least to those who convert most."""
-        shares = audience.impressions / audience.impressions.sum()
-        if len(shares) <= most:
-            return audience.codes, shares
-        order: Ints = np.argsort(self._rows(audience.codes) @ self._joint.weights.mean(axis=1))
-        picks = np.searchsorted(np.cumsum(shares[order]), (np.arange(most) + 0.5) / most)
-        picks, counts = np.unique(picks, return_counts=True)
-        return audience.codes[order[picks]], counts / most
+    def _draws(self, layouts: Codes, contexts: Codes) -> Iterator[Singles]:
+        for part in self._in_contexts(layouts, contexts, self.weights, self._level):
+            yield from part
+
+    def _in_contexts(self, layouts: Codes, contexts: Codes, weights: Singles, level: Singles) -> Iterator[Singles]:
+        """Rates by context, layout and draw, for some contexts at a time."""
+        own = np.tile(level, (len(layouts), 1))
+        _add_weights(self.design.active(layouts).astype(np.int64), weights, own)
+        levels = self._levels(layouts)
+        variants, place = np.unique(levels, return_inverse=True)
+        place, step = np.where(levels < 0, -1, place.reshape(levels.shape)), max(1, _CHUNK // own.size)
+        for start in range(0, len(contexts), step):
+            values = self._levels(contexts[start : start + step])
+            out = np.empty((len(values), *own.shape), np.float32)
+            _add_contexts(own, place, variants, values, self._weight_of, weights, out)
+            _look_up(self._curve, out.reshape(-1))
+            yield out
+
+    def _levels(self, codes: Codes) -> Ints:
+        """For the columns that any of the rows has; -1 where a row lacks one."""
+        used = np.flatnonzero(codes.any(axis=0))
+        codes = codes.take(used, axis=1)
+        return np.where(codes > 0, self.design.first_level[used] + codes - 1, -1)
 
 
-def estimate(draws: Floats) -> Estimate:
-    low, middle, high = np.quantile(draws, [0.025, 0.5, 0.975]).tolist()
-    return Estimate(middle, low, high)
+def first_match(rules: Sequence[Rule], contexts: Codes) -> Ints:
+    chosen = np.zeros(len(contexts), np.int64)
+    for index, rule in reversed(list(enumerate(rules))):
+        named = np.flatnonzero(rule.context)
+        chosen[(contexts[:, named] == rule.context[named]).all(axis=1)] = index
+    return chosen
+
+
+def _moved(draws: Floats, means: Floats, audience: Audience) -> Floats:
+    """Draws from the few contexts, corrected to the whole audience. Where all are above zero, they stay so."""
+    few, shares = audience.few
+    wanted, got = (audience.impressions @ means)[..., None], (shares @ means[few])[..., None]
+    return np.asarray(draws * (wanted / got) if means.min() > 0 else draws + (wanted - got))
+
+
+@fast_kernel
+def _add_weights(active: Ints, weights: Singles, out: Singles) -> None:
+    for row in range(len(active)):
+        for weight in active[row]:
+            if weight >= 0:
+                for draw in range(out.shape[1]):
+                    out[row, draw] += weights[weight, draw]
+
+
+@fast_kernel
+def _add_contexts(
+    own: Singles, place: Ints, variants: Ints, values: Ints, weight_of: Array, weights: Singles, out: Singles
+) -> None:
+    """Fills `out` with each layout's `own` score, plus what each context adds by itself and with the layout's variants.
+
+    `values` has the levels of each context, and `place` has each layout's variants as indexes into `variants`.
+    """
+    draws = own.shape[1]
+    alone, with_variant = np.empty(draws, np.float32), np.empty((len(variants), draws), np.float32)
+    for context in range(len(values)):
+        alone[:], with_variant[:] = 0, 0
+        for value in values[context]:
+            if value >= 0:
+                for draw in range(draws):
+                    alone[draw] += weights[value, draw]
+                for k in range(len(variants) if len(weight_of) else 0):
+                    weight = weight_of[variants[k], value]
+                    for draw in range(draws):
+                        with_variant[k, draw] += weights[weight, draw]
+        for layout in range(len(own)):
+            for draw in range(draws):
+                out[context, layout, draw] = own[layout, draw] + alone[draw]
+            for slot in range(place.shape[1]):
+                k = place[layout, slot]
+                if k >= 0:
+                    for draw in range(draws):
+                        out[context, layout, draw] += with_variant[k, draw]
+
+
+@fast_kernel
+def _look_up(curve: Singles, scores: Singles) -> None:
+    """Turns scores into rates, in place."""
+    last = len(curve) - 1
+    for row in range(len(scores)):
+        place = min(max((scores[row] + REACH) * (last / (2 * REACH)), 0.0), last - 1e-3)
+        below = int(place)
+        scores[row] = curve[below] + (curve[below + 1] - curve[below]) * (place - below)

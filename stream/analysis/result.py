@@ -8,6 +8,7 @@ from stream.experiment.file import Layout
 from stream.experiment.shipping import ContextLayout
 
 Decision: TypeAlias = Literal["ship", "ship_by_context", "keep_control", "no_difference", "keep_going", "fix_data"]
+Status: TypeAlias = Literal["holds", "breaks", "unknown"]
 
 
 class Estimate(msgspec.Struct, frozen=True):
@@ -33,7 +34,7 @@ class VariantEffect(msgspec.Struct, frozen=True):
 
 
 class ArmCounts(msgspec.Struct, frozen=True):
-    arm: Literal["bandit", "holdout", "none"]
+    arm: str  # "bandit", "holdout", or "none" for trials that name no arm
     impressions: int
     conversions: int
     value: float | None = None  # in all, if the goal has a value
@@ -53,7 +54,7 @@ class ContextPlan(msgspec.Struct, frozen=True):
     expected_loss: float
     lift_over_control: Estimate | None = None
     gain_over_control: Estimate | None = None
-    guardrails: list["GuardrailCheck"] = []  # for each guardrail, the check of the rule's layout that keeps it least
+    guardrails: list["GuardrailCheck"] = []
 
 
 class Change(msgspec.Struct, frozen=True):
@@ -101,7 +102,7 @@ class GuardrailCheck(msgspec.Struct, frozen=True):
     metric: str
     at_most: str | None
     at_least: str | None
-    status: Literal["holds", "breaks", "unknown"]
+    status: Status
     change: Estimate | None = None
     rate: Estimate | None = None
     control_rate: Estimate | None = None
@@ -203,6 +204,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     context_plan: ContextPlan | None = None  # if contexts clearly gain from layouts of their own
     unseen: list[tuple[str, str]] = []  # slots and variants that nobody saw, and that `best` therefore never has
     lift_over_median: Estimate | None = None
+    lift_over_runner_up: Estimate | None = None  # over the second best; it holds at every look
     control: Layout | None = None
     lift_over_control: Estimate | None = None  # it holds at every look, as does the gain
     gain_over_control: Estimate | None = None  # in value for each trial

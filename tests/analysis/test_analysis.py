@@ -220,5 +220,6 @@ def test_any_tallies_give_a_whole_report(sizes, devices, rows, most, spread, see
     json.dumps(msgspec.to_builtins(report), allow_nan=False)
     experiment.check_layout(report.best, "best")
     assert (report.impressions, report.conversions) == (shown.sum(), tallies.conversions.sum())
-    assert report.winner != report.verdict.startswith("No winner")
+    assert report.winner or report.decision != "ship"
+    assert (report.wait is not None) == (report.decision == "keep_going")
     assert report.best_rate is None or 0 <= report.best_rate.low <= report.best_rate.high <= 1 + 1e-6

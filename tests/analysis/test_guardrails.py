@@ -71,7 +71,10 @@ def test_a_harmful_variant_does_not_make_equal_ones_differ(rng):
 def test_the_control_remains_when_all_else_breaks(rng):
     page = shop({"form": ["old", "new"]}, goal={}, guardrails=AT_MOST)
     report = report_on(page, visits(rng, every_cell(page), 20_000, [0.03, 0.06], errors=[0.01, 0.04]))
-    assert (report.decision, report.best) == ("keep_going", {"form": "old"}) and "beats the control" in report.verdict
+    assert (report.decision, report.best) == (
+        "keep_control",
+        {"form": "old"},
+    ) and "breaks the guardrail" in report.verdict
 
 
 def test_one_harmful_variant_among_many_is_not_averaged_away(rng):

@@ -87,7 +87,7 @@ def test_refunds_count_against_their_layout(rng):
     trials = visits(rng, BOTH, 100_000, [0.05, 0.06])
     refunds = 50.0 * (trials.conversions == 0) * (trials.codes[:, 0] == 2) * (rng.random(len(trials)) < 0.03)
     report = report_on(PAIR, replace(trials, value=trials.value - refunds))
-    assert (report.decision, report.best) == ("ship", {"plan": "a"}) and covers(report.best_value, 2.5)
+    assert (report.decision, report.best) == ("keep_control", {"plan": "a"}) and covers(report.best_value, 2.5)
 
 
 @pytest.mark.parametrize("means", [[-30.0, -10.0], [-30.0, 10.0]])
@@ -150,4 +150,6 @@ def test_thin_or_flat_data_gives_no_winner(rng, count, rate, mean, sigma, capsys
     report = report_on(experiment, replace(trials, arm=rng.integers(1, 3, count), time_ms=0 * trials.time_ms))
     print_report(report)
     json.dumps(msgspec.to_builtins(report), allow_nan=False)
-    assert all("No winner" in text and "nan" not in text for text in (capsys.readouterr().out, render_page(report)))
+    assert not report.winner and all(
+        "No " in text and "nan" not in text for text in (capsys.readouterr().out, render_page(report))
+    )

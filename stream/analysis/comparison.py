@@ -1,0 +1,168 @@
+"""Sets layouts against each other: which is best, what shipping it may lose, and how it stands against the control."""
+
+import math
+from collections.abc import Sequence
+from functools import cached_property
+
+import numpy as np
+from msgspec.structs import replace
+
+from stream.analysis.context_plan import plan_rules
+from stream.analysis.effects import EffectEstimates
+from stream.analysis.families import Sinh
+from stream.analysis.fits import Fits
+from stream.analysis.guardrails import Guardrails
+from stream.analysis.intervals import at_every_look, estimate, gain_at_every_look
+from stream.analysis.rates import Rates, Rule, first_match
+from stream.analysis.result import ContextPlan, ContextRule, Estimate, PairEffect, PassedOver, Report
+from stream.analysis.verdict import CLEAR_P, CONVINCING_BAYES_FACTOR
+from stream.arrays import Flags, Floats
+from stream.grouping import sums
+from stream.records.trials import Trials
+from stream.records.withdrawals import Withdrawal
+
+
+class Comparison:
+    """`best` never has a variant that nobody saw, unless every layout has one."""
+
+    def __init__(self, fits: Fits, withdrawn: Sequence[Withdrawal]) -> None:
+        self._fits, self.layouts, self._guardrails = fits, fits.layouts, None
+        if fits.experiment.guardrails:
+            rates = {name: Rates(joint) for name in fits.experiment.guardrails if (joint := fits.guardrail(name))}
+            self._guardrails = Guardrails(fits.experiment, fits.layouts, rates, withdrawn)
+            self.layouts = fits.layouts.restricted(self._guardrails.allows, self._guardrails.avoided)
+        self._joint = fits.goal_without(self.layouts.retired)
+        rows = fits.tallies.rows
+        shown = [
+            sums(codes, rows.impressions, n + 1)[1:] for codes, n in zip(rows.codes.T, fits.design.sizes, strict=True)
+        ]
+        self._unseen: Flags = np.concatenate(shown) == 0
+        if self._joint is None:
+            layouts = self.layouts.typical
+            layouts = layouts if self.layouts.control is None else np.vstack([self.layouts.control, layouts])
+            self.best = layouts[self.layouts.having(layouts, self._unseen).argmin()]
+            return
+        self._rates = rates_ = Rates(self._joint)
+        weights = np.vstack([rates_.mean.T, rates_.weights.T])
+        self._contenders = self.layouts.contenders(weights, rates_.audience, self._unseen)
+        self._compared = rates_.compared(self._contenders)
+        seen = ~self.layouts.having(self._contenders, self._unseen)
+        self._advisable = np.flatnonzero(seen if seen.any() else ~seen)
+        means = rates_.audience.impressions @ self._compared.means
+        self._ranked = self._advisable[np.argsort(-means[self._advisable], stable=True)]
+        self.best = self._contenders[self._ranked[0]]
+
+    @property
+    def loss_of_reference(self) -> float | None:
+        """What keeping the control is expected to lose or, with no control, an average layout."""
+        return self._loss(self._reference) if self._joint else None
+
+    def reported(self, report: Report, rows: Trials) -> Report:
+        """The report with all that follows from the comparison. `rows` give the raw counts."""
+        slots = self._fits.experiment.slots
+        unseen = [
+            (s, name) for s, names in slots.items() for name in names if self._unseen[self.layouts.level(s, name)]
+        ]
+        report = replace(report, unseen=unseen)
+        if self._guardrails:
+            checks = self._guardrails.checks([Rule.for_everyone(self.best)])
+            report = replace(report, guardrails=checks, ruled_out=self._guardrails.ruled_out)
+        if self._joint is None:
+            return report
+        draws, ratio, index = self._compared.draws, self._rates.ratio, self._ranked[0]
+        own, typical, winners = draws[index], draws[: len(self.layouts.typical)], draws.argmax(axis=0)
+        median = np.median(typical, axis=0)
+        differ = self._joint.log_bayes_factor >= math.log(CONVINCING_BAYES_FACTOR)
+        others = self._ranked[(self._contenders[self._ranked] != self.best).any(axis=1)]
+        candidates, means = self._contenders[self._advisable], self._compared.means[:, self._advisable]
+        lift, gain = self._over_control(own)
+        return replace(
+            report,
+            layouts_differ=differ,
+            # Layouts can differ with none ahead: in opposite ways by context, or only where rules forbid them.
+            winner=differ and estimate(own - typical.mean(axis=0)).low > 0,
+            log10_bayes_factor=self._joint.log_bayes_factor / math.log(10),
+            best_rate=estimate(self._of_rate.of_layouts(self.best[None])[0]) if self._of_rate else None,
+            best_value=estimate(own) if report.value else None,
+            chance_best=float((self._contenders[winners] == self.best).all(axis=1).mean()),
+            expected_loss=self._loss(own),
+            largest_lift=at_every_look(ratio(self._compared.by_context, self._reference) - 1).high,
+            lift_over_median=estimate(ratio(own, median) - 1),
+            lift_over_runner_up=at_every_look(ratio(own, draws[others[0]]) - 1) if len(others) else None,
+            lift_over_control=lift,
+            gain_over_control=gain,
+            context_plan=self._plan(plan_rules(self._rates.audience, candidates, means), own) if differ else None,
+            passed_over=self._passed_over(),
+            variants=self._effects.variants(self.best, self._contenders[winners], rows),
+            by_context=self._effects.by_context(self.best, candidates, means, rows),
+            notes=self._notes(own, median, self._reference),
+        )
+
+    def pairs(self, report: Report) -> list[PairEffect]:
+        return self._effects.pairs(report.interactions_p_value is not None and report.interactions_p_value < CLEAR_P)
+
+    @cached_property
+    def _of_rate(self) -> Rates | None:
+        if not self._fits.values:
+            return self._rates
+        return Rates(joint) if (joint := self._fits.rate()) else None
+
+    @cached_property
+    def _effects(self) -> EffectEstimates:
+        return EffectEstimates(self._fits.experiment, self.layouts, self._rates, self._of_rate)
+
+    @cached_property
+    def _reference(self) -> Floats:
+        draws = self._compared.draws
+        return np.asarray(
+            draws[: len(self.layouts.typical)].mean(axis=0) if self.layouts.control is None else draws[-1]
+        )
+
+    def _loss(self, draws: Floats) -> float:
+        """Against serving each context its true best."""
+        return max(0.0, float(self._rates.ratio(self._compared.by_context.mean(), draws.mean()) - 1))
+
+    def _over_control(self, draws: Floats) -> tuple[Estimate | None, Estimate | None]:
+        if self.layouts.control is None:
+            return None, None
+        lifts = self._rates.ratio(draws, self._reference) - 1
+        return at_every_look(lifts), gain_at_every_look(draws - self._reference, lifts) if self._fits.values else None
+
+    def _plan(self, rules: list[Rule], of_best: Floats) -> ContextPlan | None:
+        if len(rules) == 1:
+            return None
+        draws, audience = self._rates.of_rules(rules), self._rates.audience
+        gain = at_every_look(self._rates.ratio(draws, of_best) - 1)
+        if gain.low <= 0:
+            return None
+        columns = self._fits.design.catalog.columns
+        named = [
+            ContextRule(
+                {c.name: c.values[code - 1] for c, code in zip(columns, rule.context.tolist(), strict=True) if code},
+                self.layouts.named(rule.layout),
+                float(share),
+            )
+            for rule, share in zip(
+                rules, sums(first_match(rules, audience.codes), audience.impressions, len(rules)), strict=True
+            )
+        ]
+        checks = self._guardrails.checks(rules) if self._guardrails else []
+        return ContextPlan(named, gain, self._loss(draws), *self._over_control(draws), checks)
+
+    def _passed_over(self) -> PassedOver | None:
+        if self._guardrails is None:
+            return None
+        every, rates = self._fits.layouts, self._rates
+        contenders = every.contenders(rates.mean.T, rates.audience, self._unseen)
+        leader = contenders[(rates.audience.impressions @ rates.means(contenders)).argmax()]
+        if self._guardrails.allows(leader[None])[0]:
+            return None
+        return PassedOver(every.named(leader), self._guardrails.checks([Rule.for_everyone(leader)]))
+
+    def _notes(self, *references: Floats) -> list[str]:
+        family = self._rates.family
+        if isinstance(family, Sinh) and any(abs(np.median(each)) < family.least_size for each in references):
+            return [
+                f"Some layouts' value is near zero, so changes from it are shares of {family.least_size:.3g} a trial."
+            ]
+        return []

@@ -1,0 +1,88 @@
+"""The posteriors of one span of an experiment: of its goal, of the rate if the goal has a value, and of guardrails."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+
+import numpy as np
+from msgspec.structs import replace
+
+from stream.analysis.amounts import CountedValues, counted_values
+from stream.analysis.change import Changed, find_change, in_time_order
+from stream.analysis.design import Design
+from stream.analysis.joint import Joint
+from stream.analysis.layouts import Layouts
+from stream.analysis.outcomes import Outcomes
+from stream.analysis.tallies import Tallies
+from stream.arrays import Flags, Ints
+from stream.experiment.catalog import Catalog
+from stream.experiment.file import Experiment
+from stream.records.trials import Trials
+
+
+class Fits:
+    """Each fit is made when it is first asked for, and is None if no period can set one layout against another."""
+
+    def __init__(
+        self, experiment: Experiment, catalog: Catalog, tallies: Tallies, values: CountedValues | None
+    ) -> None:
+        self.experiment, self.tallies, self.values = experiment, tallies, values
+        self._of_rate = Outcomes.of(tallies.rows)
+        self._of_goal = Outcomes.of_values(tallies.rows, values.squares) if values else self._of_rate
+        self.design = Design.largest(catalog, max(len(self._of_rate.cells), len(self._of_goal.cells)))
+        self.layouts = Layouts(experiment, self.design)
+
+    @classmethod
+    def of(cls, experiment: Experiment, catalog: Catalog, tallies: Tallies) -> "Fits":
+        with_value = experiment.goal.value
+        tallies = _mapped(
+            tallies, lambda t: replace(t, codes=catalog.padded(t.codes), value=t.value if with_value else None)
+        )
+        if not with_value:
+            return cls(experiment, catalog, tallies, None)
+        values = counted_values(tallies.rows)
+        tallies = tallies._replace(rows=values.tallies, visits=counted_values(tallies.visits).tallies)
+        return cls(experiment, catalog, tallies, values)
+
+    def since(self, period: int) -> "Fits":
+        span_ms = self.tallies.span_ms and (max(period, self.tallies.span_ms[0]), self.tallies.span_ms[1])
+        return self._within(lambda periods: in_time_order(periods) >= in_time_order(np.array(period)), span_ms)
+
+    def before(self, period: int) -> "Fits":
+        return self._within(lambda periods: in_time_order(periods) < in_time_order(np.array(period)), None)
+
+    @cached_property
+    def goal(self) -> Joint | None:
+        return self._fit(self._of_goal, self.tallies, self.layouts.retired)
+
+    def goal_without(self, retired: Flags) -> Joint | None:
+        """With more variants counted as retired."""
+        return self.goal if (retired == self.layouts.retired).all() else self._fit(self._of_goal, self.tallies, retired)
+
+    def rate(self) -> Joint | None:
+        return self._fit(self._of_rate, self.tallies, self.layouts.retired)
+
+    def guardrail(self, metric: str) -> Joint | None:
+        index = self.design.catalog.metrics.index(metric)
+        tallies = _mapped(self.tallies, lambda trials: trials.of_metric(index))
+        return self._fit(Outcomes.of(tallies.rows), tallies, self.layouts.retired, shrink_variants=False)
+
+    @cached_property
+    def change(self) -> Changed:
+        return find_change(self.goal, bool(self.tallies.labels)) if self.goal else Changed(-math.inf, None)
+
+    def _fit(self, outcomes: Outcomes, tallies: Tallies, retired: Flags, shrink_variants: bool = True) -> Joint | None:
+        if not len(outcomes.cells):
+            return None
+        return Joint(self.design, outcomes, tallies, retired, shrink_variants=shrink_variants)
+
+    def _within(self, wanted: Callable[[Ints], Flags], span_ms: tuple[int, int] | None) -> "Fits":
+        tallies = _mapped(self.tallies, lambda trials: trials[wanted(trials.period)])._replace(span_ms=span_ms)
+        values = self.values and self.values._replace(
+            tallies=tallies.rows, squares=self.values.squares[wanted(self.tallies.rows.period)]
+        )
+        return Fits(self.experiment, self.design.catalog, tallies, values)
+
+
+def _mapped(tallies: Tallies, change: Callable[[Trials], Trials]) -> Tallies:
+    return tallies._replace(rows=change(tallies.rows), visits=change(tallies.visits))
