@@ -1,5 +1,6 @@
 """What the report leads with: the verdict, what to do about it, and the figures that it rests on."""
 
+import re
 from datetime import datetime
 from typing import NamedTuple
 
@@ -37,11 +38,12 @@ class Summary(NamedTuple):
 
 def summarise(report: Report) -> Summary:
     """Faulty data can make the wrong layout look a sure winner, so with `fix_data` it gives no layout or figure."""
-    headline, colon, reason = report.verdict.partition(":")
+    headline = re.split(r"(?<=[:.]) ", report.verdict)[0]
+    reason = report.verdict.removeprefix(headline)
     sound = report.decision != "fix_data"
     remarks = [*_failed_checks(report), *_shipped(report), *_change(report), *(_leader(report) if sound else ())]
     layouts, figures = (_layouts(report), _figures(report)) if sound else ([], [])
-    return Summary(_totals(report), headline + colon, reason, layouts, _action(report), figures, remarks)
+    return Summary(_totals(report), headline, reason, layouts, _action(report), figures, remarks)
 
 
 def advice(report: Report) -> Ship | None:

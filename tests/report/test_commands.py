@@ -1,12 +1,13 @@
 import csv
 import io
 import json
+import shlex
 import time
 
 import pytest
 from confluent_kafka import Producer
 
-from stream import Admin, InputError
+from stream import Admin, Client, Experiment, InputError
 from stream.control.read import read_experiments
 from tests.support.events import conversion, impression
 from tests.support.processes import Site, until
@@ -111,7 +112,7 @@ def test_an_export_gives_the_live_report_again(site, tmp_path):
     assert json.loads(again.stdout) == live | {"delays": None, "serving": None}
 
 
-def test_bare_ship_follows_value_and_guardrails(site, tmp_path):
+def test_bare_ship_follows_value_guardrails_and_context(site, tmp_path):
     site.apply(SHOP)
     site.learner()
 
@@ -128,3 +129,22 @@ def test_bare_ship_follows_value_and_guardrails(site, tmp_path):
     rows = [f"{row},{errors}" for row, errors in zip(rows, (2_000, 2_000, 2_000, 6_000), strict=True)]
     imported("offer,impressions,purchase,spend,error", rows, 400_000)
     assert "gift" in site.run("ship", "page").stdout
+
+    # The slot's name would be taken for an option, and cut at its "=", if the printed command did not allow for that.
+    admin, mobile, desktop = Admin(site.settings), {"-v=": "a"}, {"-v=": "b"}
+    page = {"name": "devices", "window": "1s", "slots": {"-v=": ["a", "b"]}, "context": {"device": ["phone", "desk"]}}
+    admin.apply([Experiment.from_dict(page | {"min_duration": "0s"})])
+    refusal = site.run("ship", "devices", check=False)
+    assert (
+        refusal.returncode == 2 and "done" in site.run(*shlex.split(refusal.stderr.partition("mvt-stream ")[2])).stdout
+    )
+    rows = ["a,phone,35000,2100", "b,phone,35000,1400", "a,desk,15000,600", "b,desk,15000,1000"]
+    (tmp_path / "past.csv").write_text("\n".join(["-v=,device,impressions,conversions", *rows]))
+    admin.warm_start("devices", tmp_path / "past.csv")
+    until(lambda: read_experiments(site.settings)["devices"].counts.imported)
+    assert admin.ship("devices").state == "done"
+    assert site.run("ship", "devices", "--by-context").stdout == "devices: unchanged\n"
+    with Client(site.settings) as client:
+        until(lambda: client.decide("devices", context={"device": "desk"}).layout == desktop)
+        assert client.decide("devices", context={"device": "phone"}).layout == mobile
+    assert "-v==b to device=desk" in site.run("status", "devices").stdout

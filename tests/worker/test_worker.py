@@ -9,6 +9,7 @@ import time
 import pytest
 
 from stream import Client, Unavailable
+from stream.experiment.shipping import ContextLayout
 from stream.records.snapshot import Origin, deletion_record
 from tests.support.broker import free_port
 from tests.support.processes import Site, until
@@ -63,6 +64,11 @@ def test_a_hundred_experiments_one_deleted_and_one_shipped(site):
         until(lambda: web.post("/v1/decide", json={"experiment": "e1"}).status_code == 404)
         until(lambda: web.post("/ofrep/v1/evaluate/flags/e2", json={}).json()["reason"] == "STATIC")
         assert web.post("/v1/decide", json={"experiment": "e2"}).json()["layout"] == LAYOUT
+        rule = ContextLayout({"device": "mobile"}, LAYOUT | {"image": "product"})
+        topics.publish(snapshot_of(checkout(name="e2"), sequence=2, shipped=LAYOUT, shipped_by_context=(rule,)))
+        until(lambda: web.post("/ofrep/v1/evaluate/flags/e2", json={}).json()["reason"] == "TARGETING_MATCH")
+        for context, layout in ((rule.context, rule.layout), ({"device": "desktop"}, LAYOUT)):
+            assert web.post("/ofrep/v1/evaluate/flags/e2", json={"context": context}).json()["value"] == layout
         assert len(web.post("/ofrep/v1/evaluate/flags", json={}).json()["flags"]) == 99
     until(lambda: worker.metric("mvt_snapshots_skipped_total", reason="unreadable") == 1)
     assert worker.metric("mvt_snapshot_sequence") == 100
