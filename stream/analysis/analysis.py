@@ -38,8 +38,10 @@ def analyse(
 ) -> Report:
     """The same input always gives the same report. `live` is the learner's summary, unless the trials are a table's."""
     given = Tallies.of([trials], len(catalog.columns)) if isinstance(trials, Trials) else trials
-    whole = now = Fits.of(experiment, catalog, given)
+    whole = Fits.of(experiment, catalog, given)
     rows, values, since = whole.tallies.rows, whole.values, None
+    # While layouts are shipped, each context sees only one. A context's own drift would pass for its layout's effect.
+    whole = now = whole.outside(live.shipped_spans if live else ())
     for _ in range(_MAX_CHANGES):
         if now.change.since is None:
             break

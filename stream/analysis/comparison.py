@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 from msgspec.structs import replace
 
+from stream.analysis.audience import Audience
 from stream.analysis.context_plan import plan_rules
 from stream.analysis.effects import EffectEstimates
 from stream.analysis.families import Sinh
@@ -91,7 +92,7 @@ class Comparison:
             lift_over_runner_up=at_every_look(ratio(own, draws[others[0]]) - 1) if len(others) else None,
             lift_over_control=lift,
             gain_over_control=gain,
-            context_plan=self._plan(plan_rules(self._rates.audience, candidates, means), own) if differ else None,
+            context_plan=self._plan(plan_rules(self._declared_audience(), candidates, means), own) if differ else None,
             passed_over=self._passed_over(),
             variants=self._effects.variants(self.best, self._contenders[winners], rows),
             by_context=self._effects.by_context(self.best, candidates, means, rows),
@@ -127,6 +128,14 @@ class Comparison:
             return None, None
         lifts = self._rates.ratio(draws, self._reference) - 1
         return at_every_look(lifts), gain_at_every_look(draws - self._reference, lifts) if self._fits.values else None
+
+    def _declared_audience(self) -> Audience:
+        """Context values that an edit has removed count as missing, since nothing can be shipped to them."""
+        audience, context = self._rates.audience, self._fits.experiment.context
+        codes = audience.codes.copy()
+        for column, own in zip(self._fits.design.catalog.columns, codes.T, strict=True):
+            own[~np.isin(own, [column.codes[value] for value in context.get(column.name, ())])] = 0
+        return Audience(codes, audience.impressions)
 
     def _plan(self, rules: list[Rule], of_best: Floats) -> ContextPlan | None:
         if len(rules) == 1:

@@ -1,7 +1,7 @@
 """The posteriors of one span of an experiment: of its goal, of the rate if the goal has a value, and of guardrails."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 
 import numpy as np
@@ -17,7 +17,8 @@ from stream.analysis.tallies import Tallies
 from stream.arrays import Flags, Ints
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
-from stream.records.trials import Trials
+from stream.experiment.spans import Span
+from stream.records.trials import PERIOD_MS, Trials
 
 
 class Fits:
@@ -50,6 +51,18 @@ class Fits:
 
     def before(self, period: int) -> "Fits":
         return self._within(lambda periods: in_time_order(periods) < in_time_order(np.array(period)), None)
+
+    def outside(self, spans: Sequence[Span]) -> "Fits":
+        """Without the dated periods that lie wholly in one of these spans."""
+        periods = np.unique(self.tallies.rows.period) if spans else np.zeros(0, np.int64)
+        inside = np.zeros(len(periods), np.bool_)
+        for start, end in spans:
+            inside |= (max(start, 1) <= periods) & (periods + PERIOD_MS <= end)
+        if not inside.any() or (span_ms := self.tallies.span_ms) is None:
+            return self
+        kept = periods[~inside & (periods > 0)].tolist()
+        span_ms = (max(span_ms[0], kept[0]), min(span_ms[1], kept[-1] + PERIOD_MS - 1)) if kept else None
+        return self._within(lambda own: ~np.isin(own, periods[inside]), span_ms)
 
     @cached_property
     def goal(self) -> Joint | None:

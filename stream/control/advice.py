@@ -23,7 +23,8 @@ def live_report(settings: Settings, snapshot: Snapshot) -> Report:
 
 def serving(snapshot: Snapshot) -> Serving:
     leader = Policy(snapshot).best() if snapshot.counts.has_outcomes else None
-    since = format_time(snapshot.shipped_ms // 1000 * 1000) if snapshot.shipped_ms else None
+    spans = snapshot.summary.shipped_spans  # none, if 0.1.0 did the shipping
+    since = format_time(spans[-1][0] // 1000 * 1000) if snapshot.shipped and spans else None
     return Serving(leader, snapshot.shipped, snapshot.shipped_by_context, since)
 
 

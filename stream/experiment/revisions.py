@@ -14,10 +14,11 @@ from stream.experiment.catalog import Catalog
 from stream.experiment.durations import format_duration
 from stream.experiment.file import Experiment, Layout, spell
 from stream.experiment.shipping import ContextLayout, check_shipped, describe_shipped
-from stream.experiment.spans import Span, format_span, without
+from stream.experiment.spans import MAX_TIME_MS, Span, format_span, without
 
 MAX_IGNORED_SPANS = 1_000
 MAX_IMPORTS = 10_000
+_MAX_SHIPPED_SPANS = 100  # older ones are forgotten
 
 
 class Apply(msgspec.Struct, frozen=True):
@@ -101,7 +102,7 @@ class Definition(msgspec.Struct, frozen=True):
     added_ms: dict[str, int] = {}  # for signals and guardrails that an edit added: earlier trials did not observe them
     restored_ms: dict[str, dict[str, int]] = {}  # by slot and variant: earlier trials are no evidence against it
     shipped_by_context: tuple[ContextLayout, ...] = ()
-    shipped_ms: int = 0  # since when the bandit has been off; 0 if it is on, or if 0.1.0 did the shipping
+    shipped_spans: tuple[Span, ...] = ()  # when the bandit was off, oldest first; while it is, the last has no end
 
 
 def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tuple[Definition | None, list[str]]:
@@ -119,7 +120,7 @@ def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tup
                 raise InputError(f"{command.name!r} was edited by someone else meanwhile; apply the file again")
             return _revise(old, experiment, time_ms)
         case Ship(None):
-            return _unshipped(old), ["go back to learning"] if old.shipped else []
+            return _unshipped(old, time_ms), ["go back to learning"] if old.shipped else []
         case Ship(dict(layout), by_context):
             return _ship(old, layout, by_context, time_ms)
         case Import(digest, catalog, (impressions, conversions)):
@@ -141,7 +142,7 @@ def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tup
             also = f", with the unknown ones {format_span(*trusted)}" if trusted else ""
             return old, [f"learn again from the stored trials{also}"]
         case Reset():
-            new = replace(_unshipped(old), era=command.id, imported=(), ignored=(), added_ms={}, restored_ms={})
+            new = Definition(old.experiment, old.catalog, old.group, old.started_ms, command.id, old.revision)
             return new, ["forget all that was learned"]
     return None, ["delete"]
 
@@ -165,12 +166,14 @@ def _ship(
     layout, rules = in_order(layout), tuple(ContextLayout(rule.context, in_order(rule.layout)) for rule in by_context)
     if (layout, rules) == (old.shipped, old.shipped_by_context):
         return old, []
-    new = replace(old, shipped=layout, shipped_by_context=rules, shipped_ms=old.shipped_ms if old.shipped else time_ms)
+    spans = old.shipped_spans if old.shipped else (*old.shipped_spans, (time_ms, MAX_TIME_MS))[-_MAX_SHIPPED_SPANS:]
+    new = replace(old, shipped=layout, shipped_by_context=rules, shipped_spans=spans)
     return new, [f"ship {line}" for line in describe_shipped(layout, rules)]
 
 
-def _unshipped(old: Definition) -> Definition:
-    return replace(old, shipped=None, shipped_by_context=(), shipped_ms=0)
+def _unshipped(old: Definition, time_ms: int) -> Definition:
+    spans = tuple((start, time_ms if end == MAX_TIME_MS else end) for start, end in old.shipped_spans)
+    return replace(old, shipped=None, shipped_by_context=(), shipped_spans=spans)
 
 
 def _ignore(old: Definition, span: Span) -> tuple[Definition, list[str]]:

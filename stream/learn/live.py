@@ -252,6 +252,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
             context_seen=_commonest(trainer.context_seen, _CONTEXT_SEEN_BYTES - weight_bytes),
             delays=trainer.delays.histogram(),
             dropped_context=self._state.dropped_context,
+            shipped_spans=self.definition.shipped_spans,
             unconverged=trainer.model.unconverged,
             relearned=self._progress(),
             set_aside=self.fault,

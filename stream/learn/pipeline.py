@@ -220,7 +220,6 @@ class Pipeline(Generic[AnyTrialLog]):
                 revision=definition.revision,
                 shipped=definition.shipped,
                 shipped_by_context=definition.shipped_by_context,
-                shipped_ms=definition.shipped_ms,
                 summary=replace(live.summary(counts, watermark_ms), notices=list(notices), metrics_seen=seen),
                 trials=live.record(),
                 withdrawn=live.guardrails.withdrawn,

@@ -120,7 +120,7 @@ class StoredDefinition(msgspec.Struct, frozen=True):
     restored_ms: dict[str, dict[str, int]] = {}
     additions: Additions = Additions()
     shipped_by_context: tuple[ContextLayout, ...] = ()
-    shipped_ms: int = 0
+    shipped_spans: tuple[Span, ...] = ()
 
     @classmethod
     def of(cls, new: Definition) -> "StoredDefinition":

@@ -49,6 +49,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     dropped_context: list[tuple[str, str | None, int]] = []  # key, value (None if the key is undeclared), how often
     metrics_seen: dict[str, int] = {}  # the group's conversions by metric: this experiment's, and the commonest others
     by_metric: dict[str, int] = {}  # settled trials in which each signal or guardrail's metric happened
+    shipped_spans: tuple[Span, ...] = ()  # when the bandit was off; while it is, the last has no end
     unconverged: int = 0  # fits that stopped at their limit of steps
     relearned: float | None = None  # while the posterior is behind the trials, the share of them that has been read
     set_aside: str | None = None  # why the learner has stopped work on the experiment
@@ -76,7 +77,6 @@ class _Body(msgspec.Struct, frozen=True):
     withdrawn: tuple[Withdrawal, ...] = ()
     control_traffic: ControlTraffic = ControlTraffic()
     shipped_by_context: list[list[int]] = []  # as rows of the catalog's codes: names might not fit beside the weights
-    shipped_ms: int = 0
 
 
 class _Head(msgspec.Struct, frozen=True):
@@ -96,7 +96,6 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
     revision: int = 1
     shipped: Layout | None = None  # for everyone who matches no rule of `shipped_by_context`
     shipped_by_context: tuple[ContextLayout, ...] = ()  # the first that matches counts
-    shipped_ms: int = 0  # since when; 0 if that is not known
     summary: Summary = msgspec.field(default_factory=Summary)
     trials: TrialRecord | None = None  # None if a learner of 0.1.0 published it
     withdrawn: tuple[Withdrawal, ...] = ()  # variants that break a guardrail, oldest first
@@ -156,7 +155,6 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
             withdrawn=self.withdrawn,
             control_traffic=self.control_traffic,
             shipped_by_context=[self.catalog.encode(r.layout, r.context).tolist() for r in self.shipped_by_context],
-            shipped_ms=self.shipped_ms,
         )
         version = 2 if body.additions.matter_to_workers or body.shipped_by_context else 1
         return seal("snapshot", version, _Record(self.origin, body))
@@ -203,7 +201,6 @@ def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:
         revision=body.revision,
         shipped=body.shipped,
         shipped_by_context=rules,
-        shipped_ms=body.shipped_ms,
         summary=body.summary,
         trials=body.trials,
         withdrawn=body.withdrawn,

@@ -91,7 +91,7 @@ def _plan(report: Report) -> Section:
 def _guardrails(report: Report) -> Section:
     about, checks = f"The {best_noun(report)} against today's page.", report.guardrails
     if report.decision == "ship_by_context" and report.context_plan:
-        about = "For each metric, the plan's worst layout against today's page."
+        about = "The plan against today's page."
         checks = report.context_plan.guardrails
     columns = ["Metric", "Bound", "Status", "Change", "Rate", "Today's rate"]
     return Section("Guardrails", about, columns, [_guardrail(check) for check in checks], _exclusions(report), words=3)
@@ -135,7 +135,7 @@ def _variants(report: Report) -> Section:
     about = "The counts are raw, from the whole experiment."
     if judged:
         layout = "the best layout for all traffic" if report.context_plan else f"the {best_noun(report)}"
-        about = f"What changes if one variant is swapped into {layout}. {about}"
+        about = f"What changes if one variant is swapped into {layout}, with an interval for this look alone. {about}"
     unseen = ", ".join(layout_text({slot: variant}) for slot, variant in report.unseen)
     notes = [f"Nobody saw {unseen}. The report advises only variants that were seen."] if unseen and rows else []
     columns = ["Variant", *["If swapped in", "Is best"] * judged, *_count_titles(report)]

@@ -17,6 +17,7 @@ class Figure(NamedTuple):
     title: str
     shown: Shown
     remark: str = ""
+    lacking: bool = False  # the experiment is not set up to give it
 
 
 class Remark(NamedTuple):
@@ -43,6 +44,7 @@ def summarise(report: Report) -> Summary:
     sound = report.decision != "fix_data"
     remarks = [*_failed_checks(report), *_shipped(report), *_change(report), *(_leader(report) if sound else ())]
     layouts, figures = (_layouts(report), _figures(report)) if sound else ([], [])
+    figures.sort(key=lambda figure: figure.lacking)
     return Summary(_totals(report), headline, reason, layouts, _action(report), figures, remarks)
 
 
@@ -103,7 +105,7 @@ def _as_shipped(serving: Serving) -> Ship:
 def _figures(report: Report) -> list[Figure]:
     if report.expected_loss is None:
         return []
-    figures = [_against_control(report), _against_holdout(report)]
+    figures = [_against_control(report), *_against_runner_up(report), _against_holdout(report)]
     if report.wait and report.decision == "keep_going" and not (report.serving and report.serving.shipped):
         figures.append(_wait(report.wait))
     if report.decision == "ship_by_context" and (plan := report.context_plan):
@@ -124,7 +126,7 @@ def _against_control(report: Report) -> Figure:
     title, found = f"{_subject(report)} against today's page", plan or report
     if report.control is None:
         how = "Set control in the experiment file to the layout that the site shows today."
-        return Figure(title, Shown("No control"), how)
+        return Figure(title, Shown("No control"), how, lacking=True)
     if not plan and report.best == report.control:
         return Figure(title, Shown("Same page", "no other layout is ahead of it"))
     if found.lift_over_control is None:
@@ -133,6 +135,14 @@ def _against_control(report: Report) -> Figure:
     if not shown.bar:
         return Figure(title, shown)
     return Figure(title, shown._replace(detail=f"{shown.detail}, at any look"), _per_trial(found.gain_over_control))
+
+
+def _against_runner_up(report: Report) -> list[Figure]:
+    """Only where there is no lift over today's page to give."""
+    lift = report.lift_over_runner_up
+    if not lift or report.decision == "ship_by_context" or report.control not in (None, report.best):
+        return []
+    return [Figure(f"{_subject(report)} against the next best", numbers.lift(lift))]
 
 
 def _subject(report: Report) -> str:
@@ -145,7 +155,7 @@ def _against_holdout(report: Report) -> Figure:
         return Figure(title, Shown("–", "no period has both the bandit and the holdout"))
     if holdout is None:
         how = "Add [holdout] with share = 0.05 to the experiment file, and send each impression's arm."
-        return Figure(title, Shown("No holdout"), how)
+        return Figure(title, Shown("No holdout"), how, lacking=True)
     lift = holdout.lift and numbers.lift(holdout.lift)
     if lift and not (lift.bar and holdout.earned):
         return Figure(title, lift)
@@ -169,7 +179,7 @@ def _wait(wait: Wait) -> Figure:
         days = "Under a day" if wait.days < 1 else f"About {counted(about(round(wait.days)), 'day')}"
         return Figure(title, Shown(days, impressions), "At the recent traffic")
     if wait.impressions:
-        return Figure(title, Shown(f"About {about(wait.impressions):,}", "more impressions"))
+        return Figure(title, Shown(f"About {about(wait.impressions):,} more impressions"))
     return Figure(title, Shown("Too far off", "to estimate"))
 
 
@@ -199,7 +209,7 @@ def _shipped(report: Report) -> list[Remark]:
         what = f"Layouts are served by context, with {rules + 1} rules that mvt-stream status lists."
     if ship := advice(report):
         what += f" That is {'' if ship == _as_shipped(serving) else 'not '}what this report advises."
-    text = f"{what} No layouts are being compared and nobody is held out, so waiting adds no evidence. To learn again:"
+    text = f"{what} Trials since then are counted, but compare no layouts and do not move the verdict. To resume:"
     title = f"Shipped since {_time(serving.shipped_since)}" if serving.shipped_since else "Shipped"
     return [Remark(title, text, f"mvt-stream ship {report.experiment} --undo")]
 

@@ -46,7 +46,7 @@ def _remark(console: Console, remark: Remark) -> None:
 
 def _figures(console: Console, figures: Sequence[Figure]) -> None:
     table = _table(["", ""], words=2)
-    for title, shown, remark in figures:
+    for title, shown, remark, _ in figures:
         table.add_row(title, _text(shown) + Text(remark and f"\n{remark}", "dim"))
     if figures:
         console.print()
