@@ -17,6 +17,7 @@ CLEAR_P = 0.005  # thin data and repeat visitors make p < 0.05 too common to cal
 
 _DAY_MS = 86_400_000
 _NEARLY = 0.99  # a week's last trial comes a little before the week ends
+_WIDEST_LIFT = 4.0  # as from -50% to +350%
 _MOST_GROWTH = 100  # beyond this many times the data, no wait is given
 
 
@@ -158,7 +159,14 @@ def _loss(report: Report, share: float | None) -> str:
     return f"{verb} it now is expected to lose {percent(share or 0)} of {goal} to {best}"
 
 
+def is_too_wide(lift: Estimate) -> bool:
+    """From a handful of conversions an interval can reach millions of percent, which says only that they are few."""
+    return lift.high - lift.low > _WIDEST_LIFT * (1 + max(lift.low, 0))
+
+
 def _interval(lift: Estimate) -> str:
+    if is_too_wide(lift):
+        return f"over {lift.low:+,.0%}" if lift.low > 0 else "a margin that so few conversions cannot measure"
     digits = int(lift.high - lift.low < 0.1 or abs(lift.low) < 0.01)
     return f"{lift.value:+.{digits}%} ({lift.low:+.{digits}%} to {lift.high:+.{digits}%})".replace("-", "−")
 

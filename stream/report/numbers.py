@@ -5,10 +5,9 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from stream.analysis.result import Estimate
-from stream.analysis.verdict import percent
+from stream.analysis.verdict import is_too_wide, percent
 
 TOO_FEW = "too little data to tell"
-_WIDEST_LIFT = 4.0  # an interval from -50% to +350% says nothing more than that the data are few
 _WIDEST_AMOUNT = 10.0  # as a multiple of the estimate
 
 
@@ -22,9 +21,9 @@ class Shown(NamedTuple):
 
 
 def lift(found: Estimate) -> Shown:
-    """A relative change. From a handful of conversions its interval can reach millions of percent, and is hidden."""
+    """A relative change."""
     tone = "good" if found.low > 0 else "bad" if found.high < 0 else ""
-    if found.high - found.low <= _WIDEST_LIFT * (1 + max(found.low, 0)):
+    if not is_too_wide(found):
         return Shown(change(found.value), f"{change(found.low)} to {change(found.high)}", tone, found)
     if tone:
         bound = f"over {change(found.low)}" if found.low > 0 else f"under {change(found.high)}"

@@ -106,6 +106,14 @@ def words(capsys, monkeypatch):
     return both
 
 
+@pytest.mark.parametrize(("shown", "won"), [(20, [0, 4]), (1_000, [0, 6]), (5_000, [0, 40])])
+def test_a_handful_of_conversions_gives_no_absurd_interval(words, shown, won):
+    experiment = Experiment(name="few", window="1m", control={"v": "a"}, slots={"v": ["a", "b"]})
+    trials = Trials.counted(np.zeros(2, np.int64), every_cell(experiment), np.full(2, shown), np.array(won))
+    for text in words(analyse(experiment, Catalog.of(experiment), trials)):
+        assert "too little data to tell" in text and not re.search(r"to \+[\d,]{4}", text)
+
+
 SHIP, WAITING = REPORTS["ship"], REPORTS["keep_going"]
 SHIP_BEST = "mvt-stream ship checkout title=urgent image=product"
 HUGE = Estimate(3.0, -0.999, 485_165_194.0)
