@@ -38,15 +38,11 @@ def analyse(
 ) -> Report:
     """The same input always gives the same report. `live` is the learner's summary, unless the trials are a table's."""
     given = Tallies.of([trials], len(catalog.columns)) if isinstance(trials, Trials) else trials
-    whole = Fits.of(experiment, catalog, given)
-    rows, values, since = whole.tallies.rows, whole.values, None
+    every = Fits.of(experiment, catalog, given)
+    rows, values = every.tallies.rows, every.values
     # While layouts are shipped, each context sees only one. A context's own drift would pass for its layout's effect.
-    whole = now = whole.outside(live.shipped_spans if live else ())
-    for _ in range(_MAX_CHANGES):
-        if now.change.since is None:
-            break
-        since = now.change.since
-        now = whole.since(since)
+    whole = every.outside(live.shipped_spans if live else ())
+    now, since = since_last_change(whole)
     comparison = Comparison(now, withdrawn)
     report = Report(
         experiment=experiment.name,
@@ -90,6 +86,16 @@ def analyse(
         daily_impressions=daily_impressions(whole.tallies),
     )
     return judged(report, standing)
+
+
+def since_last_change(whole: Fits) -> tuple[Fits, int | None]:
+    """The fits of the trials that hold now, and the period in which the last change came, if there was one."""
+    now, since = whole, None
+    for _ in range(_MAX_CHANGES):
+        if now.change.since is not None:
+            since = now.change.since
+            now = whole.since(since)
+    return now, since
 
 
 def _arms(rows: Trials, with_value: bool) -> list[ArmCounts]:

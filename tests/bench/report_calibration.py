@@ -1,86 +1,173 @@
 """Holds reports against the truth, on traffic that the bandit allocated.
 
-python -m tests.bench.report_calibration [RUNS]
+python -m tests.bench.report_calibration [RUNS [FIRST_SEED [part of a case's name ...]]]
 """
 
+import itertools
 import sys
 import time
+from datetime import datetime
+from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
+from stream.analysis.analysis import since_last_change
+from stream.analysis.fits import Fits
+from stream.analysis.tallies import Tallies
+from stream.analysis.verdict import CONVINCING_BAYES_FACTOR
+from stream.experiment.file import Experiment
+from stream.experiment.goal import Goal
 from stream.simulate.worlds import Effects, page
 from tests.support.bandit_days import BanditDays, Scene
-from tests.support.tables import every_cell
 
-DAYS = 14
+DAYS, LAST_DAY = 14, 28
 SHOP = page(2, 3, 2, 2, 2)
-SCENES = {
-    "Steady": Scene(),
-    "Moving base rate": Scene(moving=True),
-    "Heavy repeat visitors": Scene(loyal_share=0.3),
-    "Both": Scene(moving=True, loyal_share=0.3),
-    "Extreme repeat visitors": Scene(loyal_share=0.5, loyal_sd=1.0),
+WINNERS = "ship", "ship_by_context"
+
+
+class Case(NamedTuple):
+    scene: Scene = Scene()
+    page: Experiment = SHOP
+    effects: Effects = Effects()
+    per_day: int = 3_000
+
+
+CASES = {
+    "Steady": Case(),
+    "Moving base rate": Case(Scene(moving=True)),
+    "Heavy repeat visitors": Case(Scene(loyal_share=0.3)),
+    "Both": Case(Scene(moving=True, loyal_share=0.3)),
+    "Extreme repeat visitors": Case(Scene(loyal_share=0.5, loyal_sd=1.0)),
+    "Heavy-tailed values": Case(Scene(variation=3.0), replace(page(3, 2, 2), goal=Goal(value=True)), Effects(0.1)),
+    "Ten context keys": Case(
+        page=replace(page(3, 2), context={f"key{k}": ["a", "b", "c"] for k in range(10)}),
+        effects=Effects(0.1, context=0.08, variant_context=0.06),
+    ),
+    "A few large effects": Case(Scene(large_effects=3), page(40, 2), Effects(variant=0.01, pair=0)),
+    "Change of winner": Case(Scene(change_day=DAYS - 5), effects=Effects(variant=0.15)),
 }
 
 
 def covers(estimate, truth):
-    return estimate.low <= truth <= estimate.high
+    return estimate is None or estimate.low - 1e-6 <= truth <= estimate.high + 1e-6
 
 
-def with_no_differences(scene, seed):
-    """Looks every day."""
-    traffic = BanditDays(SHOP, Effects(variant=0, pair=0), scene, seed)
-    reports = [traffic.live().report() for _ in range(DAYS)]
-    last = reports[-1]
+class Truth:
+    """What a report's figures should have been."""
+
+    def __init__(self, traffic, report):
+        self.report, self.catalog = report, traffic.learner.catalog
+        slots = traffic.experiment.slots
+        self.names = [dict(zip(slots, names, strict=True)) for names in itertools.product(*slots.values())]
+        since_ms = datetime.fromisoformat(report.change.since).timestamp() * 1000 if report.change else 0
+        layouts = np.array([self.catalog.encode(layout) for layout in self.names])
+        self.contexts, self.by_context = traffic.true_rewards(layouts, since_ms)
+        self.rewards = self.by_context.mean(axis=0)
+        self.own = self.of(report.best)
+
+    def of(self, layout):
+        return self.rewards[self.names.index(layout)]
+
+    def of_plan(self):
+        served = np.zeros(len(self.contexts))
+        for rule in reversed(self.report.context_plan.rules):
+            wanted = self.catalog.encode(rule.layout, rule.context) - self.catalog.encode(rule.layout)
+            rows = ((self.contexts == wanted) | (wanted == 0)).all(axis=1)
+            served[rows] = self.by_context[rows, self.names.index(rule.layout)]
+        return served.mean()
+
+    def loss(self, reward):
+        return 1 - reward / self.by_context.max(axis=1).mean()
+
+    def loss_from_following(self):
+        report = self.report
+        if report.decision == "ship_by_context":
+            return self.loss(self.of_plan())
+        return self.loss(self.own if report.decision == "ship" else self.of(report.control))
+
+    def coverage(self):
+        report, own = self.report, self.own
+        means = {
+            (each.slot, each.variant): self.rewards[[name[each.slot] == each.variant for name in self.names]].mean()
+            for each in report.variants
+        }
+        swaps = [each for each in report.variants if each.swap]
+        return {
+            "Best rate or value covered": covers(report.best_value or report.best_rate, own),
+            "Lift over the median covered": covers(report.lift_over_median, own / np.median(self.rewards) - 1),
+            "Variants' effects covered": np.mean(
+                [covers(v.effect, means[v.slot, v.variant] / self.rewards.mean() - 1) for v in report.variants]
+            ),
+            "Costs of swaps covered": np.mean(
+                [covers(v.swap, self.of(report.best | {v.slot: v.variant}) / own - 1) for v in swaps]
+            ),
+        }
+
+
+def with_no_differences(case, seed):
+    """Looks every day. A verdict needs layouts to differ, so the whole report is made only then, and on the last day."""
+    effects = case.effects._replace(variant=0, pair=0, variant_context=0)
+    traffic = BanditDays(case.page, effects, case.scene._replace(large_effects=0, change_day=None), seed, case.per_day)
+    catalog, reports, changed = traffic.learner.catalog, [], False
+    for day in range(1, DAYS + 1):
+        tallies = Tallies.of([traffic.live().trials()], len(catalog.columns))
+        now, since = since_last_change(Fits.of(traffic.experiment, catalog, tallies))
+        changed |= since is not None
+        if day == DAYS or now.goal.log_bayes_factor >= np.log(CONVINCING_BAYES_FACTOR):
+            reports.append(traffic.report())
     return {
-        "Layouts differ, at any look": any(report.layouts_differ for report in reports),
-        "A winner, at any look": any(report.winner for report in reports),
-        "Holdout lift covers 0 at every look": all(covers(r.holdout.lift, 0) for r in reports if r.holdout.lift),
-        "Best rate covered": covers(last.best_rate, traffic.true_rates(every_cell(SHOP)[:1])[0]),
-        "Pairs p < 0.05": last.interactions_p_value < 0.05,
+        "A winner, or layouts differ, at any look": any(report.layouts_differ for report in reports),
+        "A change, at any look": changed,
+        "Best rate or value covered": Truth(traffic, reports[-1]).coverage()["Best rate or value covered"],
     }
 
 
-def with_differences(scene, seed):
-    """Looks on days 3, 7 and 14."""
-    traffic, layouts, looks = BanditDays(SHOP, Effects(), scene, seed), every_cell(SHOP), []
-    for days in (3, 4, 7):
-        report, rates = traffic.live(days).report(), traffic.true_rates(layouts)
-        own = rates[(layouts == traffic.learner.catalog.encode(report.best)).all(axis=1)][0]
-        means = [np.array([rates[slot == code].mean() for code in np.unique(slot)]) for slot in layouts.T]
-        effects = np.concatenate([mean / mean.mean() - 1 for mean in means])
-        looks.append(
-            {
-                "Best rate covered": covers(report.best_rate, own),
-                "Lift over median covered": covers(report.lift_over_median, own / np.median(rates) - 1),
-                "Variant effects covered": np.mean(list(map(covers, (v.effect for v in report.variants), effects))),
-                "Holdout lift covered": report.holdout.lift is None or covers(report.holdout.lift, traffic.true_lift()),
-                "Expected loss": report.expected_loss,
-                "True loss": rates.max() / own - 1,
-            }
-        )
-    return averaged(looks) | {"A winner by day 14": report.winner}
+def with_differences(case, seed, last_day=LAST_DAY):
+    """Looks on day 3, and every day from day 7 until there is a verdict. After a change, from five days later."""
+    traffic = BanditDays(case.page, case.effects, case.scene, seed, case.per_day)
+    judged = [DAYS] if case.scene.change_day else [3, 7, DAYS]
+    first, looks, at_every_look, verdict = DAYS if case.scene.change_day else 7, [], [], {}
+    for day in range(1, last_day + 1):
+        if verdict and day > DAYS:
+            break
+        traffic.live()
+        if day not in judged and (verdict or day < first):
+            continue
+        truth = Truth(traffic, report := traffic.report())
+        over_control = covers(report.lift_over_control, truth.own / truth.of(report.control) - 1)
+        at_every_look.append([over_control, covers(report.holdout.lift, traffic.true_lift())])
+        if day in judged:
+            looks.append(truth.coverage() | {"Expected loss": report.expected_loss, "True loss": truth.loss(truth.own)})
+        if day >= first and not verdict and report.decision != "keep_going":
+            verdict = {"Loss from following the verdict": truth.loss_from_following()}
+    control, holdout = np.all(at_every_look, axis=0)
+    return averaged(looks) | {
+        "Lift over the control covered at every look": control,
+        "Lift over the holdout covered at every look": holdout,
+        f"A verdict by day {last_day}": bool(verdict),
+        "Loss from following the verdict": np.nan,
+        **verdict,
+    }
 
 
 def averaged(rows):
-    return {name: np.mean([row[name] for row in rows]) for name in rows[0]}
+    return {name: np.ma.masked_invalid([float(row[name]) for row in rows]).mean() for name in rows[0]}
 
 
-def print_table(title, results):
-    print(f"| {title} | {' | '.join(results)} |\n|---|{'---|' * len(results)}")
-    for name in next(iter(results.values())):
-        print(f"| {name} | {' | '.join(f'{column[name]:.1%}' for column in results.values())} |")
-    print(flush=True)
-
-
-def main(runs=100):
-    print(f"{runs} runs a column: 48 layouts, 3,000 impressions a day for {DAYS} days, a 10% holdout.\n")
-    for title, trial in (("No real differences", with_no_differences), ("Real differences", with_differences)):
-        print_table(title, {name: averaged([trial(s, seed) for seed in range(runs)]) for name, s in SCENES.items()})
-    print(f"{time.process_time():.0f} CPU seconds")
+def main(runs=300, first_seed=1_000, *wanted):
+    seeds = range(int(first_seed), int(first_seed) + int(runs))
+    for name, case in CASES.items():
+        if wanted and not any(part in name for part in wanted):
+            continue
+        for title, trial in (("no real differences", with_no_differences), ("real differences", with_differences)):
+            if trial is with_differences or not case.scene.change_day:  # which would be the steady case again
+                found = averaged([trial(case, seed) for seed in seeds])
+                print(f"{name}, {title}, {len(seeds)} runs; {time.process_time():.0f} CPU seconds so far")
+                print(*(f"  {share:7.2%}  {measure}" for measure, share in found.items()), sep="\n", flush=True)
 
 
 if __name__ == "__main__":
     with threadpool_limits(1):
-        main(*map(int, sys.argv[1:]))
+        main(*sys.argv[1:])
