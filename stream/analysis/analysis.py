@@ -84,6 +84,7 @@ def analyse(
         may_be_changing=now.change.log_bayes_factor >= math.log(SUSPICIOUS),
         loss_of_reference=comparison.loss_of_reference,
         daily_impressions=daily_impressions(whole.tallies),
+        layouts=math.prod(map(len, experiment.slots.values())),
     )
     return judged(report, standing)
 

@@ -87,7 +87,7 @@ class Comparison:
             best_value=estimate(own) if report.value else None,
             chance_best=float((self._contenders[winners] == self.best).all(axis=1).mean()),
             expected_loss=self._loss(own),
-            largest_lift=at_every_look(ratio(self._compared.by_context, self._reference) - 1).high,
+            largest_lift=estimate(ratio(self._compared.by_context, self._reference) - 1).high,
             lift_over_median=estimate(ratio(own, median) - 1),
             lift_over_runner_up=at_every_look(ratio(own, draws[others[0]]) - 1) if len(others) else None,
             lift_over_control=lift,

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from msgspec.structs import replace
+from scipy.special import expit
 
 from stream.analysis.result import ContextPlan, Decision, Estimate, GuardrailCheck, Report, Wait
 from stream.experiment.durations import format_duration
@@ -11,8 +12,8 @@ from stream.experiment.goal import Guardrail
 
 CONVINCING_BAYES_FACTOR = 20  # equal layouts reach it, at any look, in at most 5% of experiments
 SHIP_LOSS = 0.01  # the share of conversions, or of value, that shipping may be expected to lose
-# Stopping with nothing found may be expected to lose this much, and a lift beyond the other must be ruled out.
-STOP_LOSS, STOP_LIFT = 0.02, 0.15
+# To stop with nothing found, a lift beyond this must be ruled out: the first with two layouts, and at most the second.
+_LIFT_WORTH_FINDING = 0.075, 0.2
 CLEAR_P = 0.005  # thin data and repeat visitors make p < 0.05 too common to call a yes
 
 _DAY_MS = 86_400_000
@@ -29,6 +30,7 @@ class Standing(NamedTuple):
     may_be_changing: bool
     loss_of_reference: float | None  # from keeping the control or, with no control, an average layout
     daily_impressions: float | None
+    layouts: int
 
     @property
     def missing_ms(self) -> int:
@@ -58,19 +60,31 @@ def judged(report: Report, standing: Standing) -> Report:
 
 
 def _by_the_figures(report: Report, standing: Standing) -> Decision:
-    loss, plan = standing.loss_of_reference, report.context_plan
-    if loss is None or report.largest_lift is None:
+    plan = report.context_plan
+    if report.expected_loss is None:
         return "keep_going"
     if report.winner and _is_ready(report):
         return "ship"
     if plan and _is_ready(plan):
         return "ship_by_context"
-    is_control = report.best == report.control
     beaten = plan or (report.lift_over_control and report.lift_over_control.low > 0)
-    little_to_gain = not beaten and loss <= STOP_LOSS and report.largest_lift <= STOP_LIFT
+    if beaten or _left_to_gain(report, standing) > 1:
+        return "keep_going"
     if report.control and (report.layouts_differ or report.passed_over):
-        return "keep_control" if little_to_gain or (is_control and loss <= SHIP_LOSS) else "keep_going"
-    return "no_difference" if little_to_gain and not report.layouts_differ else "keep_going"
+        return "keep_control"
+    return "keep_going" if report.layouts_differ else "no_difference"
+
+
+def _left_to_gain(report: Report, standing: Standing) -> float:
+    """At most 1 once keeping the control, or any layout, is expected to lose little and cannot lose much."""
+    if standing.loss_of_reference is None or report.largest_lift is None or report.log10_bayes_factor is None:
+        return math.inf
+    # The figures take it that layouts differ. Before the experiment, that was as likely as not.
+    chance_of_differences = float(expit(report.log10_bayes_factor * math.log(10)))
+    # The best of many layouts lies further from the rest, by about the root of the log of their number.
+    of_two, most = _LIFT_WORTH_FINDING
+    worth_finding = min(of_two * math.sqrt(math.log2(max(standing.layouts, 2))), most)
+    return max(standing.loss_of_reference * chance_of_differences / SHIP_LOSS, report.largest_lift / worth_finding)
 
 
 def _is_ready(choice: Report | ContextPlan) -> bool:
@@ -187,16 +201,15 @@ def _growth(report: Report, standing: Standing) -> float:
 
     An interval narrows with the root of the data, and an expected loss falls in proportion to it.
     """
-    choice, loss = report.context_plan or report, standing.loss_of_reference
-    if choice.expected_loss is None or loss is None or report.largest_lift is None:
+    choice = report.context_plan or report
+    if choice.expected_loss is None:
         return math.inf
     needs = [choice.expected_loss / SHIP_LOSS, *map(_growth_for_guardrail, choice.guardrails)]
     if choice.lift_over_control and (report.best != report.control or report.context_plan):
         needs.append(_growth_to_clear(choice.lift_over_control, 0.0))
     if not report.layouts_differ and report.lift_over_median:
         needs.append(3 * _growth_to_clear(report.lift_over_median, 0.0))  # its interval is for one look
-    to_stop = max(loss / STOP_LOSS, report.largest_lift / STOP_LIFT) ** 2
-    return max(1.1, min(max(needs), to_stop))
+    return max(1.1, min(max(needs), _left_to_gain(report, standing) ** 2))
 
 
 def _growth_for_guardrail(check: GuardrailCheck) -> float:
