@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from stream.cli import demo, export, learn, manage, report, serve, simulate, status, traffic
+from stream.cli.interrupts import ending_on_interrupt
 from stream.errors import InputError, Unavailable
 
 app = typer.Typer(
@@ -49,7 +50,8 @@ def main() -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("stream").setLevel(logging.INFO)
     try:
-        app()
+        with ending_on_interrupt():
+            app()
     except (InputError, Unavailable) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -14,13 +14,10 @@ def demo(
     json: Json = False,
 ) -> None:
     """Run the whole system with a simulated shop, on an embedded broker."""
-    import signal
-
     from msgspec.structs import asdict
 
     from stream.demo.run import run_demo
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     outcome = run_demo(experiment, visitors, seed, html)
     if json:
         print_json(asdict(outcome))

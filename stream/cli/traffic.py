@@ -17,8 +17,6 @@ def traffic(
     yes: Annotated[bool, typer.Option("--yes", "-y", help="Accept that the experiment learns made-up rates.")] = False,
 ) -> None:
     """Send simulated visitors to a running worker, until stopped."""
-    import signal
-
     from stream.demo.caller import Caller
     from stream.demo.traffic import run_traffic
     from stream.experiment.file import Experiment
@@ -26,5 +24,4 @@ def traffic(
     experiment, worker = Experiment.load(file), Caller(url, os.environ.get("MVT_API_KEY"))
     if not yes:
         raise InputError(f"{experiment.name} would learn from made-up visitors as from real ones; --yes accepts that")
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     run_traffic(experiment, worker, rate, seed)
