@@ -9,6 +9,7 @@ from stream.analysis.change import SUSPICIOUS
 from stream.analysis.comparison import Comparison
 from stream.analysis.design import Design
 from stream.analysis.fits import Fits
+from stream.analysis.health import health_checks
 from stream.analysis.lift import holdout_lift, holdout_value_lift
 from stream.analysis.pace import covered_ms, daily_impressions
 from stream.analysis.ratio_tests import ratio_tests
@@ -86,7 +87,8 @@ def analyse(
         daily_impressions=daily_impressions(whole.tallies),
         layouts=math.prod(map(len, experiment.slots.values())),
     )
-    return judged(report, standing)
+    health = health_checks(experiment, catalog, given, live, judged(report, standing))
+    return judged(replace(report, health=health), standing)
 
 
 def since_last_change(whole: Fits) -> tuple[Fits, int | None]:

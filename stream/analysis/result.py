@@ -183,6 +183,33 @@ class Serving(msgspec.Struct, frozen=True):
     shipped_since: str | None = None
 
 
+class OpenArm(msgspec.Struct, frozen=True):
+    arm: str
+    impressions: int
+    conversions: int
+
+
+class OpenVariant(msgspec.Struct, frozen=True):
+    slot: str
+    variant: str
+    impressions: int
+    conversions: int
+
+
+class Provisional(msgspec.Struct, frozen=True):
+    """From windows that are still open. The counts are raw, and more conversions will come. No verdict rests on it."""
+
+    impressions: int
+    conversions: int
+    arms: list[OpenArm]
+    variants: list[OpenVariant]
+    # From the serving model, which has seen the settled trials too, and allows for conversions that are still to come.
+    leader: Layout | None = None
+    leader_rate: float | None = None
+    leader_value: float | None = None  # for each trial, if the goal has a value; the lift is then in value
+    lift_over_control: float | None = None
+
+
 class Report(msgspec.Struct, frozen=True, kw_only=True):
     experiment: str
     impressions: int
@@ -223,4 +250,5 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     timeline: Timeline | None = None
     delays: DelayCurve | None = None
     serving: Serving | None = None  # None for a table
+    provisional: Provisional | None = None  # None for a table, and while no window is open
     notes: list[str] = []

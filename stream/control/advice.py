@@ -3,6 +3,7 @@
 from msgspec.structs import replace
 
 from stream.analysis.analysis import analyse
+from stream.analysis.provisional import provisional
 from stream.analysis.result import Report, Serving
 from stream.control.read import tally_trials
 from stream.decide.policy import Policy
@@ -18,7 +19,8 @@ from stream.report.summary import advice
 def live_report(settings: Settings, snapshot: Snapshot) -> Report:
     tallies = tally_trials(settings, snapshot)
     report = analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary, snapshot.withdrawn)
-    return replace(report, serving=serving(snapshot))
+    served = serving(snapshot)
+    return replace(report, serving=served, provisional=provisional(snapshot, served.leader))
 
 
 def serving(snapshot: Snapshot) -> Serving:

@@ -113,7 +113,7 @@ class Policy:
         if contexts is not None and (isinstance(contexts, Mapping) or len(contexts) != len(visitors)):
             raise InputError("contexts: give a list with one context, or None, for each visitor")
         ids = os.urandom(16 * len(visitors)).hex(" ", 16).split()
-        seeds = np.array(list(map(self._seed, visitors, ids)), np.uint64)
+        seeds = self.seeds(visitors, ids)
         codes = self._search.checked(None, len(ids)) if contexts is None else self._contexts.many(contexts)
         allowed = self._search.allowed(exclude or {}, self._avoid)
         picks = self._pick(seeds, codes, allowed)
@@ -131,6 +131,10 @@ class Policy:
         seeds = np.ascontiguousarray(seeds, np.uint64)
         contexts = self._search.checked(context_codes, len(seeds))
         return self._search.codes(self._pick(seeds, contexts, self._usual), contexts)
+
+    def seeds(self, visitors: Sequence[Key | None], ids: Sequence[str]) -> Hashes:
+        """The seeds for which `choose` gives what `decide` gives these visitors and ids."""
+        return np.array(list(map(self._seed, visitors, ids)), np.uint64)
 
     def held_out(self, seeds: Hashes) -> Flags:
         """Which of these seeds `choose` puts in the holdout."""

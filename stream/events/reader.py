@@ -67,6 +67,12 @@ class Reading:
     dropped_context: DroppedContext = field(default_factory=Counter)
     metrics: Counter[str] = field(default_factory=Counter)  # conversions by the metric that they name
     unheeded: int = 0  # conversions of a metric that their experiments do not name
+    impressions: list[Any] = field(default_factory=list)  # as they were decoded, for each row of the batch
+
+    def ids(self, rows: Ints) -> tuple[list[Any], list[str]]:
+        """The visitors and the ids of these rows of the batch, as they were sent."""
+        events = [self.impressions[row] for row in rows.tolist()]
+        return [event.visitor for event in events], [f"{event.id}" for event in events]
 
     @classmethod
     def of(cls, records: Sequence[object]) -> "Reading":
@@ -109,7 +115,9 @@ class Reader:
         self._by_visitor = np.zeros(count, np.bool_)
         self._slots, self._context = np.full((2, count, self._width + 2), -1)  # see `_scatter`
         self._declared = np.zeros((self._width, count), np.bool_)
+        self.is_slot = np.zeros((count, self._width), np.bool_)
         for number, schema in schemas.items():
+            self.is_slot[number, schema.slots] = True
             for column in schema.context:
                 self._declared[column, number] = schema.catalog.columns[column].name in schema.experiment.context
             self._future_ms[number] = schema.experiment.future_ms
@@ -157,6 +165,8 @@ class Reader:
         ]
         if not keep.all():
             columns = [None if column is None else column[keep] for column in columns]
+            rows = list(compress(rows, keep.tolist()))
+        reading.impressions = rows
         return Impressions(*columns), reading
 
     def conversions(self, records: Sequence[bytes | None], append_ms: Ints | None) -> tuple[Conversions, Reading]:

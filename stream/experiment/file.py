@@ -59,6 +59,7 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
     grace: str = "1m"
     clock_skew: str | None = None
     min_duration: str | None = None
+    expect_unmatched: float = 0.0  # the share of the goal's conversions that reach no trial for harmless reasons
     attribution: Literal["impression", "visitor"] = "impression"
     propensities: bool = False
     control: Layout | None = None
@@ -155,6 +156,8 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
         ):
             if duration_ms > MAX_WINDOW_MS:
                 raise InputError(f"{key}: must be at most 90d")
+        if not 0 <= self.expect_unmatched < 1:
+            raise InputError("expect_unmatched: must be a share of the conversions, from 0 to below 1, such as 0.3")
         if not self.slots:
             raise InputError('slots: there are none; add one, such as title = ["plain", "urgent"]')
         _check_names("slots", self.slots, MAX_SLOTS)

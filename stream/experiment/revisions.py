@@ -230,6 +230,8 @@ def _setting_changes(old: Experiment, new: Experiment) -> Iterator[str]:
         yield f"set clock_skew to {new.clock_skew or format_duration(new.clock_skew_ms)}"
     if any(old.min_duration_ms(live=live) != new.min_duration_ms(live=live) for live in (True, False)):
         yield f"set min_duration to {new.min_duration or 'its default'}"
+    if old.expect_unmatched != new.expect_unmatched:
+        yield f"expect up to {new.expect_unmatched * 100:g}% of conversions to match nothing"
     if old.model != new.model:
         yield f"relearn with the {new.model.preset} model, {'with' if new.model.interactions else 'without'} pairs"
     if old.propensities != new.propensities:

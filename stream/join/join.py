@@ -24,6 +24,7 @@ from stream.events.arrays import Conversions, Impressions
 from stream.join.arrivals import conversion_rows, impression_rows
 from stream.join.journal import Journal
 from stream.join.matching import match
+from stream.join.reloads import Arrivals, arrivals
 from stream.join.rows import (
     ARM,
     CONVERTED,
@@ -35,6 +36,7 @@ from stream.join.rows import (
     MAX_LANE,
     NO_DELAY,
     OPEN,
+    REFUND,
     SECOND_KEY,
     SETTLED,
     SHARED,
@@ -55,6 +57,7 @@ from stream.records.trials import Trials
 
 MAX_SPARE_ROWS = 5_000_000  # conversions and settled trials that no open trial needs: about 200 MB
 _CHUNK = 250_000  # rows handled at once, so that temporary arrays stay small beside the table
+_UNMATCHED_SAMPLE = 50_000  # of those that expire at once, summed over the experiments that look at them
 _AS_ARRIVED = np.array([GONE, OPEN, OPEN, OPEN, SETTLED, WAITING, WAITING, LATE], np.uint8)  # by state
 
 OpenTrials: TypeAlias = Callable[[], Iterator[Trials]]
@@ -67,6 +70,7 @@ class Join:
         self._census = np.zeros((MAX_LANE + 1, LATE + 1), np.int64)  # see matching.py
         self._table = Rows(self._lanes.hold)
         self._settled = Settled()
+        self._unmatched: list[tuple[Array, float]] = []
         self._retimed = True
         self._unchecked = 0  # conversions since the spare rows were last counted
 
@@ -99,8 +103,8 @@ class Join:
             rows = self._table.rows[: self._table.size]
             self._match(rows["key"][rows["flags"] & SHARED != 0], self._table.size)
 
-    def add_impressions(self, batch: Impressions) -> Flags:
-        """Returns which of them were late."""
+    def add_impressions(self, batch: Impressions, is_slot: Flags) -> Arrivals:
+        """`is_slot` says, by experiment and column, which codes are the layout."""
         self._refresh()
         rows, sides = impression_rows(batch, self._lanes)
         late = ~self._lanes.current(rows)
@@ -108,7 +112,7 @@ class Join:
             late |= batch.time_ms - self._lanes.rules[lane_of(rows["stamp"]), SKEW] < self._state.forgotten_ms
         on_time = np.flatnonzero(~late)
         self._add(*((rows[on_time], sides.at(on_time)) if late.any() else (rows, sides)))
-        return late
+        return arrivals(late, self._table, self._lanes, is_slot)
 
     def add_conversions(self, batch: Conversions) -> Stragglers:
         self._refresh()
@@ -131,13 +135,30 @@ class Join:
         watermark_ms = max(watermark_ms, state.watermark_ms)
         while True:
             state.watermark_ms = max(state.watermark_ms, self._table.next_stop(watermark_ms, 256))
-            yield from self._settle(self._table.expire(state.watermark_ms, self._census))
+            trials, unmatched = self._table.expire(state.watermark_ms, self._census)
+            if len(unmatched):
+                sample = unmatched[:: 1 + len(unmatched) * len(state.timings) // _UNMATCHED_SAMPLE]
+                self._unmatched.append((self._table.rows.take(sample), len(unmatched) / len(sample)))
+            yield from self._settle(trials)
             self._settled.expire(state.watermark_ms, self._lanes.remember)
             if state.watermark_ms == watermark_ms:
                 break
         if watermark_ms > self._lanes.next_retirement_ms:  # an earlier window is done with, so conversions wait less
             self._retimed = True
             yield from self.advance(watermark_ms)
+
+    def take_unmatched(self) -> Iterator[tuple[int, Ints, float]]:
+        """A sample of the conversions that have expired unmatched since the last call, and how many each stands for.
+
+        Yields an experiment's number with the times of those that are of its goal.
+        """
+        parts, self._unmatched = self._unmatched, []
+        for rows, weight in parts:
+            named, kept = lane_of(rows["stamp"]), rows["flags"] & REFUND == 0
+            for number in self._state.timings:
+                of_goal = rows["delay"] == self._lanes.heeds[self._lanes.of(number)[-1], 0]
+                if (own := kept & of_goal & ((named == 0) | (named == number))).any():
+                    yield number, time_of(rows["stamp"][own]), weight
 
     @property
     def waiting(self) -> int:

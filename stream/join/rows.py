@@ -27,6 +27,7 @@ GONE, OPEN, CONVERTED, COPY, SETTLED, WAITING, MATCHED, LATE = range(8)
 #   flags    the arm; whether another row has had its key; whether it is a conversion's second key, which is not
 #            counted again; WAS_CONVERTED; and whether a conversion's value is below zero, or is not given
 ARM, SHARED, SECOND_KEY, REFUND, NO_VALUE = 3, 4, 8, 32, 64
+MIXED = 64  # a trial has no use for NO_VALUE, and has in its place whether a reload showed another layout
 
 DELAY_STEPS, NO_DELAY = 65_534, 65_535
 MAX_LANE = 0xFFFF
@@ -114,11 +115,15 @@ class Rows:
         due = self._due[self._due < watermark_ms]
         return watermark_ms if len(due) <= blocks else int(np.partition(due, blocks)[blocks]) + 1
 
-    def expire(self, watermark_ms: int, census: Ints) -> Ints:
-        """Drops what is due. Returns the trials among it, which keep their other fields until the next append."""
+    def expire(self, watermark_ms: int, census: Ints) -> tuple[Ints, Ints]:
+        """Drops what is due, and returns the trials and the unmatched conversions among it.
+
+        They keep their other fields until the next append.
+        """
         blocks = np.flatnonzero(self._due < watermark_ms)
-        trials = np.empty(len(blocks) * BLOCK, np.int64)
-        return trials[: _expire(self.rows, self.size, blocks, self._due, self.hold, watermark_ms, census, trials)]
+        found = np.empty(len(blocks) * BLOCK, np.int64)  # trials from the front, and the others from the back
+        trials, unmatched = _expire(self.rows, self.size, blocks, self._due, self.hold, watermark_ms, census, found)
+        return found[:trials], found[len(found) - unmatched :]
 
     def open_by_lane(self, starts: Ints) -> Array:
         """The open trials, with each lane's beginning at its entry in `starts`, whose last is the total."""
@@ -202,9 +207,9 @@ def _gather(rows: Array, heads: Array, keys: Hashes, found: Ints) -> int:
 
 @kernel
 def _expire(
-    rows: Array, size: int, blocks: Ints, due: Ints, hold: Ints, watermark_ms: int, census: Ints, trials: Ints
-) -> int:
-    count = 0
+    rows: Array, size: int, blocks: Ints, due: Ints, hold: Ints, watermark_ms: int, census: Ints, found: Ints
+) -> tuple[int, int]:
+    count = unmatched = 0
     for block in blocks:
         earliest = NEVER
         for at in range(block * BLOCK, min(size, (block + 1) * BLOCK)):
@@ -218,13 +223,15 @@ def _expire(
                 continue
             if OPEN <= state <= CONVERTED:
                 census[lane, state] -= 1
-                trials[count] = at
+                found[count] = at
                 count += 1
             elif state == WAITING and not row["flags"] & SECOND_KEY:
                 census[0, WAITING] -= 1
+                unmatched += 1
+                found[-unmatched] = at
             row["state"] = GONE
         due[block] = earliest
-    return count
+    return count, unmatched
 
 
 @kernel

@@ -43,6 +43,11 @@ class Intake:
     def lack_context(self, codes: Codes, numbers: Ints) -> Flags:
         return self._current().lack_context(codes, numbers)
 
+    @property
+    def is_slot(self) -> Flags:
+        """By an experiment's number and a column of its codes."""
+        return self._current().is_slot
+
     def metrics_seen(self, experiment: Experiment) -> dict[str, int]:
         """Conversions by metric: this experiment's own, and the commonest of those that may have been meant for it.
 

@@ -6,6 +6,7 @@ from itertools import islice
 import msgspec
 from msgspec.structs import replace
 
+from stream.decide import policy
 from stream.errors import InputError
 from stream.events.arrays import Conversions, Impressions
 from stream.events.wire import Conversion, Impression
@@ -155,6 +156,7 @@ def _batches(records: Iterable[bytes | None]) -> Iterator[list[bytes | None]]:
 
 def warm_up() -> None:
     """Compiles or loads every kernel, so that no transaction waits for that."""
+    policy.warm_up()  # the health checks replay decisions
     time_ms = MAX_TIME_MS // 10
     events = [
         Impression(id=n, experiment="warm", time=time_ms, layout={"slot": "ab"[n % 2]}, visitor=n) for n in range(2100)
@@ -164,6 +166,7 @@ def warm_up() -> None:
     shop = replace(plain, goal=Goal(value=True, signals=("error",)), guardrails={"error": Guardrail(at_most="+20%")})
     for experiment in (plain, replace(plain, model=ModelSettings("paper")), shop):
         learner = Learner(experiment)
+        learner.snapshot()
         learner.add(map(msgspec.json.encode, events), map(msgspec.json.encode, conversions))
         for watermark_ms in (time_ms + 500, MAX_TIME_MS):
             learner.advance(watermark_ms)

@@ -21,9 +21,11 @@ from stream.experiment.arm import Arm
 from stream.experiment.features import Features
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS, Span, format_time
+from stream.health.live import check_caps
 from stream.join.join import OpenTrials
 from stream.learn.guardrails import Guardrails
-from stream.learn.outages import Outages, describe_outage
+from stream.learn.health import HealthLog
+from stream.learn.outages import Outages, describe_outage, too_old_to_check
 from stream.learn.selection import running_sum
 from stream.learn.trainer import Trainer
 from stream.learn.trial_log import AnyTrialLog
@@ -31,13 +33,14 @@ from stream.model.serving import moved, with_probe
 from stream.records.checkpoint import ExperimentState, TrainerState
 from stream.records.counts import CappedValues, Counts
 from stream.records.definitions import StoredDefinition
+from stream.records.health import Finding
 from stream.records.pages import Page
 from stream.records.posterior import Posterior
 from stream.records.snapshot import Snapshot, Summary, TrialRecord
 from stream.records.trials import Trials
 
 _DROPPED_KEPT = 20
-_CONTEXT_SEEN_BYTES = 790_000  # less the weights, so that with its names a snapshot fits in one record
+_CONTEXT_SEEN_BYTES = 760_000  # less the weights, so that with its names and counts a snapshot fits in one record
 _FAILED = -1  # the edition of a trainer that only stands in for one that failed
 
 
@@ -63,6 +66,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
         self.capped_values: CappedValues | None = None  # as of the last posterior, if the goal has a value
         self._state, self._host = state, host
         self.guardrails = Guardrails(state.guardrails, partial(host.took_step, self.name))
+        self.health = HealthLog(state.health, self.definition)
         self._outages = Outages(state.outages)
         self._trainer = self._new_trainer(_FAILED if state.fault else state.edition)
         self._successor: Trainer | None = None  # while it relearns
@@ -102,6 +106,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
             self._record_and_learn(Trials.empty(len(definition.catalog.columns)), behind)
             self._state.dropped_context = []
         self.guardrails.redefine(old, definition)
+        self.health.redefine(definition)
         if relearn or _basis(definition) != _basis(old):
             self._state.edition += 1
             self._successor = self._state.fault = None
@@ -117,6 +122,9 @@ class LiveExperiment(Generic[AnyTrialLog]):
         kept = Counter(dict(dropped.most_common(_DROPPED_KEPT - ((key, value) not in dropped))))
         kept[key, value] += count
         self._state.dropped_context = [(key, value, count) for (key, value), count in kept.most_common()]
+
+    def count_unmatched(self, time_ms: Ints, weight: float) -> None:
+        self.health.unmatched(time_ms, weight, self._trainer.delays.histogram())
 
     def count_imported(self, impressions: int) -> None:
         self._state.counts.imported += impressions
@@ -140,12 +148,15 @@ class LiveExperiment(Generic[AnyTrialLog]):
             end_ms = next(end for start, end, _ in self._outages.found if start <= ongoing[0] < end)
             self._host.took_step(self.name, f"conversions are back, for the trials from {format_time(end_ms)}")
         state.latest_ms = max(state.latest_ms, int(trials.time_ms.max()))
-        self._record_and_learn(trials.with_codes(self.definition.catalog.padded(trials.codes)), self.behind)
+        trials = trials.with_codes(self.definition.catalog.padded(trials.codes))
+        self.health.settled(trials)
+        self._record_and_learn(trials, self.behind)
 
     def conversions_came_late(self, time_ms: Ints, missed_ms: Ints, watermark_ms: int) -> None:
         """Takes the sorted times of conversions that missed their grace, and of the trials that settled without one."""
         timing = self.definition.experiment.window_ms, self.definition.experiment.grace_ms
         self._now_unknown(self._outages.came_late(time_ms, missed_ms, watermark_ms, *timing))
+        self.health.came_late(np.r_[missed_ms, too_old_to_check(time_ms, watermark_ms, *timing)])
 
     def lose_trials(self, start_ms: int, end_ms: int) -> None:
         """Those dated in this span may lack a conversion that will never be read."""
@@ -258,7 +269,11 @@ class LiveExperiment(Generic[AnyTrialLog]):
             set_aside=self.fault,
             capped_values=self.capped_values,
             by_metric=self.by_metric,
+            health=self.findings(counts, watermark_ms),
         )
+
+    def findings(self, counts: Counts, watermark_ms: int) -> list[Finding]:
+        return [*self.health.findings(self._outages.found, watermark_ms), check_caps(counts, self.capped_values)]
 
     def record(self) -> TrialRecord:
         return TrialRecord(self.log.index(), self.definition.ignored, tuple(self._outages.found))
@@ -266,6 +281,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
     def state(self, open_trials: int) -> ExperimentState:
         self.counters()
         self._state.counts.open, self._state.outages = open_trials, self._outages.state()
+        self._state.health = self.health.state()
         return self._state
 
     def trainer_version(self) -> tuple[str, int, int, int] | None:

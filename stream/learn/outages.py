@@ -37,6 +37,11 @@ def describe_outage(outage: Outage) -> str:
     return f"the trials {format_span(*outage[:2])} are unknown: {_EXPLANATIONS[outage[2]]}"
 
 
+def too_old_to_check(time_ms: Ints, watermark_ms: int, window_ms: int, grace_ms: int) -> Ints:
+    """The times of those conversions whose trials the join no longer remembers."""
+    return time_ms[time_ms < watermark_ms - 2 * (window_ms + grace_ms)]
+
+
 class Outages:
     """The methods that take evidence return the spans that have just become unknown."""
 
@@ -70,7 +75,7 @@ class Outages:
     def came_late(self, time_ms: Ints, missed_ms: Ints, watermark_ms: int, window_ms: int, grace_ms: int) -> list[Span]:
         """Takes the sorted times of conversions whose trials have settled, and of trials known to have missed one."""
         spans, step_ms = self._late_in_runs(time_ms, missed_ms), _bucket_ms(window_ms, grace_ms)
-        unchecked_ms = time_ms[time_ms < watermark_ms - 2 * (window_ms + grace_ms)]
+        unchecked_ms = too_old_to_check(time_ms, watermark_ms, window_ms, grace_ms)
         for bucket, own_ms in self._by_bucket(unchecked_ms, step_ms):
             bucket.unchecked = len(own_ms) + bucket.unchecked * (bucket.unchecked_at_ms + step_ms > watermark_ms)
             bucket.unchecked_at_ms = watermark_ms

@@ -18,8 +18,11 @@ from stream.experiment.revisions import Apply, Command, Definition, Import, Rele
 from stream.join.join import Join, OpenTrials
 from stream.join.journal import Journal
 from stream.join.timing import Rules
+from stream.learn.arrived import Arrived, Ids
 from stream.learn.intake import Intake
 from stream.learn.live import Host, LiveExperiment
+from stream.learn.open_counts import OpenCounter
+from stream.learn.rejections import Kind, whose_rejected
 from stream.learn.trial_log import AnyTrialLog
 from stream.records.checkpoint import ExperimentState, GroupState, TrainerState
 from stream.records.counts import Counts
@@ -96,7 +99,8 @@ class Pipeline(Generic[AnyTrialLog]):
 
     def add_impressions(self, records: Sequence[bytes | None], append_ms: Ints | None = None) -> Reading:
         batch, reading = self._intake.impressions(records, append_ms)
-        self.join_impressions(batch)
+        self.join_impressions(batch, reading.ids)
+        self._count_rejected("impressions", records, reading)
         for (number, key, value), count in reading.dropped_context.items():
             self._by_number[number].count_dropped(key, value, count)
         return self._noted(reading)
@@ -104,19 +108,18 @@ class Pipeline(Generic[AnyTrialLog]):
     def add_conversions(self, records: Sequence[bytes | None], append_ms: Ints | None = None) -> Reading:
         batch, reading = self._intake.conversions(records, append_ms)
         self.join_conversions(batch)
+        self._count_rejected("conversions", records, reading)
         return self._noted(reading)
 
-    def join_impressions(self, batch: Impressions) -> None:
+    def join_impressions(self, batch: Impressions, ids: Ids | None = None) -> None:
         if not len(batch.key):
             return
-        late = self._join.add_impressions(batch)
-        numbers = np.broadcast_to(batch.experiment, late.shape)
-        received = np.bincount(numbers)
-        too_late = np.bincount(numbers[late], minlength=len(received))
-        bare = np.bincount(numbers[self._intake.lack_context(batch.codes, numbers)], minlength=len(received))
-        for number in np.flatnonzero(received).tolist():
-            live = self._by_number[number]
-            live.count_impressions(int(received[number]), int(too_late[number]), int(bare[number]))
+        arrived = Arrived(batch, self._join.add_impressions(batch, self._intake.is_slot), ids)
+        numbers = np.broadcast_to(batch.experiment, batch.key.shape)
+        for totals in arrived.totals(self._intake.lack_context(batch.codes, numbers)):
+            live = self._by_number[totals.number]
+            live.count_impressions(totals.received, totals.late, totals.without_context)
+            live.health.arrived(arrived, totals, len(self._by_number), self._state.join.watermark_ms)
             self._changes.to_store.add(live.name)
 
     def join_conversions(self, batch: Conversions) -> None:
@@ -149,6 +152,10 @@ class Pipeline(Generic[AnyTrialLog]):
         for number, trials in self._join.advance(watermark_ms):
             live = self._by_number[number]
             live.settle(trials)
+            self._changes.to_store.add(live.name)
+        for number, time_ms, weight in self._join.take_unmatched():
+            live = self._by_number[number]
+            live.count_unmatched(time_ms, weight)
             self._changes.to_store.add(live.name)
 
     def work(self, name: str) -> bool:
@@ -204,15 +211,17 @@ class Pipeline(Generic[AnyTrialLog]):
         for name in names:
             live, counts = self._by_name[name], self.counts(name)
             definition, fault, withdrawn = live.definition, live.fault, live.guardrails.withdrawn
-            reads_open = definition.experiment.model.preset != "paper" or definition.experiment.guardrails
-            if counts.open and not open_trials and reads_open:
+            if counts.open and not open_trials:
                 open_trials = self._join.open_trials()
-            live.check_guardrails(open_trials.get(live.number), counts, watermark_ms)
-            posterior = live.posterior(open_trials.get(live.number), counts, watermark_ms)
+            counter = OpenCounter(open_trials[live.number], definition) if counts.open else None
+            live.check_guardrails(counter.read if counter else None, counts, watermark_ms)
+            posterior = live.posterior(counter.read if counter else None, counts, watermark_ms)
             if (live.fault, live.guardrails.withdrawn) != (fault, withdrawn):
                 self._changes.to_store.add(name)
             seen = self._intake.metrics_seen(definition.experiment)
-            yield Snapshot(
+            open_counts = counter.counts(live.health.variants) if counter else None
+            summary = live.summary(counts, watermark_ms)
+            snapshot = Snapshot(
                 origin=self.next_origin(definition, now_ms),
                 experiment=definition.experiment,
                 catalog=definition.catalog,
@@ -220,11 +229,13 @@ class Pipeline(Generic[AnyTrialLog]):
                 revision=definition.revision,
                 shipped=definition.shipped,
                 shipped_by_context=definition.shipped_by_context,
-                summary=replace(live.summary(counts, watermark_ms), notices=list(notices), metrics_seen=seen),
+                summary=replace(summary, notices=list(notices), metrics_seen=seen, open_counts=open_counts),
                 trials=live.record(),
                 withdrawn=live.guardrails.withdrawn,
                 control_traffic=live.guardrails.control_traffic,
             )
+            live.health.published(snapshot)
+            yield snapshot
 
     def next_origin(self, definition: Definition, now_ms: int) -> Origin:
         name = definition.experiment.name
@@ -271,6 +282,13 @@ class Pipeline(Generic[AnyTrialLog]):
         del self._by_number[live.number]
         if self._by_name[live.name] is live:  # after a reset, its successor has the name
             del self._by_name[live.name]
+
+    def _count_rejected(self, kind: Kind, records: Sequence[bytes | None], reading: Reading) -> None:
+        if reading.rejected:
+            experiments = {name: live.definition.experiment for name, live in self._by_name.items()}
+            for name, count in whose_rejected(kind, [records[at] for at in reading.rejected], experiments).items():
+                self._by_name[name].health.rejected(kind, count, self._state.join.watermark_ms)
+                self._changes.to_store.add(name)
 
     def _noted(self, reading: Reading) -> Reading:
         self._changes.to_publish.update(self._by_name if reading.rejected or reading.unheeded else ())

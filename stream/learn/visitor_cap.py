@@ -24,8 +24,11 @@ class VisitorCap:
         """Counts the trials, and returns those within their visitor's weight."""
         if trials.visitor is None:
             return trials
-        admitted = _admit(trials.visitor, trials.time_ms, self._table, self._day)
+        admitted = self.admitted(trials.visitor, trials.time_ms)
         return trials if admitted.all() else trials[admitted]
+
+    def admitted(self, visitors: Array, time_ms: Ints) -> Flags:
+        return _admit(visitors, time_ms, self._table, self._day)
 
     def state(self) -> dict[str, Packed]:
         return {"table": Packed.of(self._table), "day": Packed.of(self._day)}

@@ -13,6 +13,7 @@ from stream.experiment.spans import MAX_TIME_MS
 from stream.records.counts import Counts
 from stream.records.definitions import StoredDefinition, StoredGoal, StoredModel
 from stream.records.envelope import read, seal
+from stream.records.health import HealthState
 from stream.records.trial_index import TrialIndex
 from stream.records.withdrawals import EvidenceState, GuardrailsState
 
@@ -140,6 +141,7 @@ class ExperimentState(msgspec.Struct):
     index: TrialIndex = TrialIndex()
     superseded: list[int] = []  # pages to delete once no snapshot names them
     guardrails: GuardrailsState = field(default_factory=GuardrailsState)
+    health: HealthState = field(default_factory=HealthState)
 
 
 class LeftOut(msgspec.Struct):

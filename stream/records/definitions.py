@@ -54,6 +54,7 @@ class Additions(msgspec.Struct, frozen=True, omit_defaults=True):
     goal: StoredGoal = StoredGoal()
     guardrails: dict[str, _Guardrail] = {}
     min_duration: str | None = None
+    expect_unmatched: float = 0.0
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Additions":

@@ -20,6 +20,7 @@ from stream.records.checkpoint import Outage
 from stream.records.counts import CappedValues, Counts
 from stream.records.definitions import Additions, StoredCatalog, StoredExperiment
 from stream.records.envelope import read, seal
+from stream.records.health import Finding, OpenCounts
 from stream.records.posterior import Posterior, StoredPosterior
 from stream.records.trial_index import TrialIndex
 from stream.records.withdrawals import ControlTraffic, Withdrawal, as_served
@@ -55,6 +56,8 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     set_aside: str | None = None  # why the learner has stopped work on the experiment
     notices: list[str] = []  # what is wrong with the group's commands
     capped_values: CappedValues | None = None  # for a goal with a value
+    health: list[Finding] = []
+    open_counts: OpenCounts | None = None
 
 
 class TrialRecord(msgspec.Struct, frozen=True):

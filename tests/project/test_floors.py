@@ -16,7 +16,7 @@ FLOORS = [
     {"grouping"},
     {"experiment"},
     {"events", "records"},
-    {"join", "model", "decide"},
+    {"join", "model", "decide", "health"},
     {"analysis", "learn"},
     {"report", "tables", "simulate"},
     {"kafka"},

@@ -1,0 +1,98 @@
+"""The report's health checks: the learner's, or for a table those that its rows allow."""
+
+import numpy as np
+
+from stream.analysis.result import HealthCheck, Report
+from stream.analysis.tallies import Tallies
+from stream.arrays import Array, Floats, Ints
+from stream.experiment.arm import Arm
+from stream.experiment.catalog import Catalog
+from stream.experiment.file import Experiment
+from stream.health import quality
+from stream.health.imbalance import MAX_PERIODS
+from stream.health.periods import Periods
+from stream.health.traffic import ArmCounts, holdout_share
+from stream.records.health import Finding
+from stream.records.snapshot import Summary
+from stream.records.trials import PERIOD_MS, Trials
+
+_ASSUMED_REPEATS = 5.0  # for a table that does not name visitors
+_DUE_CONVERSIONS = 30
+
+
+def health_checks(
+    experiment: Experiment, catalog: Catalog, tallies: Tallies, live: Summary | None, report: Report
+) -> list[HealthCheck]:
+    """`report` has its `winner` and `value`, and the `decision` that it would have on healthy data."""
+    findings = live.health if live and live.health else _of_table(experiment, catalog, tallies, report)
+    withholding = ("fault", "doubt") if report.winner or report.decision != "keep_going" else ("fault",)
+    return [HealthCheck(each.check, each.level == "ok", each.detail, each.level in withholding) for each in findings]
+
+
+def _of_table(experiment: Experiment, catalog: Catalog, tallies: Tallies, report: Report) -> list[Finding]:
+    rows = tallies.rows
+    total = float(rows.impressions.sum())
+    missing = {
+        column.name: float(rows.impressions[codes == 0].sum())
+        for column, codes in zip(catalog.columns, catalog.padded(rows.codes).T, strict=True)
+        if column.name in experiment.context
+    }
+    periods, period = _in_order(rows)
+    return [
+        _holdout_share(experiment, tallies, periods, period),
+        _no_conversions(tallies, periods, period),
+        quality.missing_context(missing, total),
+        quality.capped(0, 0, report.value.capped if report.value else 0, report.conversions),
+    ]
+
+
+def _in_order(rows: Trials) -> tuple[Ints, Ints]:
+    """The periods, with dates after labels, and each row's place among them."""
+    periods, period = np.unique(rows.period, return_inverse=True)
+    order = np.argsort(np.abs(periods))
+    return periods[order], np.argsort(order)[period]
+
+
+def _ends(periods: Ints) -> Ints:
+    """A table does not say how long its periods are, so each is taken to be as long as the shortest gap."""
+    gaps = np.diff(periods[periods > 0])
+    return np.where(periods > 0, periods + (gaps.min() if len(gaps) else PERIOD_MS), periods)
+
+
+def _holdout_share(experiment: Experiment, tallies: Tallies, periods: Ints, period: Ints) -> Finding:
+    rows, share = tallies.rows, experiment.holdout.share if experiment.holdout else 0.0
+    unnamed, bandit, held = (np.bincount(period, rows.impressions * (rows.arm == arm), len(periods)) for arm in Arm)
+    # Before the first impression of an arm and after its last, the experiment had no holdout or had been shipped.
+    running = np.ones(len(periods), np.bool_)
+    for arm in (bandit, held):
+        running &= (arm.cumsum() > 0) & (arm[::-1].cumsum()[::-1] > 0)
+    kept = np.flatnonzero(running & (share > 0))
+    blocks = np.unique(np.arange(len(kept)) * MAX_PERIODS // max(len(kept), 1), return_index=True)[1]
+    firsts, lasts = kept[blocks], kept[np.r_[blocks[1:], len(kept)][: len(blocks)] - 1]
+
+    def summed(counts: Array) -> Floats:
+        return np.add.reduceat(counts[kept], blocks) if len(kept) else np.zeros(0)
+
+    named = summed(bandit + held)
+    arms = ArmCounts(named, summed(held), share * named, share * (named + summed(unnamed)))
+    when = Periods(periods[firsts], _ends(periods)[lasts], labels=tallies.labels)
+    return holdout_share(arms, when, _repeats(tallies.visits))
+
+
+def _repeats(visits: Trials) -> float:
+    """The mean, over trials, of how many trials their visitor has."""
+    if visits.visitor is None or not len(visits):
+        return _ASSUMED_REPEATS
+    counts = np.bincount(np.unique(visits.visitor, return_inverse=True)[1], visits.impressions)
+    return float(counts @ counts / max(counts.sum(), 1))
+
+
+def _no_conversions(tallies: Tallies, periods: Ints, period: Ints) -> Finding:
+    rows = tallies.rows
+    shown = np.bincount(period, rows.impressions, len(periods))
+    silent = np.bincount(period, rows.heard_from, len(periods)) == 0
+    rate = rows.conversions.sum() / max(shown.sum(), 1)
+    edges = np.flatnonzero(np.diff(np.r_[False, silent, False])).reshape(-1, 2).tolist()
+    when = Periods(periods, _ends(periods), labels=tallies.labels).when
+    spans = [when(slice(*run)) for run in edges if rate * shown[slice(*run)].sum() >= _DUE_CONVERSIONS]
+    return quality.no_conversions(spans, "Those rows lower every rate. Unless nobody could convert, leave them out.")

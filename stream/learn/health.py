@@ -1,0 +1,305 @@
+"""Gathers one experiment's evidence for the health checks, in a bounded space and a small share of the time.
+
+Counts are kept by period. Periods start at a minute, and are merged into longer ones whenever there are too many.
+Arms and variants are checked on a sample of the impressions: all of the first, then a share that falls with traffic.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from stream.arrays import Array, Codes, Floats, Ints, Packed
+from stream.decide.policy import Key
+from stream.errors import InputError
+from stream.events.arrays import Impressions
+from stream.experiment.arm import Arm
+from stream.experiment.features import Features
+from stream.experiment.revisions import Definition
+from stream.hashing import hash_rows
+from stream.health.evidence import BUCKETS, COUNTS, Evidence
+from stream.health.imbalance import MAX_PERIODS
+from stream.health.live import check_evidence
+from stream.health.traffic import TWINS
+from stream.jit import kernel
+from stream.learn.arrived import Arrived, Ids, Totals
+from stream.learn.rejections import Kind
+from stream.learn.replay import Replayer
+from stream.learn.visitor_cap import VisitorCap
+from stream.records.checkpoint import Outage
+from stream.records.health import Finding, HealthState
+from stream.records.snapshot import Snapshot
+from stream.records.trials import Trials
+
+MAX_VARIANTS = 2_048  # later ones are not counted
+_MOST_CELLS = 8_192  # periods times variants
+_STEPS_MS = [minutes * 60_000 for minutes in (1, 5, 15, 60, 180, 360, 720, *(1440 << n for n in range(24)))]
+
+# The sample's allowance, for a small page. A decision costs more on a large one, which gets less.
+_FIRST_SAMPLES = 20_000
+_IMPRESSIONS_FOR_A_SAMPLE = 300
+_MS_FOR_A_SAMPLE = 4_000
+_SMALL_PAGE_WEIGHTS = 300
+_REPLAYED_AT_ONCE = 128
+_GROWTH = 1.02  # the checks are run again when any count has grown by this much, or a minute has passed
+
+
+class _Sample(NamedTuple):
+    visitors: list[Key | None]
+    ids: list[str]
+    codes: Codes
+    time_ms: Ints
+
+    def extended(self, more: "_Sample") -> "_Sample":
+        codes, time_ms = np.vstack([self.codes, more.codes]), np.concatenate([self.time_ms, more.time_ms])
+        return _Sample(self.visitors + more.visitors, self.ids + more.ids, codes, time_ms)
+
+
+class HealthLog:
+    def __init__(self, state: HealthState, definition: Definition) -> None:
+        self._state = state
+        state.step_ms = state.step_ms or _STEPS_MS[0]
+        self._evidence = Evidence.zeros(np.zeros(0, np.int64), 0, 0)
+        if stored := state.evidence:
+            counts = {name: stored[name].unpack(np.float64) for name in COUNTS}
+            self._evidence = Evidence(stored["start_ms"].unpack(np.int64), **counts)
+        self._cap = VisitorCap()  # not stored: a restart lets a bot into the sample only a few more times
+        self._checked: tuple[object, Floats, list[Finding]] | None = None
+        self.redefine(definition)
+
+    def redefine(self, definition: Definition) -> None:
+        state, columns, holdout = self._state, definition.catalog.columns, definition.experiment.holdout
+        self._definition, self._checked = definition, None
+        self._replayer = Replayer()
+        self._waiting: _Sample | None = None  # until it is large enough to be worth replaying
+        share = holdout.share if holdout and not definition.shipped else 0.0
+        # Callers may keep a visitor's arm for any length of time, so every share that has been in force stays possible.
+        earlier = state.shares if state.shares and state.first_ms else ()
+        state.shares = min([share, *earlier]), max([share, *earlier])
+
+        every = [(at, code) for at, column in enumerate(columns) if column.is_slot for code in column.codes.values()]
+        state.variants = list(dict.fromkeys([*state.variants, *every]))[:MAX_VARIANTS]
+        self._places = np.full((len(columns), 1 + max(definition.catalog.sizes)), -1, np.int32)  # by column and code
+        self._places[tuple(np.transpose(state.variants))] = np.arange(len(state.variants))
+        self._slots = np.flatnonzero([column.name in definition.experiment.slots for column in columns])
+        self._keys = np.flatnonzero([column.name in definition.experiment.context for column in columns])
+        weights = Features(definition.catalog, definition.experiment.model.interactions).size
+        self._cost = max(1.0, weights / _SMALL_PAGE_WEIGHTS)
+        self._regroup(np.zeros(0, np.int64))
+
+    @property
+    def variants(self) -> Sequence[tuple[int, int]]:
+        """The catalog's column and code of those that are counted."""
+        return self._state.variants
+
+    def published(self, snapshot: Snapshot) -> None:
+        self._replayer.latest = snapshot
+
+    def arrived(self, arrived: Arrived, totals: Totals, experiments: int, watermark_ms: int) -> None:
+        """The group's `experiments` share the cost of sampling."""
+        state, batch, on_time = self._state, arrived.batch, totals.received - totals.late
+        if on_time:
+            passed_ms = max(0, totals.last_ms - (state.latest_ms or totals.first_ms))
+            earned = on_time / _IMPRESSIONS_FOR_A_SAMPLE + passed_ms / _MS_FOR_A_SAMPLE
+            state.sampled = max(0.0, state.sampled - earned / self._cost)
+            state.first_ms = min(state.first_ms or totals.first_ms, totals.first_ms)
+            state.latest_ms = max(state.latest_ms, totals.last_ms)
+            self._count_impressions(arrived, totals)
+        if totals.late:  # one may be dated years ago, which would only add periods
+            self._add_now("late_impressions", totals.late, watermark_ms)
+        burst = max(_FIRST_SAMPLES / self._cost / experiments, _REPLAYED_AT_ONCE)
+        room = int(burst - state.sampled)
+        has_use = arrived.ids is not None or (state.shares and state.shares[1] and np.any(batch.arm))
+        if has_use and room >= min(totals.opened, _REPLAYED_AT_ONCE) > 0:
+            self._sample(batch, arrived.rows(totals.number, arrived.arrivals.opened), room, arrived.ids)
+
+    def settled(self, trials: Trials) -> None:
+        period, evidence = self._periods(trials.time_ms), self._evidence
+        earned = trials.conversions.astype(np.float64) if trials.value is None else trials.value
+        totals = evidence.trials, evidence.converted, evidence.earned
+        by_variant = evidence.variant_trials, evidence.variant_earned
+        _count_trials(period, trials.codes, trials.conversions, earned, self._slots, self._places, *totals, *by_variant)
+
+    def unmatched(self, time_ms: Ints, weight: float, delays: Sequence[tuple[int, int]]) -> None:
+        """Takes a sample of the goal's conversions that matched nothing, and the histogram of the others' delays.
+
+        Each is dated back to when its impression would have been. The earliest are left out, since many of them come
+        from visits before the experiment began, and they would seem to belong to whichever variant had traffic then.
+        """
+        if first_ms := self._state.first_ms:
+            time_ms = time_ms[time_ms >= first_ms + _quantile_ms(delays, 0.9)]
+            self._add("unmatched", np.minimum(time_ms - _quantile_ms(delays, 0.5), self._state.latest_ms), weight)
+
+    def came_late(self, time_ms: Ints) -> None:
+        if first_ms := self._state.first_ms:
+            self._add("late_conversions", time_ms[time_ms >= first_ms])
+
+    def rejected(self, kind: Kind, count: float, now_ms: int) -> None:
+        """Their own times may be what is wrong with them."""
+        self._add_now(f"rejected_{kind}", count, now_ms)
+
+    def findings(self, outages: Sequence[Outage], watermark_ms: int) -> list[Finding]:
+        evidence, state = self._evidence, self._state
+        totals = np.array([np.abs(getattr(evidence, name)).sum() for name in COUNTS])
+        basis = list(outages), watermark_ms // _STEPS_MS[0]
+        if self._checked is None or self._checked[0] != basis or (totals > _GROWTH * self._checked[1]).any():
+            self._checked = (
+                basis,
+                totals,
+                check_evidence(self._definition, evidence, state.step_ms, state.variants, outages),
+            )
+        return self._checked[2]
+
+    def state(self) -> HealthState:
+        stored = {name: Packed.of(getattr(self._evidence, name).astype(np.float32)) for name in COUNTS}
+        self._state.evidence = stored | {"start_ms": Packed.of(self._evidence.start_ms)}
+        return self._state
+
+    def _count_impressions(self, arrived: Arrived, totals: Totals) -> None:
+        batch, arrivals, step_ms = arrived.batch, arrived.arrivals, self._state.step_ms
+        start_ms = self._evidence.start_ms
+        if len(start_ms) and 0 <= totals.first_ms - start_ms[-1] <= totals.last_ms - start_ms[-1] < step_ms:
+            self._evidence.impressions[-1] += totals.received - totals.late
+            self._evidence.opened[-1] += totals.opened
+        else:
+            self._add("impressions", batch.time_ms[arrived.rows(totals.number, ~arrivals.late)])
+            self._add("opened", batch.time_ms[arrived.rows(totals.number, arrivals.opened)])
+        if totals.mixed:
+            self._add("mixed", batch.time_ms[arrived.rows(totals.number, arrivals.mixed)])
+        for column in self._keys.tolist() if totals.without_context else ():
+            rows = arrived.rows(totals.number, (batch.codes[:, column] == 0) & ~arrivals.late)
+            period = self._periods(batch.time_ms[rows])
+            self._evidence.missing[:, column] += np.bincount(period, minlength=len(self._evidence.start_ms))
+
+    def _sample(self, batch: Impressions, rows: Ints, room: int, ids: Ids | None) -> None:
+        state, latest = self._state, self._replayer.latest
+        if room < len(rows):
+            rows = np.sort(np.random.default_rng(int(batch.key[rows[0]])).choice(rows, room, replace=False))
+        state.sampled += len(rows)
+        visitors = np.broadcast_to(batch.visitor, batch.key.shape)[rows].astype(np.uint32)
+        admitted = self._cap.admitted(visitors, batch.time_ms[rows])
+        rows, visitors = rows[admitted], visitors[admitted]
+        time_ms, arm = batch.time_ms[rows], np.broadcast_to(batch.arm, batch.key.shape)[rows]
+
+        period, evidence = self._periods(time_ms), self._evidence
+        bucket = hash_rows([np.where(visitors > 0, visitors, batch.key[rows])]) % np.uint64(BUCKETS)
+        np.add.at(evidence.sampled, (period, bucket), 1)
+        least, most = state.shares or (0.0, 0.0)
+        if most and (named := arm != Arm.NONE).any():
+            for column, counts in enumerate((named, arm == Arm.HOLDOUT, least * named, np.full(len(arm), most))):
+                evidence.arms[:, column] += np.bincount(period, counts, len(evidence.arms))
+        if ids is not None and latest is not None:
+            sample = _Sample(*ids(rows), latest.catalog.padded(batch.codes[rows]), time_ms)
+            self._waiting = self._waiting.extended(sample) if self._waiting else sample
+            if len(self._waiting.ids) >= _REPLAYED_AT_ONCE:
+                sample, self._waiting = self._waiting, None
+                self._replay(sample)
+
+    def _replay(self, sample: _Sample) -> None:
+        try:
+            codes, held = self._replayer.replay(sample.visitors, sample.ids, sample.codes, self._slots)
+        except InputError:  # the rules leave no layout, so no worker has decided from this snapshot either
+            return
+        period, evidence = self._periods(sample.time_ms), self._evidence
+        places = self._places[self._slots, codes[:, :, self._slots]]
+        columns = np.dstack([np.where(held, 0, -1), np.where(places < 0, -1, places + 1)]).astype(np.int64)
+        _count_replays(period, columns, evidence.excess, evidence.variance)
+        differ = (codes[:, :, self._slots] != sample.codes[:, self._slots]).sum(axis=2)
+        for column, counts in enumerate((differ[0], differ[1:].mean(axis=0))):
+            evidence.mismatches[:, column] += np.bincount(period, counts, len(evidence.start_ms))
+
+    def _add(self, name: str, time_ms: Ints, weight: float = 1.0) -> None:
+        if len(time_ms):
+            period = self._periods(time_ms)
+            _count(period, float(weight), getattr(self._evidence, name))
+
+    def _add_now(self, name: str, count: float, now_ms: int) -> None:
+        """Dated as the latest impression, or as `now_ms` before the first."""
+        self._add(name, np.array([self._state.latest_ms or now_ms]), count)
+
+    def _periods(self, time_ms: Ints) -> Ints:
+        """Each one's row. It may replace the evidence, so look that up afterwards."""
+        period, time_ms = np.empty(len(time_ms), np.int64), np.require(time_ms, np.int64, ["C", "W"])
+        while not _find_periods(time_ms, self._evidence.start_ms, self._state.step_ms, period):
+            self._regroup(time_ms[period < 0])
+        return period
+
+    def _regroup(self, more_ms: Ints) -> None:
+        state = self._state
+        most = min(max(_MOST_CELLS // len(state.variants), 4), MAX_PERIODS)
+        times_ms = np.union1d(self._evidence.start_ms, more_ms // state.step_ms * state.step_ms)
+        longer = (step for step in _STEPS_MS if step >= state.step_ms)
+        state.step_ms = next(step for step in longer if len(np.unique(times_ms // step)) <= most)
+        self._evidence = self._evidence.regrouped(state.step_ms, times_ms, len(state.variants), len(self._places))
+
+
+def _quantile_ms(delays: Sequence[tuple[int, int]], share: float) -> int:
+    """The start of the bin in which this share of the conversions have come."""
+    arrived = np.cumsum([count for _, count in delays])
+    place = int(arrived.searchsorted(share * arrived[-1]))
+    return delays[place - 1][0] if place else 0
+
+
+@kernel
+def _find_periods(time_ms: Ints, start_ms: Ints, step_ms: int, period: Ints) -> bool:
+    """Gives -1 to a time that no period has, and returns whether there was none. Most share the one before's."""
+    at, start, complete = -1, -step_ms, True
+    for row in range(len(time_ms)):
+        if not start <= time_ms[row] < start + step_ms:
+            start = time_ms[row] // step_ms * step_ms
+            at = int(np.searchsorted(start_ms, start))
+            if at == len(start_ms) or start_ms[at] != start:
+                at, complete = -1, False
+        period[row] = at
+    return complete
+
+
+@kernel
+def _count(period: Ints, weight: float, counts: Floats) -> None:
+    for at in period:
+        counts[at] += weight
+
+
+@kernel
+def _count_trials(
+    period: Ints,
+    codes: Codes,
+    conversions: Ints,
+    earned: Floats,
+    slots: Ints,
+    places: Array,
+    trials: Floats,
+    converted: Floats,
+    all_earned: Floats,
+    variant_trials: Floats,
+    variant_earned: Floats,
+) -> None:
+    for row, at in enumerate(period):
+        trials[at] += 1
+        converted[at] += conversions[row]
+        all_earned[at] += earned[row]
+        for slot in slots:
+            place = places[slot, codes[row, slot]]
+            if place >= 0:
+                variant_trials[at, place] += 1
+                variant_earned[at, place] += earned[row]
+
+
+@kernel
+def _count_replays(period: Ints, columns: Ints, excess: Floats, variance: Floats) -> None:
+    """`columns[who, row]` lists the columns that the policy chose for the visitor (0) or a twin, and -1 for none.
+
+    If nothing is lost, the visitor is as likely as any twin to be among those who got a variant. The variance is
+    that of the excess, given how many of them did.
+    """
+    everyone = 1 + TWINS
+    for row, at in enumerate(period):
+        for slot in range(columns.shape[2]):
+            for who in range(everyone):
+                column = columns[who, row, slot]
+                if column >= 0:
+                    alike = 0
+                    for other in range(everyone):
+                        alike += columns[other, row, slot] == column
+                    excess[at, column] += -1 / TWINS if who else 1
+                    variance[at, column] += (everyone - alike) / TWINS**2
