@@ -46,6 +46,9 @@ IMPRESSIONS = _metric("impressions_total", "counter", "experiment fate", "Impres
 CONVERSIONS = _metric(
     "conversions_total", "counter", "fate", "Conversions: matched, unmatched, late, duplicate or unheeded."
 )
+ALIASES = _metric("aliases_total", "counter", "fate", "Aliases: linked, duplicate or refused.")
+SHARED_IDS = _metric("shared_ids_total", "counter", "", "Times that a visitor id was found to be shared by a crowd.")
+REMEMBERED = _metric("remembered", "gauge", "kind", "Aliases and past orders that the learner holds.")
 DEAD_LETTERS = _metric("dead_letters_total", "counter", "reason", "Records that could not be used.")
 FOREIGN = _metric("foreign_records_total", "counter", "", "Records of experiments that this group does not have.")
 OUTCOMES = _metric(

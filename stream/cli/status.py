@@ -117,6 +117,7 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
         "trials_by_metric": summary.by_metric,
         "conversions_by_metric": {metric: summary.metrics_seen.get(metric, 0) for metric in heeded},
         "unheeded_metrics": {metric: n for metric, n in summary.metrics_seen.items() if metric not in heeded},
+        "shared_ids": summary.shared_ids,
         "set_aside": summary.set_aside,
         "notices": summary.notices,
         "relearned": summary.relearned,
@@ -203,6 +204,14 @@ def _unheeded(facts: dict[str, Any]) -> str:
     return f"{text}\nits goal is those with no `metric`: send them so, or start an experiment with [goal] metric"
 
 
+def _aliases(facts: dict[str, Any]) -> str:
+    linked, duplicate, refused = (facts[name] for name in ("aliases", "duplicate_aliases", "refused_aliases"))
+    if not (linked or duplicate or refused):
+        return ""
+    text = f"\naliases: {linked:,} linked, {duplicate:,} duplicate, {refused:,} refused"
+    return text + f"; ids shared by a crowd, and so unlinked: {facts['shared_ids']:,}" * bool(facts["shared_ids"])
+
+
 def _dropped(entry: dict[str, Any]) -> str:
     key, value = entry["key"], entry["value"]
     what = f"the key {key!r} is not declared" if value is None else f"{key}: {value!r} is not a declared value"
@@ -244,7 +253,7 @@ def _describe(facts: dict[str, Any]) -> str:
         "from tables": counted(others=("imported",)),
         "best so far": _leader(facts),
         "shipped": _shipped(facts),
-        "whole group": "conversions: " + counted("matched", others=_OTHER_CONVERSIONS),
+        "whole group": "conversions: " + counted("matched", others=_OTHER_CONVERSIONS) + _aliases(facts),
         "": counted(others=("foreign", "rejected")) + " (see `dead-letters`)" * bool(facts["rejected"]),
     }
     heading = f"{facts['name']} (revision {facts['revision']}, group {facts['group']})"

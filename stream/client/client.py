@@ -15,7 +15,7 @@ from stream.decide.contexts import Context
 from stream.decide.policy import Decision, Key, Policy
 from stream.decide.search import Exclude
 from stream.errors import InputError
-from stream.events.wire import Conversion, Impression
+from stream.events.wire import Alias, Conversion, Impression
 from stream.kafka.settings import Settings
 
 _START_SECONDS = 10.0
@@ -143,6 +143,11 @@ class Client:
         fields |= {"metric": metric, "value": value, "id": id}
         self._send(Conversion, [self._started().record(parsed(Conversion, fields))])
 
+    def alias(self, visitor: Key, alias: Key, *, time: datetime | float | str | None = None) -> None:
+        """Says that two visitor ids are one person, as at a login. Returns once Kafka has it."""
+        fields = {"visitor": visitor, "alias": alias, "time": time}
+        self._send(Alias, [self._started().record(parsed(Alias, fields))])
+
     def impressions(self, events: Iterable[Mapping[str, object]]) -> None:
         """Returns once Kafka has them all. If one is unusable, none is sent."""
         self._send_list(Impression, events)
@@ -150,6 +155,10 @@ class Client:
     def conversions(self, events: Iterable[Mapping[str, object]]) -> None:
         """Returns once Kafka has them all. If one is unusable, none is sent."""
         self._send_list(Conversion, events)
+
+    def aliases(self, events: Iterable[Mapping[str, object]]) -> None:
+        """Returns once Kafka has them all. If one is unusable, none is sent."""
+        self._send_list(Alias, events)
 
     def close(self) -> None:
         self._connection.close()

@@ -11,7 +11,7 @@ from stream.client.follow import Follower, OnSkip
 from stream.client.records import record_of
 from stream.decide.policy import Policy, warm_up
 from stream.errors import InputError, Unavailable, UnknownExperiment, suggest
-from stream.events.wire import Conversion, Impression
+from stream.events.wire import Alias, AnyEvent, Conversion, Impression
 from stream.kafka.emit import DELIVERY_SECONDS, Emitter, Receipt
 from stream.kafka.settings import Settings
 
@@ -62,12 +62,15 @@ class Connection:
         except KeyError:
             raise UnknownExperiment(_not_running(str(experiment)[:110], tuple(policies))) from None
 
-    def record(self, event: Impression | Conversion) -> bytes:
+    def record(self, event: AnyEvent) -> bytes:
         """Raises InputError unless the learner would accept the event."""
-        snapshot = None if event.experiment is None else self.policy(event.experiment).snapshot
+        if isinstance(event, Conversion) and event.alias is not None:
+            event = Alias(visitor=event.visitor, alias=event.alias, time=event.time)
+        named = None if isinstance(event, Alias) else event.experiment
+        snapshot = None if named is None else self.policy(named).snapshot
         return record_of(event, snapshot, self._followers[self._pid].policies)
 
-    def send(self, kind: type[Impression | Conversion], records: Sequence[bytes]) -> Receipt:
+    def send(self, kind: type[AnyEvent], records: Sequence[bytes]) -> Receipt:
         return self.emitter.send(
             self.settings.impressions if kind is Impression else self.settings.conversions, records
         )

@@ -15,7 +15,7 @@ from stream.decide.policy import Decision, Policy
 from stream.errors import InputError, UnknownExperiment
 from stream.events import wire
 from stream.events.dropped import is_missing, shown, undeclared_keys
-from stream.events.wire import Conversion, Impression, UnknownVariant
+from stream.events.wire import Alias, AnyEvent, Conversion, Impression, UnknownVariant
 from stream.experiment.durations import format_duration
 from stream.experiment.goal import NO_METRIC
 from stream.records.snapshot import Snapshot
@@ -23,7 +23,7 @@ from stream.records.snapshot import Snapshot
 MAX_EVENT_BYTES = 131_072
 
 T = TypeVar("T")
-Event = TypeVar("Event", Impression, Conversion)
+Event = TypeVar("Event", Impression, Conversion, Alias)
 
 
 def _plain(value: object) -> object:
@@ -35,7 +35,7 @@ def _plain(value: object) -> object:
 
 
 _encode = msgspec.json.Encoder(enc_hook=_plain, decimal_format="number").encode
-_DECODERS: dict[type, Any] = {kind: msgspec.json.Decoder(kind) for kind in (Impression, Conversion)}
+_DECODERS: dict[type, Any] = {kind: msgspec.json.Decoder(kind) for kind in (Impression, Conversion, Alias)}
 
 
 def _json(fields: object) -> bytes:
@@ -80,13 +80,15 @@ def _recorded_context(context: Context, snapshot: Snapshot) -> dict[str, str | N
     return kept
 
 
-def record_of(event: Impression | Conversion, snapshot: Snapshot | None, policies: Mapping[str, Policy]) -> bytes:
+def record_of(event: AnyEvent, snapshot: Snapshot | None, policies: Mapping[str, Policy]) -> bytes:
     """Dates an event that has no time. `snapshot` is that of the experiment it names. Raises InputError."""
     now_ms = time.time_ns() // 1_000_000
     if isinstance(event, Conversion) and event.value is not None and event.time is None and event.id is None:
         event.id = os.urandom(16).hex()  # or two equal orders that are dated in one millisecond would be copies
     event.time = time_ms = now_ms if event.time is None else wire.epoch_ms(event.time)
-    if isinstance(event, Conversion):
+    if isinstance(event, Alias):
+        event.check()
+    elif isinstance(event, Conversion):
         event.check(snapshot.experiment if snapshot else None)
         _check_value(event, [snapshot] if snapshot else (policy.snapshot for policy in policies.values()))
     elif snapshot is not None:

@@ -31,6 +31,13 @@ class Conversions(NamedTuple):
     metric: Hashes | None = None  # of its name, from `metric_hashes`; None if no conversion names one
     value: Floats | None = None  # NaN where there is none
     id: Hashes | None = None  # of its own id; 0 where there is none
+    order: Flags | None = None  # it is keyed by visitor, and is the goal of an experiment that attributes so
+
+
+class Aliases(NamedTuple):
+    visitor: Hashes  # as the key of an event
+    alias: Hashes
+    time_ms: Ints
 
 
 def metric_hashes(names: Sequence[str]) -> Hashes:

@@ -21,7 +21,7 @@ from msgspec.structs import astuple
 
 from stream.arrays import Array, Codes, Flags, Hashes, Ints
 from stream.events import wire
-from stream.events.arrays import ANY_EXPERIMENT, VISITOR_SALT, Conversions, Impressions
+from stream.events.arrays import ANY_EXPERIMENT, VISITOR_SALT, Aliases, Conversions, Impressions
 from stream.events.dropped import DroppedContext, count_dropped
 from stream.events.foreign import ForeignRows
 from stream.events.ids import NO_ID, hash_as_spelled, hash_ids
@@ -67,6 +67,7 @@ class Reading:
     dropped_context: DroppedContext = field(default_factory=Counter)
     metrics: Counter[str] = field(default_factory=Counter)  # conversions by the metric that they name
     unheeded: int = 0  # conversions of a metric that their experiments do not name
+    aliases: Aliases | None = None  # the usable ones among records of the conversions topic
     impressions: list[Any] = field(default_factory=list)  # as they were decoded, for each row of the batch
 
     def ids(self, rows: Ints) -> tuple[list[Any], list[str]]:
@@ -172,6 +173,9 @@ class Reader:
     def conversions(self, records: Sequence[bytes | None], append_ms: Ints | None) -> tuple[Conversions, Reading]:
         reading = Reading.of(records)
         events, places = _decode_all(records, _CONVERSION.decode, _read_conversion_slowly, reading)
+        if aliases := [index for index, event in enumerate(events) if event.alias is not None]:
+            reading.aliases = self._aliases([events[index] for index in aliases], places[aliases], append_ms, reading)
+            events, places = [event for event in events if event.alias is None], np.delete(places, aliases)
         numbers = np.array([self._numbers.get(event.experiment, _FOREIGN) for event in events], np.int64)
         events, places, numbers = _without_foreign(events, places, numbers, reading)
         time_ms, keep = self._times(events, places, numbers, append_ms, reading)
@@ -203,13 +207,28 @@ class Reader:
         keys, source = _keys(hash_ids, ids, visitors), np.concatenate([with_id, with_visitor])
         # Of two rows, the one that is counted has the key that the record's experiment uses.
         second_key = np.concatenate([(by_visitor & prefers_visitor)[with_id], (by_id & ~prefers_visitor)[with_visitor]])
+        keyed_by_visitor = np.arange(len(keys)) >= len(ids)
         if (early := time_ms[source] <= self._exact_ids_until_ms).any():
             old_keys = _keys(hash_as_spelled, ids, visitors)
             again = early & (old_keys != keys)
             keys, source = np.concatenate([keys, old_keys[again]]), np.concatenate([source, source[again]])
             second_key = np.concatenate([second_key, np.ones(again.sum(), np.bool_)])
-        details = (None if column is None else column[source] for column in outcomes[:3])
-        return Conversions(keys, time_ms[source], numbers[source], second_key | lacking[source], *details), reading
+            keyed_by_visitor = np.concatenate([keyed_by_visitor, keyed_by_visitor[again]])
+        metric, value, id = (None if column is None else column[source] for column in outcomes[:3])
+        order = None if value is None and id is None else keyed_by_visitor & self._heeding.are_visitor_goals(metric)
+        second_key |= lacking[source]
+        return Conversions(keys, time_ms[source], numbers[source], second_key, metric, value, id, order), reading
+
+    def _aliases(self, events: list[Conversion], places: Ints, append_ms: Ints | None, reading: Reading) -> Aliases:
+        """An alias is about people, so it holds for every experiment, even if it names one."""
+        time_ms, keep = self._times(events, places, np.full(len(events), ANY_EXPERIMENT), append_ms, reading)
+        reading.time_ms[places[keep]] = time_ms[keep]
+        visitors, aliases = hash_ids([event.visitor for event in events]), hash_ids([event.alias for event in events])
+        for name, hashes in (("visitor", visitors), ("alias", aliases)):
+            for place in places[keep & (hashes == NO_ID)].tolist():
+                reading.reject(place, wire.missing_id(name))
+            keep &= hashes != NO_ID
+        return Aliases(visitors[keep] ^ VISITOR_SALT, aliases[keep] ^ VISITOR_SALT, time_ms[keep])
 
     def lack_context(self, codes: Codes, numbers: Ints) -> Flags:
         """Which rows have no usable value for a context key that their experiment declares."""

@@ -1,4 +1,4 @@
-"""The two events as JSON, and what makes one unusable."""
+"""The events as JSON, and what makes one unusable."""
 
 import math
 import re
@@ -101,6 +101,7 @@ class Conversion(msgspec.Struct, kw_only=True, omit_defaults=True):
     metric: Annotated[Any, msgspec.Meta(description="Its name, such as `purchase`.")] = None
     value: Annotated[Any, msgspec.Meta(description="A number. Below zero, it is a refund.")] = None
     id: Annotated[Any, msgspec.Meta(description="Such as the order's. Copies of an id count once.")] = None
+    alias: Annotated[Visitor, msgspec.Meta(description="With this, the record is an `Alias` and no conversion.")] = None
 
     def __post_init__(self) -> None:
         self.impression = None if self.impression in PLACEHOLDERS else self.impression
@@ -116,6 +117,28 @@ class Conversion(msgspec.Struct, kw_only=True, omit_defaults=True):
             raise missing_key(None)
         if experiment is not None and getattr(self, experiment.attribution) is None:
             raise missing_key(experiment)
+
+
+class Alias(msgspec.Struct, kw_only=True, omit_defaults=True):
+    """Two visitor ids are one person, such as a user's id and the anonymous one from before they logged in."""
+
+    visitor: Visitor
+    alias: Visitor
+    time: Time | None = None  # as for an impression
+
+    def check(self) -> None:
+        """Raises BadEvent unless it has two real ids."""
+        epoch_ms(self.time)
+        for field, id in (("visitor", self.visitor), ("alias", self.alias)):
+            if id is None or id in PLACEHOLDERS:
+                raise missing_id(field)
+
+
+AnyEvent: TypeAlias = Impression | Conversion | Alias
+
+
+def missing_id(field: str) -> BadEvent:
+    return BadEvent("missing_key", f"{field}: {_NO_KEY}; an alias joins two real visitor ids")
 
 
 def missing_key(experiment: Experiment | None, id_field: str = "impression") -> BadEvent:

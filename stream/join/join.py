@@ -10,20 +10,24 @@ W is an experiment's window, G its grace and S its clock skew.
 5. An impression that arrives after it would have settled is late.
 6. When too many conversions are kept only in case an impression still comes for them, the oldest are forgotten. An
    impression that one of those could have converted is then late too. Trials that are already open lose nothing.
+7. Keys that aliases make one person count as one key (aliases.py).
+8. Under visitor attribution, a copy or a refund of an earlier trial's order counts for no later trial (orders.py).
 """
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 
 from stream.arrays import Array, Flags, Hashes, Ints
-from stream.events.arrays import Conversions, Impressions
+from stream.events.arrays import Aliases, Conversions, Impressions
+from stream.join.aliases import Links, People
 from stream.join.arrivals import conversion_rows, impression_rows
 from stream.join.journal import Journal
 from stream.join.matching import match
+from stream.join.orders import Orders
 from stream.join.reloads import Arrivals, arrivals
 from stream.join.rows import (
     ARM,
@@ -37,9 +41,11 @@ from stream.join.rows import (
     NO_DELAY,
     OPEN,
     REFUND,
+    REPEATED,
     SECOND_KEY,
     SETTLED,
     SHARED,
+    STATES,
     WAITING,
     Rows,
     Sides,
@@ -54,11 +60,13 @@ from stream.join.timing import EXPERIMENT, GRACE, METRICS, SKEW, UNHEEDED, VALUE
 from stream.records.checkpoint import JoinState
 from stream.records.journal import WAS_CONVERTED, Entry
 from stream.records.trials import Trials
+from stream.records.visitors import VisitorEntry
 
 MAX_SPARE_ROWS = 5_000_000  # conversions and settled trials that no open trial needs: about 200 MB
 _CHUNK = 250_000  # rows handled at once, so that temporary arrays stay small beside the table
 _UNMATCHED_SAMPLE = 50_000  # of those that expire at once, summed over the experiments that look at them
-_AS_ARRIVED = np.array([GONE, OPEN, OPEN, OPEN, SETTLED, WAITING, WAITING, LATE], np.uint8)  # by state
+_AS_ARRIVED = np.array([GONE, OPEN, OPEN, OPEN, SETTLED, WAITING, WAITING, LATE, WAITING], np.uint8)  # by state
+_KEYS_AT_ONCE = 100_000
 
 OpenTrials: TypeAlias = Callable[[], Iterator[Trials]]
 
@@ -67,10 +75,12 @@ class Join:
     def __init__(self, state: JoinState, journal: Journal | None = None) -> None:
         self._state, self._journal = state, journal
         self._lanes = Lanes(state)
-        self._census = np.zeros((MAX_LANE + 1, LATE + 1), np.int64)  # see matching.py
+        self._census = np.zeros((MAX_LANE + 1, STATES), np.int64)  # see matching.py
         self._table = Rows(self._lanes.hold)
         self._settled = Settled()
         self._unmatched: list[tuple[Array, float]] = []
+        self._links = Links(state.aliases, partial(self._note_visitors, "links"))
+        self._orders = Orders(state.orders, partial(self._note_visitors, "orders"))
         self._retimed = True
         self._unchecked = 0  # conversions since the spare rows were last counted
 
@@ -116,11 +126,16 @@ class Join:
 
     def add_conversions(self, batch: Conversions) -> Stragglers:
         self._refresh()
-        rows, sides = conversion_rows(batch, self._lanes, keep_values=self._table.sides.values.shape[1] > 0)
+        rows, sides, orders = conversion_rows(batch, self._lanes, keep_values=self._table.sides.values.shape[1] > 0)
         counted, current = rows["flags"] & SECOND_KEY == 0, self._lanes.current(rows)
         self._state.conversions += int(counted.sum())
         self._state.late_conversions += int((counted & ~current).sum())
-        stragglers = Stragglers(rows[self._straggling(rows)], self._table, self._settled, self._lanes)
+        straggling = rows[self._straggling(rows)]
+        stragglers = Stragglers(self._under_every_id(straggling), self._table, self._settled, self._lanes)
+        if len(orders):
+            self._orders.add(orders)
+            if not current.all():  # one that is too late for any trial still explains its copies and refunds
+                self._match(rows["key"][~current], self._table.size)
         wanted = np.flatnonzero(current & (rows["delay"] != UNHEEDED))
         self._add(rows[wanted], sides.at(wanted))
         self._unchecked += len(rows)
@@ -128,11 +143,17 @@ class Join:
             self._limit_spare_rows()
         return stragglers
 
+    def add_aliases(self, batch: Aliases) -> None:
+        self._refresh()
+        open_from_ms = self._state.watermark_ms - self._lanes.longest_grace_ms
+        self._match(self._links.add(batch, open_from_ms), self._table.size)
+
     def advance(self, watermark_ms: int) -> Iterator[tuple[int, Trials]]:
         """Yields an experiment's number with its next settled trials, in order."""
         self._refresh()
         state = self._state
         watermark_ms = max(watermark_ms, state.watermark_ms)
+        self._match(self._links.decide(watermark_ms - int(self._lanes.rules[0, GRACE])), self._table.size)
         while True:
             state.watermark_ms = max(state.watermark_ms, self._table.next_stop(watermark_ms, 256))
             trials, unmatched = self._table.expire(state.watermark_ms, self._census)
@@ -143,6 +164,8 @@ class Join:
             self._settled.expire(state.watermark_ms, self._lanes.remember)
             if state.watermark_ms == watermark_ms:
                 break
+        for remembered in (self._links, self._orders):
+            remembered.expire(self._needed_from_ms())
         if watermark_ms > self._lanes.next_retirement_ms:  # an earlier window is done with, so conversions wait less
             self._retimed = True
             yield from self.advance(watermark_ms)
@@ -163,6 +186,11 @@ class Join:
     @property
     def waiting(self) -> int:
         return int(self._census[0, WAITING])
+
+    @property
+    def remembered(self) -> dict[str, int]:
+        """How many rows each table of the visitors has."""
+        return {"aliases": self._links.size, "orders": self._orders.size}
 
     def open(self, number: int) -> tuple[int, int]:
         """How many of an experiment's trials are open, and how many of those have converted."""
@@ -192,9 +220,14 @@ class Join:
         longest_ms = self._state.latest_ms + self._lanes.longest_hold_ms()
         return min(self._state.keep_journal_until_ms, longest_ms), longest_ms
 
-    def restore(self, entries: Callable[[], Iterable[Entry]]) -> None:
-        """Fills a new join, which was given an earlier one's state, from that one's journal."""
+    def restore(self, entries: Callable[[], Iterable[Entry]], visitors: Iterable[VisitorEntry]) -> None:
+        """Fills a new join, which was given an earlier one's state, from that one's two journals."""
         self._refresh()
+        for links, orders in visitors:
+            self._links.restore(links)
+            self._orders.restore(orders)
+        self._links.restored()
+        self._orders.restored()
         shared, skipped = [np.zeros(0, np.uint64)], False
         for entry in entries():
             settled = entry.settled[until_ms(entry.settled["stamp"], self._lanes.remember) >= self._state.watermark_ms]
@@ -204,17 +237,17 @@ class Join:
             shared.append(self._append_again(entry, current & ~old))
         if skipped:  # of those old enough to have been forgotten, only the ones that open trials have are taken
             rows = self._table.rows[: self._table.size]
-            open_keys = distinct(rows["key"][rows["state"] < SETTLED])
+            open_keys = self._people(rows["key"][rows["state"] < SETTLED]).keys
             for entry in entries():
                 wanted = self._needed(entry.rows) & self._forgettable(entry.rows)
                 shared.append(self._append_again(entry, wanted & _among(entry.rows["key"], open_keys)))
         # Only now: a row's state can depend on one from later in the journal.
         table = self._table
-        match(table, np.concatenate(shared), self._lanes, self._state.watermark_ms, table.size, self._census)
+        self._match_uncounted(np.concatenate(shared), table.size)
         rows = table.rows[: table.size]
         expired = np.flatnonzero((rows["state"] >= WAITING) & (rows["visitor"] != 0))
         self._discard(expired[~self._lanes.current(rows[expired])])
-        self._census[0, MATCHED] = self._census[0, COPY] = 0
+        self._census[0, MATCHED:] = self._census[0, COPY] = 0
 
     def _refresh(self) -> None:
         """Brings the tables up to date, once however many experiments have changed."""
@@ -230,7 +263,9 @@ class Join:
             return
         self._state.latest_ms = max(self._state.latest_ms, int(time_of(rows["stamp"].max())))
         straggling = self._straggling(rows)
-        shared = [self._keep_settled(*self._settled.find(rows["key"][straggling]))] if straggling.any() else []
+        shared = []
+        if straggling.any():
+            shared.append(self._keep_settled(*self._settled.find(self._people(rows["key"][straggling]).keys)))
         shared.append(self._append(rows, sides))
         first_new = self._table.size - len(rows)
         self._match(np.concatenate(shared), first_new)
@@ -242,10 +277,29 @@ class Join:
         return time_of(rows["stamp"]) < closed_ms
 
     def _append(self, rows: Array, sides: Sides) -> Hashes:
+        """Returns the keys that need matching: those that another row or a link has."""
         trials = np.bincount(lane_of(rows["stamp"][rows["state"] == OPEN]))
         self._census[: len(trials), OPEN] += trials
         self._census[0, WAITING] += _count_waiting(rows)
-        return self._table.append(rows, sides)
+        return np.concatenate(
+            [self._table.append(rows, sides), self._links.linked(rows["key"], self._needed_from_ms())]
+        )
+
+    def _needed_from_ms(self) -> int:
+        """No row of the table, nor any that a restore would read, is dated before this."""
+        return self._state.watermark_ms - self._lanes.longest_hold_ms()
+
+    def _people(self, keys: Hashes) -> People:
+        return self._links.people(distinct(keys), self._needed_from_ms())
+
+    def _under_every_id(self, conversions: Array) -> Array:
+        """These rows, and for each a further one for every key that is linked with its own."""
+        if not len(conversions) or not len((people := self._people(conversions["key"])).links):
+            return conversions
+        source, keys = people.others(conversions["key"])
+        further = conversions[source]
+        further["key"], further["flags"] = keys, further["flags"] | SECOND_KEY
+        return np.concatenate([conversions, further])
 
     def _append_again(self, entry: Entry, wanted: Flags) -> Hashes:
         places = np.flatnonzero(wanted)
@@ -271,11 +325,21 @@ class Join:
         self._table.rows["state"][places] = GONE
 
     def _match(self, keys: Hashes, first_new: int) -> None:
-        match(self._table, keys, self._lanes, self._state.watermark_ms, first_new, self._census)
+        self._match_uncounted(keys, first_new)
         self._state.matched += int(self._census[0, MATCHED])
         self._state.late_conversions += int(self._census[0, LATE])
-        self._state.duplicate_conversions += int(self._census[0, COPY])
+        self._state.duplicate_conversions += int(self._census[0, COPY] + self._census[0, REPEATED])
         self._census[0, MATCHED:] = self._census[0, COPY] = 0
+
+    def _match_uncounted(self, keys: Hashes, first_new: int) -> None:
+        keys, watermark_ms = distinct(keys), self._state.watermark_ms
+        for start in range(0, len(keys), _KEYS_AT_ONCE):
+            people = self._links.people(keys[start : start + _KEYS_AT_ONCE], self._needed_from_ms())
+            match(self._table, people, self._orders.of(people.keys), self._lanes, watermark_ms, first_new, self._census)
+
+    def _note_visitors(self, field: Literal["links", "orders"], rows: Array) -> None:
+        if self._journal is not None:
+            self._journal.note_visitors(field, rows)
 
     def _keep_settled(self, keys: Hashes, stamps: Ints, flags: Array | int = 0) -> Hashes:
         """Puts settled trials in the table, where the other rows of their keys can meet them."""
@@ -356,7 +420,9 @@ class Join:
             return
         rows = self._table.rows[: self._table.size]
         states = rows["state"]
-        needed_keys = distinct(rows["key"][(states >= OPEN) & (states <= COPY) & (rows["flags"] & SHARED != 0)])
+        needed_keys = self._people(
+            rows["key"][(states >= OPEN) & (states <= COPY) & (rows["flags"] & SHARED != 0)]
+        ).keys
         spare = np.flatnonzero(states >= SETTLED)
         spare = spare[~_among(rows["key"][spare], needed_keys)]
         if len(spare) <= MAX_SPARE_ROWS:

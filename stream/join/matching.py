@@ -5,8 +5,12 @@ of time: an impression within the window of the last trial is a copy, and any ot
 the conversions from the clock skew before it to the window after it, except those that the trial before could take.
 Of conversions that are copies of each other, only the earliest counts.
 
+Keys that aliases link are matched together, as the members of one group. A trial stands for its person: the members
+that are joined to its own key by links that hold for it (aliases.py). It takes the impressions and the conversions of
+all of them. Rows keep their own keys, so a link that comes or goes needs only another match.
+
 `census[lane, state]` counts the rows in each state, with all conversions under lane 0. The join moves its counts of
-MATCHED and LATE conversions into its running totals after each call, so those two hold only what the call changed.
+conversions other than WAITING into its running totals after each call, so those hold only what the call changed.
 """
 
 import math
@@ -14,9 +18,12 @@ from typing import TypeAlias
 
 import numpy as np
 
-from stream.arrays import Array, Hashes, Ints
+from stream.arrays import Array, Flags, Hashes, Ints
 from stream.hashing import hash_rows
 from stream.jit import kernel
+from stream.join.aliases import People
+from stream.join.orders import PastOrders, recall
+from stream.join.remembered import oldest_in_force_ms
 from stream.join.rows import (
     ARM,
     CONVERTED,
@@ -30,40 +37,59 @@ from stream.join.rows import (
     NO_VALUE,
     OPEN,
     REFUND,
+    REPEATED,
     SECOND_KEY,
     SETTLED,
     SHARED,
     WAITING,
     Rows,
-    distinct,
     lane_of,
+    stamp_of,
     time_of,
 )
 from stream.join.timing import EXPERIMENT, GRACE, METRICS, SKEW, VALUED, WINDOW, Lanes
 
 _MANY_CONVERSIONS = 64  # for one key; beyond this, those that could never decide an outcome are dropped
 MAX_CONVERSIONS = 10_000  # for one key and metric at a time; beyond this, the latest are dropped whatever they are
-_KEYS_AT_ONCE = 100_000
 
-_Tables: TypeAlias = tuple[
-    Ints, Array, Ints
-]  # the lanes' rules, heeds and hold. numba drops writes to a tuple's arrays
+# The lanes' rules, heeds and hold. Arrays that are written go by themselves, since numba can drop writes to a tuple's.
+_Tables: TypeAlias = tuple[Ints, Array, Ints]
 
 
-def match(table: Rows, keys: Hashes, lanes: Lanes, watermark_ms: int, first_new: int, census: Ints) -> None:
-    """Gives every row of these keys its state, and each trial its outcomes. Rows from `first_new` on are new."""
-    keys = distinct(keys)
-    for start in range(0, len(keys), _KEYS_AT_ONCE):
-        found = table.with_keys(keys[start : start + _KEYS_AT_ONCE])
-        rows, (codes, decisions, values) = table.rows[found], table.sides.at(found)
-        # Copies with the same time may differ: which one counts must not depend on which came first.
-        shown = rows["state"] < WAITING
-        sums = codes @ _odd_numbers(codes.shape[1]), decisions @ _odd_numbers(decisions.shape[1])
-        amounts = values.sum(axis=1).view(np.int64) * (rows["flags"] & NO_VALUE == 0)
-        content = hash_rows([np.where(shown, sums[0], amounts), sums[1] * shown, rows["flags"] & ARM, rows["visitor"]])
-        order = found[np.lexsort((content, rows["stamp"], rows["key"]))]
-        tables, outcomes = (lanes.rules, lanes.heeds, lanes.hold), (table.sides.values, table.metric_delays)
-        _match(table.rows, *outcomes, order, tables, watermark_ms, first_new, census)
+def match(
+    table: Rows, people: People, orders: Array, lanes: Lanes, watermark_ms: int, first_new: int, census: Ints
+) -> None:
+    """Gives every row of these people its state, and each trial its outcomes. Rows from `first_new` on are new.
+
+    `orders` are the people's past orders.
+    """
+    found = table.with_keys(people.keys)
+    rows, (codes, decisions, values) = table.rows[found], table.sides.at(found)
+    # Copies with the same time may differ: which one counts must not depend on which came first.
+    shown = rows["state"] < WAITING
+    sums = codes @ _odd_numbers(codes.shape[1]), decisions @ _odd_numbers(decisions.shape[1])
+    amounts = values.sum(axis=1).view(np.int64) * (rows["flags"] & NO_VALUE == 0)
+    content = hash_rows([np.where(shown, sums[0], amounts), sums[1] * shown, rows["flags"] & ARM, rows["visitor"]])
+    # Within a group come its conversions, and then each experiment's impressions.
+    kinds = (lanes.rules[:, EXPERIMENT][lane_of(rows["stamp"])] * shown).astype(np.uint16)
+    groups, members = people.of(rows["key"])
+    ties = (content, members) if len(people.links) else (content,)
+    order = np.lexsort((*ties, rows["stamp"], kinds, groups))
+    order_groups, order_members = people.of(orders["key"])
+    past = np.lexsort((orders["identity"], order_members, orders["experiment"], orders["time_ms"], order_groups))
+    _match(
+        table.rows,
+        table.sides.values,
+        table.metric_delays,
+        (groups[order], found[order], members[order], kinds[order]),
+        (people.link_group, people.links),
+        (order_groups[past], orders[past], order_members[past]),
+        int(people.member.max(initial=0)) + 1,
+        (lanes.rules, lanes.heeds, lanes.hold),
+        watermark_ms,
+        first_new,
+        census,
+    )
 
 
 def _odd_numbers(count: int) -> Ints:
@@ -76,71 +102,136 @@ def _match(
     rows: Array,
     values: Array,
     metric_delays: Array,
-    order: Ints,
+    sorted_rows: tuple[Hashes, Ints, Ints, Array],
+    sorted_links: tuple[Hashes, Ints],
+    sorted_orders: tuple[Hashes, Array, Ints],
+    most_members: int,
     tables: _Tables,
     watermark_ms: int,
     first_new: int,
     census: Ints,
 ) -> None:
-    rules, _, hold = tables
-    ends = np.empty(len(rules), np.int64)
-    # For each of a key's conversions: its row, its new state, and the one before it that it is a copy of, or -1.
-    scratch = np.empty((3, len(order)), np.int64)
-    conversions, verdicts, originals = scratch[0], scratch[1], scratch[2]
-    start = 0
-    while start < len(order):
-        end, count = start, 0
-        while end < len(order) and rows[order[end]]["key"] == rows[order[start]]["key"]:
-            row = rows[order[end]]
-            row["flags"] |= SHARED
-            if row["state"] >= WAITING:
-                conversions[count], verdicts[count], originals[count] = order[end], WAITING, -1
-                count += 1
-            else:
-                ends[rules[lane_of(row["stamp"]), EXPERIMENT]] = -NEVER
+    """Each `sorted_` table begins with the group of each of its rows."""
+    (rules, _, hold), (groups, places, members, kinds) = tables, sorted_rows
+    # For each conversion: its new state, and the one before it in its group that has its identity, or -1.
+    all_verdicts, all_originals = np.full(len(places), WAITING), np.full(len(places), -1)
+    # For each member, in the experiment at hand: where its last trial's window ended, and until when its further
+    # impressions can never become trials.
+    ends, spare_until = np.empty(most_members, np.int64), np.empty(most_members, np.int64)
+    person = np.empty(most_members, np.bool_)
+    start = first_link = first_order = 0
+    while start < len(places):
+        end = first_shown = start
+        while end < len(places) and groups[end] == groups[start]:
+            rows[places[end]]["flags"] |= SHARED
+            first_shown += kinds[end] == 0
             end += 1
-        own = conversions[:count]
-        if count > 1:
-            _find_copies(rows, own, verdicts, originals, hold)
-        for place in range(start, end):
-            if rows[order[place]]["state"] < WAITING:
-                _judge(
-                    rows,
-                    values,
-                    metric_delays,
-                    order[place],
-                    own,
-                    verdicts,
-                    originals,
-                    tables,
-                    ends,
-                    watermark_ms,
-                    census,
-                )
-        _mark_conversions(rows, own, verdicts, rules[0, WINDOW], first_new, census)
+        first_link, end_link = _span_of(sorted_links[0], groups[start], first_link)
+        first_order, end_order = _span_of(sorted_orders[0], groups[start], first_order)
+        conversions, verdicts = places[start:first_shown], all_verdicts[start:first_shown]
+        originals, size = all_originals[start:first_shown], min(most_members, end_link - first_link + 1)
+        if len(conversions) > 1:
+            _find_copies(rows, conversions, verdicts, originals, hold)
+        first_of_kind = first_shown
+        for index in range(first_shown, end):
+            if index == first_shown or kinds[index] != kinds[index - 1]:
+                first_of_kind = index
+                for other in range(size):
+                    ends[other] = spare_until[other] = -NEVER
+            row, member = rows[places[index]], members[index]
+            time, lane, before = time_of(row["stamp"]), lane_of(row["stamp"]), row["state"]
+            if time <= ends[member]:
+                # A copy is kept only while an earlier impression, or a cut link, could still make it a trial.
+                is_spare = time <= spare_until[member] and time + rules[lane, GRACE] <= watermark_ms
+                row["state"] = GONE if before == SETTLED or is_spare else COPY
+                if time > spare_until[member]:
+                    spare_until[member] = _next_end(rows, places[first_of_kind:index], rules, time)
+            else:
+                window_end = spare_until[member] = time + rules[lane, WINDOW]
+                for other in range(size):
+                    person[other] = other == member
+                if size > 1:
+                    _mark_linked(person, sorted_links[1][first_link:end_link], time, window_end)
+                row["state"], row["delay"] = SETTLED if before == SETTLED else OPEN, NO_DELAY
+                for column in range(metric_delays.shape[1]):
+                    metric_delays[places[index], column] = 0
+                if values.shape[1]:
+                    values[places[index], 0] = 0.0
+                if len(conversions):
+                    candidates = conversions, members[start:first_shown], originals
+                    past = sorted_orders[1][first_order:end_order], sorted_orders[2][first_order:end_order]
+                    _convert(
+                        rows, values, metric_delays, places[index], candidates, verdicts, past, person, ends, tables
+                    )
+                for other in range(size):
+                    ends[other] = max(ends[other], window_end) if person[other] else ends[other]
+            census[lane, before] -= 1
+            census[lane, row["state"]] += 1
+        if len(conversions):
+            _mark_conversions(rows, conversions, verdicts, rules[0, WINDOW], first_new, census)
         start = end
 
 
 @kernel
+def _span_of(groups: Hashes, group: np.uint64, first: int) -> tuple[int, int]:
+    """Where this group's rows lie, which is not before `first`."""
+    while first < len(groups) and groups[first] < group:
+        first += 1
+    end = first
+    while end < len(groups) and groups[end] == group:
+        end += 1
+    return first, end
+
+
+@kernel
+def _next_end(rows: Array, impressions: Ints, rules: Ints, time_ms: int) -> int:
+    """The first end of a window from this time on, among the trials of these impressions."""
+    first_ms = NEVER
+    for at in impressions:
+        end_ms = time_of(rows[at]["stamp"]) + rules[lane_of(rows[at]["stamp"]), WINDOW]
+        if rows[at]["state"] != GONE and rows[at]["state"] != COPY and end_ms >= time_ms:
+            first_ms = min(first_ms, end_ms)
+    return first_ms
+
+
+@kernel
+def _mark_linked(person: Flags, links: Ints, time_ms: int, end_ms: int) -> None:
+    """Extends `person` along the links that hold for a trial with this window."""
+    oldest_ms, grown = oldest_in_force_ms(time_ms), True
+    while grown:
+        grown = False
+        for link in range(len(links)):
+            one, other, dated_ms, from_ms, cut_ms = links[link]
+            if person[one] != person[other] and dated_ms >= oldest_ms and from_ms <= end_ms < cut_ms:
+                person[one] = person[other] = grown = True
+
+
+@kernel
 def _find_copies(rows: Array, conversions: Ints, verdicts: Ints, originals: Ints, hold: Ints) -> None:
-    """A copy's verdict is COPY, unless it may convert an experiment that its original does not name."""
+    """The verdict is COPY for one that no trial could take in place of its original.
+
+    Any other goes on a chain of its identity, through `originals`. It has another key than the earlier ones, or may
+    convert an experiment that they do not name.
+    """
     identities = np.empty(len(conversions), np.int64)
     for index in range(len(conversions)):
         identities[index] = np.int64(rows[conversions[index]]["visitor"]) * len(conversions) + index
     identities.sort()
-    latest = -1  # of the ones with this identity that count
+    latest = -1  # on this identity's chain
     for place in range(len(identities)):
         identity, index = divmod(identities[place], len(conversions))
         if place == 0 or identity == 0 or identity != identities[place - 1] // len(conversions):
             latest = -1
-        stamp, earlier = rows[conversions[index]]["stamp"], latest
-        if latest >= 0 and time_of(stamp) - time_of(rows[conversions[latest]]["stamp"]) > hold[lane_of(stamp), WAITING]:
-            earlier = latest = -1  # too long ago to be sure of still being here
-        while earlier >= 0 and not _is_for(rows[conversions[earlier]]["stamp"], lane_of(stamp)):
+        row, earlier = rows[conversions[index]], latest
+        lane = lane_of(row["stamp"])
+        while earlier >= 0 and verdicts[index] != COPY:
+            other = rows[conversions[earlier]]
+            if time_of(row["stamp"]) - time_of(other["stamp"]) > hold[lane, WAITING]:
+                break  # too long ago to be sure of still being here
+            if other["key"] == row["key"] and _is_for(other["stamp"], lane):
+                verdicts[index] = COPY
             earlier = originals[earlier]
-        if earlier >= 0:
-            verdicts[index] = COPY
-        else:
+        if verdicts[index] != COPY:
             originals[index], latest = latest, index
 
 
@@ -150,63 +241,59 @@ def _is_for(stamp: int, experiment: int) -> bool:
 
 
 @kernel
-def _judge(
+def _convert(
     rows: Array,
     values: Array,
     metric_delays: Array,
     at: int,
-    conversions: Ints,
+    candidates: tuple[Ints, Ints, Ints],
     verdicts: Ints,
-    originals: Ints,
-    tables: _Tables,
+    past: PastOrders,
+    person: Flags,
     ends: Ints,
-    watermark_ms: int,
-    census: Ints,
+    tables: _Tables,
 ) -> None:
-    """Gives one impression its state. `ends[experiment]` is where the window of the trial before it ended."""
-    rules, heeds, _ = tables
+    """Gives one trial its outcomes, from its group's conversions with their members and their `originals`."""
+    (rules, heeds, _), (conversions, members, originals) = tables, candidates
     row = rows[at]
     time, lane, settled = time_of(row["stamp"]), lane_of(row["stamp"]), row["state"] == SETTLED
-    window, experiment = rules[lane, WINDOW], rules[lane, EXPERIMENT]
-    if time <= ends[experiment]:
-        # A copy is kept only while an earlier impression could still come and make it a trial of its own.
-        state = GONE if settled or time + rules[lane, GRACE] <= watermark_ms else COPY
-    else:
-        state = SETTLED if settled else OPEN
-        row["delay"], total = NO_DELAY, 0.0
-        for column in range(metric_delays.shape[1]):
-            metric_delays[at, column] = 0
-        earliest = max(time - rules[lane, SKEW], ends[experiment] + 1)
-        for index in range(_first_from(rows, conversions, earliest), len(conversions)):
-            conversion, earlier = rows[conversions[index]], originals[index]
-            if time_of(conversion["stamp"]) > time + window:
-                break
-            while earlier >= 0 and not _is_for(rows[conversions[earlier]]["stamp"], experiment):
-                earlier = originals[earlier]
-            # An original from before this trial may expire while the trial is open, so it must never matter here.
-            taken = earlier >= 0 and time_of(rows[conversions[earlier]]["stamp"]) >= earliest
-            if verdicts[index] == COPY or taken or not _is_for(conversion["stamp"], experiment):
+    window, experiment, earliest = rules[lane, WINDOW], rules[lane, EXPERIMENT], time - rules[lane, SKEW]
+
+    def is_own(member: int, stamp: int) -> bool:
+        return person[member] and time_of(stamp) >= max(earliest, ends[member] + 1) and _is_for(stamp, experiment)
+
+    for index in range(_first_from(rows, conversions, earliest), len(conversions)):
+        conversion, earlier = rows[conversions[index]], originals[index]
+        if time_of(conversion["stamp"]) > time + window:
+            break
+        if verdicts[index] == COPY or not is_own(members[index], conversion["stamp"]):
+            continue
+        # An original from before this trial may expire while the trial is open, so only `past` may speak of those.
+        while earlier >= 0 and not is_own(members[earlier], rows[conversions[earlier]]["stamp"]):
+            earlier = originals[earlier]
+        # Once the trial has settled, even an original from within it may have expired.
+        repeated, refunded = earlier >= 0 or (settled and conversion["state"] == REPEATED), -1
+        if len(past[0]) and conversion["visitor"] and not repeated:
+            repeated, refunded = recall(past, person, conversion, experiment, time + window)
+        if refunded >= 0 and not is_own(past[1][refunded], stamp_of(past[0][refunded]["time_ms"], 0)):
+            continue
+        delay = round(DELAY_STEPS * math.sqrt(max(0, time_of(conversion["stamp"]) - time) / window))
+        for metric in range(rules[lane, METRICS]):  # the goal is the first
+            needs_value = metric == 0 and rules[lane, VALUED]
+            if heeds[lane, metric] != conversion["delay"] or (needs_value and conversion["flags"] & NO_VALUE):
                 continue
-            delay = round(DELAY_STEPS * math.sqrt(max(0, time_of(conversion["stamp"]) - time) / window))
-            for metric in range(rules[lane, METRICS]):  # the goal is the first
-                needs_value = metric == 0 and rules[lane, VALUED]
-                if heeds[lane, metric] != conversion["delay"] or (needs_value and conversion["flags"] & NO_VALUE):
-                    continue
-                verdicts[index] = LATE if settled and verdicts[index] != MATCHED else MATCHED
-                if needs_value:
-                    total += values[conversions[index], 0]
-                if conversion["flags"] & REFUND and conversion["delay"] == heeds[lane, 0]:
-                    continue
-                if metric == 0 and state == OPEN:
-                    state, row["delay"] = CONVERTED, delay
-                elif metric > 0 and metric_delays[at, metric - 1] == 0:
-                    metric_delays[at, metric - 1] = delay + 1
-        if values.shape[1]:
-            values[at, 0] = total
-        ends[experiment] = time + window
-    census[lane, row["state"]] -= 1
-    census[lane, state] += 1
-    row["state"] = state
+            if repeated:
+                verdicts[index] = REPEATED if verdicts[index] == WAITING else verdicts[index]
+                break
+            verdicts[index] = LATE if settled and verdicts[index] != MATCHED else MATCHED
+            if needs_value:
+                values[at, 0] += values[conversions[index], 0]
+            if conversion["flags"] & REFUND and conversion["delay"] == heeds[lane, 0]:
+                continue
+            if metric == 0 and row["state"] == OPEN:
+                row["state"], row["delay"] = CONVERTED, delay
+            elif metric > 0 and metric_delays[at, metric - 1] == 0:
+                metric_delays[at, metric - 1] = delay + 1
 
 
 @kernel
@@ -255,6 +342,8 @@ def _adds_nothing(rows: Array, conversions: Ints, kept: int, index: int, least_w
         return False
     row, before, after = rows[conversions[index]], rows[conversions[kept]], rows[conversions[index + 1]]
     for other in (before, after):
-        if other["visitor"] or other["delay"] != row["delay"] or lane_of(other["stamp"]) != lane_of(row["stamp"]):
+        if other["visitor"] or other["key"] != row["key"] or other["delay"] != row["delay"]:
+            return False
+        if lane_of(other["stamp"]) != lane_of(row["stamp"]):
             return False
     return bool(row["visitor"] == 0 and time_of(after["stamp"]) - time_of(before["stamp"]) <= least_window)

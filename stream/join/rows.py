@@ -4,7 +4,7 @@ Rows lie in order of arrival. Each hash bucket is a chain through `link`, and ea
 first is due. A row that is finished with is only marked; space is reclaimed when the table fills.
 """
 
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -23,7 +23,8 @@ T = TypeVar("T", int, Ints)
 #   delay    the square root of delay / window in DELAY_STEPS, so that short delays are the most exact; or NO_DELAY.
 #            A conversion has here the code of its metric, which is NO_DELAY if it names none.
 #   state    one of these, with impressions before conversions:
-GONE, OPEN, CONVERTED, COPY, SETTLED, WAITING, MATCHED, LATE = range(8)
+GONE, OPEN, CONVERTED, COPY, SETTLED, WAITING, MATCHED, LATE, REPEATED = range(STATES := 9)
+#            REPEATED is a conversion that is a copy, but is kept since that may change with the aliases
 #   flags    the arm; whether another row has had its key; whether it is a conversion's second key, which is not
 #            counted again; WAS_CONVERTED; and whether a conversion's value is below zero, or is not given
 ARM, SHARED, SECOND_KEY, REFUND, NO_VALUE = 3, 4, 8, 32, 64
@@ -37,9 +38,11 @@ _SPARE = 1 / 8  # more room means fewer rebuilds, and more bytes for each open i
 _LEAST_SPARE = 32_768
 
 
-def stamp_of(time_ms: Ints, lane: Array | int) -> Ints:
+@inlined
+def stamp_of(time_ms: T, lane: Any) -> T:
     """Stamps sort by time."""
-    return time_ms << 16 | lane
+    stamp: T = time_ms << 16 | lane
+    return stamp
 
 
 @inlined
@@ -164,7 +167,7 @@ def distinct(keys: Hashes) -> Hashes:
 
 
 @kernel
-def _bucket(key: np.uint64, buckets: int) -> int:
+def bucket_of(key: np.uint64, buckets: int) -> int:
     return np.int64(((key >> np.uint64(32)) * np.uint64(buckets)) >> np.uint64(32))  # type: ignore[return-value]
 
 
@@ -173,7 +176,7 @@ def _link(rows: Array, first: int, end: int, heads: Array, due: Ints, hold: Ints
     # Two passes, so that the cache misses of different rows overlap.
     for at in range(first, end):
         row = rows[at]
-        bucket = _bucket(row["key"], len(heads))
+        bucket = bucket_of(row["key"], len(heads))
         row["link"] = heads[bucket]
         heads[bucket] = at
         until = time_of(row["stamp"]) + hold[lane_of(row["stamp"]), row["state"]]
@@ -190,7 +193,7 @@ def _link(rows: Array, first: int, end: int, heads: Array, due: Ints, hold: Ints
 def _gather(rows: Array, heads: Array, keys: Hashes, found: Ints) -> int:
     count = 0
     for key in keys:
-        before, at = -1, heads[_bucket(key, len(heads))]
+        before, at = -1, heads[bucket_of(key, len(heads))]
         while at >= 0:
             row = rows[at]
             if row["state"] == GONE and before >= 0:

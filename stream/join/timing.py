@@ -14,7 +14,7 @@ from stream.errors import InputError
 from stream.events.arrays import metric_hashes
 from stream.experiment.catalog import MAX_METRICS_EVER
 from stream.experiment.goal import NO_METRIC
-from stream.join.rows import COPY, LATE, MAX_LANE, NEVER, NO_DELAY, OPEN, SETTLED, WAITING, lane_of, time_of
+from stream.join.rows import COPY, MAX_LANE, NEVER, NO_DELAY, OPEN, SETTLED, STATES, WAITING, lane_of, time_of
 from stream.records.checkpoint import JoinState, Timing, Window
 
 WINDOW, GRACE, SKEW, EXPERIMENT, VALUED, METRICS = range(6)  # the columns of `Lanes.rules`
@@ -38,10 +38,11 @@ class Lanes:
         self._state = state
         self.rules = np.zeros((MAX_LANE + 1, METRICS + 1), np.int64)  # row 0 has the least of each
         self.heeds = np.zeros((MAX_LANE + 1, 1 + MAX_METRICS_EVER), np.uint16)  # the codes of a lane's `Rules.metrics`
-        self.hold = np.full((MAX_LANE + 1, LATE + 1), -NEVER)  # by state, for how long after its time a row is kept
+        self.hold = np.full((MAX_LANE + 1, STATES), -NEVER)  # by state, for how long after its time a row is kept
         self.remember = np.full(MAX_LANE + 1, -NEVER)  # the same for a settled trial whose key no other row has had
         self.in_use: list[int] = []
         self.closed_ms = 0  # the latest of any experiment's
+        self.longest_grace_ms = 0
         self.next_retirement_ms = NEVER
         self._first_ms = np.zeros(MAX_LANE + 1, np.int64)  # the earliest time of an impression that can still be open
         self._revised: list[int] = []  # experiments whose impressions are not all in their first lane
@@ -70,6 +71,7 @@ class Lanes:
         self.in_use = [window.lane for timing in timings.values() for window in timing.windows]
         self._revised = [number for number in timings if self.of(number) != [number]]
         self.closed_ms = max((timing.closed_ms for timing in timings.values()), default=0)
+        self.longest_grace_ms = max((timing.grace_ms for timing in timings.values()), default=0)
         # A conversion waits for as long as an impression that it could convert might still be accepted.
         waits = {n: max(w.window_ms for w in t.windows) + t.grace_ms + t.skew_ms for n, t in timings.items()}
         self.hold[:, WAITING:] = longest_wait = max(waits.values(), default=0)
@@ -120,7 +122,7 @@ class Lanes:
     def until_ms(self, rows: Array) -> Ints:
         """The watermark beyond which each row is no longer kept."""
         stamps = rows["stamp"]
-        until: Ints = time_of(stamps) + self.hold.take(lane_of(stamps) * (LATE + 1) + rows["state"])
+        until: Ints = time_of(stamps) + self.hold.take(lane_of(stamps) * STATES + rows["state"])
         return until
 
     def current(self, rows: Array) -> Flags:

@@ -135,6 +135,10 @@ class Settings:
     def journal(self) -> str:
         return f"{self.topic_prefix}.journal.{self.group}"
 
+    @property
+    def visitors(self) -> str:
+        return f"{self.topic_prefix}.visitors.{self.group}"
+
     def in_group(self, group: str) -> "Settings":
         return replace(self, group=group)
 

@@ -55,6 +55,7 @@ def _plans(settings: Settings, partitions: int) -> dict[str, _Plan]:
         settings.dead_letters: _Plan(1, (_EVERY_RECORD,), _LARGE_RECORDS),
         settings.commands: _Plan(1, (_EVERY_RECORD, *_FOR_EVER), (_APPEND_TIME[:2],)),
         settings.journal: _Plan(1, (_EVERY_RECORD, *_FOR_EVER), (_MEDIUM_SEGMENTS,)),
+        settings.visitors: _Plan(1, (_EVERY_RECORD, *_FOR_EVER), (_MEDIUM_SEGMENTS,)),
         settings.snapshots: _Plan(1, (_COMPACTED,), _COMPACTED_OFTEN),
         settings.checkpoints: _Plan(1, (_COMPACTED,), _COMPACTED_OFTEN),
         settings.trials: _Plan(1, (_COMPACTED,), _COMPACTED_OFTEN),

@@ -1,17 +1,16 @@
-"""Keeps the join's journal in its topic: writes it, reads it back after a restart, and trims what is not needed."""
+"""Keeps one of the join's journals in its topic: writes it, reads it after a restart, and trims what is not needed."""
 
 import uuid
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
-from stream.join.journal import Journal, read_entries
+from stream.experiment.spans import MAX_TIME_MS
 from stream.kafka.cluster import Cluster
 from stream.kafka.log import Log, key_of
 from stream.kafka.probe import now_ms
 from stream.kafka.writer import Delivery, Writer
 from stream.records.checkpoint import JournalState
-from stream.records.journal import Entry
 
 _MOST_STRETCHES = 2_000
 _TRIM_MS = 10_000
@@ -19,6 +18,9 @@ _TRIM_MS = 10_000
 
 class JournalLost(Exception):
     """Records that the checkpoint names are gone."""
+
+    def __init__(self, store: "JournalStore") -> None:
+        self.store = store
 
 
 @dataclass(slots=True)
@@ -31,25 +33,29 @@ class _Stretch:
 
 
 class JournalStore:
-    def __init__(self, cluster: Cluster, state: JournalState) -> None:
-        self.journal = Journal()
-        self._cluster, self._topic, self._state = cluster, cluster.settings.journal, state
+    def __init__(self, cluster: Cluster, topic: str, state: JournalState) -> None:
+        self._cluster, self._topic, self._state = cluster, topic, state
         self._stretches: list[_Stretch] = []
         self._trimmed_ms = 0
         self._writer_id = uuid.uuid4().hex[:12]
         state.writers.append((state.next, self._writer_id))
-
-    def entries(self) -> Iterator[Entry]:
-        """Raises JournalLost."""
-        return read_entries(self._values())
 
     def give_up(self) -> None:
         """Goes on without what was journalled so far."""
         state = self._state
         state.first, state.offset, state.gaps, self._stretches = state.next, 0, state.gaps + 1, []
 
-    def write(self, writer: Writer, watermark_ms: int, needs: tuple[int, int]) -> None:
-        """Adds the journal's news to the open transaction. `needs` is the join's `journal_needs`."""
+    def write(
+        self,
+        writer: Writer,
+        news: Iterable[tuple[bytes, int]],
+        watermark_ms: int,
+        needs: tuple[int, int] = (0, MAX_TIME_MS),
+    ) -> None:
+        """Adds these values to the open transaction, each with the watermark beyond which it is no longer needed.
+
+        `needs` are bounds on that for the values written before: see the join's `journal_needs`.
+        """
         state, (least_ms, most_ms) = self._state, needs
         while self._stretches and max(least_ms, min(self._stretches[0].until_ms, most_ms)) < watermark_ms:
             done = self._stretches.pop(0)
@@ -59,7 +65,7 @@ class JournalStore:
         if self._stretches and self._stretches[-1].until_ms > most_ms:  # written for a longer window, since deleted
             for stretch in self._stretches:
                 stretch.until_ms = min(stretch.until_ms, most_ms)
-        for value, until_ms in self.journal.drain():
+        for value, until_ms in news:
             delivery = writer.put_tracked(self._topic, f"{self._writer_id} {state.next} {until_ms}", value)
             self._add(_Stretch(state.next, delivery, until_ms))
             state.next += 1
@@ -78,8 +84,8 @@ class JournalStore:
             step = (stretch.last_serial - self._stretches[0].last_serial) // (_MOST_STRETCHES // 2) + 1
             self._stretches = list({each.last_serial // step: each for each in self._stretches}.values())
 
-    def _values(self) -> Iterator[bytes | None]:
-        """The checkpoint alone says which records count, even if a broker loses a transaction's marker."""
+    def values(self) -> Iterator[bytes | None]:
+        """Raises JournalLost. The checkpoint alone says which records count, since a broker can lose a marker."""
         state, serial, self._stretches = self._state, self._state.first, []
         if serial == state.next:
             state.offset = 0  # the topic may have been recreated since
@@ -95,4 +101,4 @@ class JournalStore:
                     self._add(_Stretch(serial, Delivery(message.offset() or 0), int(until_ms)))
                     serial += 1
         if serial != state.next:
-            raise JournalLost
+            raise JournalLost(self)

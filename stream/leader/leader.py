@@ -11,6 +11,7 @@ from contextlib import ExitStack
 
 import msgspec
 
+from stream.join.journal import Journal, read_entries, read_visitor_entries
 from stream.kafka.addressed import Fetcher
 from stream.kafka.cluster import Cluster
 from stream.kafka.dead_letters import DeadLetters
@@ -47,12 +48,14 @@ class Leader:
         self._writer = Writer(settings, stopping)
         stack.callback(self._writer.close)
         own = [settings.checkpoints, settings.journal, settings.snapshots, settings.trials, settings.dead_letters]
-        self._writer.abort_orphans(cluster.with_open_transaction([*own, settings.commands]))
+        self._writer.abort_orphans(cluster.with_open_transaction([*own, settings.visitors, settings.commands]))
 
         self._host = KafkaHost(settings)
         self._checkpoints = CheckpointStore(settings)
         self.head = head = self._checkpoints.head or self._first_head()
-        self._journal = JournalStore(cluster, head.journal)
+        self._journal = Journal()
+        self._windows = JournalStore(cluster, settings.journal, head.journal)
+        self._visitors = JournalStore(cluster, settings.visitors, head.visitor_journal)
         self._trials = TrialStore(stack.enter_context(Fetcher(settings, settings.trials)), settings.trials)
         self.pipeline = self._restored()
 
@@ -125,14 +128,16 @@ class Leader:
 
         # 3. Then everything else, and the checkpoint.
         self._dead_letters.write(writer)
-        self._journal.write(writer, head.group.join.watermark_ms, pipeline.journal_needs())
+        self._windows.write(writer, self._journal.drain(), head.group.join.watermark_ms, pipeline.journal_needs())
+        self._visitors.write(writer, self._journal.drain_visitors(), head.group.join.orders.expired_ms)
         head.progress = msgspec.Raw(msgspec.msgpack.encode(self.inputs.progress.state))
         self._checkpoints.write(writer, head, pipeline, changes.to_store | pipeline.unstored())
         self._host.write(writer)
         writer.commit()
 
         self._committed = committed
-        self._journal.committed()
+        self._windows.committed()
+        self._visitors.committed()
         self.commit_seconds = time.monotonic() - started
 
     def _run_commands(self) -> None:
@@ -184,14 +189,22 @@ class Leader:
         upgraded = stored.translated and first_pages(
             self._settings, stored.experiments, stored.translated, self._host.note
         )
-        pipeline = Pipeline(self.head.group, self._trials.open, self._host, self._journal.journal)
-        try:
-            pipeline.restore(stored.experiments, stored.trainer, self._journal.entries)
-        except JournalLost:
+        lost: list[JournalStore] = []
+        while True:
+            pipeline = Pipeline(self.head.group, self._trials.open, self._host, self._journal)
+            visitors = read_visitor_entries(self._visitors.values())
+            try:
+                pipeline.restore(
+                    stored.experiments, stored.trainer, lambda: read_entries(self._windows.values()), visitors
+                )
+                break
+            except JournalLost as error:
+                lost.append(error.store)
+                error.store.give_up()
+        if self._visitors in lost:
+            log.error("gap: %s has lost records; earlier aliases and orders are forgotten", self._settings.visitors)
+        if self._windows in lost:
             log.error("gap: %s has lost records; impressions that were open are left out", self._settings.journal)
-            self._journal.give_up()
-            pipeline = Pipeline(self.head.group, self._trials.open, self._host, self._journal.journal)
-            pipeline.restore(stored.experiments, stored.trainer, lambda: ())
             pipeline.lose_open_windows()
         for name, pages in (upgraded or {}).items():
             for page in pages:

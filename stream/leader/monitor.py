@@ -105,6 +105,12 @@ class Monitor(Collector):
             # An earlier copy of an impression can unmatch a conversion, and Prometheus takes any dip for a reset.
             self._highest[fate] = max(count, self._highest.get(fate, 0))
             yield metrics.CONVERSIONS, (fate,), self._highest[fate]
+        self._highest["linked"] = max(counts.aliases, self._highest.get("linked", 0))  # one may yet be refused
+        yield metrics.ALIASES, ("linked",), self._highest["linked"]
+        yield metrics.ALIASES, ("duplicate",), counts.duplicate_aliases
+        yield metrics.ALIASES, ("refused",), counts.refused_aliases
+        yield metrics.SHARED_IDS, (), group.join.aliases.shared_ids
+        yield from ((metrics.REMEMBERED, (kind,), rows) for kind, rows in leader.pipeline.remembered().items())
         for reason in get_args(Reason):
             yield metrics.DEAD_LETTERS, (reason,), group.rejected.get(reason, 0)
         for kind, (name, topic) in zip(("impressions", "conversions"), progress.state.topics.items(), strict=True):
@@ -112,6 +118,7 @@ class Monitor(Collector):
             yield metrics.GAPS, (kind,), topic.gaps
             yield metrics.RECORDS_LOST, (kind,), topic.records_lost
         yield metrics.GAPS, ("journal",), leader.head.journal.gaps
+        yield metrics.GAPS, ("visitors",), leader.head.visitor_journal.gaps
         yield metrics.GAPS, ("flood",), group.join.floods
         yield metrics.WAITING, (), counts.waiting
         yield metrics.FOREIGN, (), counts.foreign

@@ -4,27 +4,30 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 
 import msgspec
+import numpy as np
 from msgspec.structs import replace
 
 from stream.decide import policy
 from stream.errors import InputError
 from stream.events.arrays import Conversions, Impressions
-from stream.events.wire import Conversion, Impression
+from stream.events.wire import Alias, Conversion, Impression
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment, ModelSettings
 from stream.experiment.goal import Goal, Guardrail
 from stream.experiment.revisions import Action, Apply, Command, Ignore, Relearn, Restore, Ship
 from stream.experiment.spans import MAX_TIME_MS, MIN_TIME_MS, Time, parse_span
+from stream.join.join import Join
 from stream.learn.live import Host
 from stream.learn.pipeline import Pipeline
 from stream.learn.selection import counted_trials
 from stream.learn.trial_log import MemoryLog
-from stream.records.checkpoint import GroupState
+from stream.records.checkpoint import GroupState, JoinState
 from stream.records.commands import Event
 from stream.records.counts import Counts
 from stream.records.pages import table_pages
 from stream.records.snapshot import Snapshot
 from stream.records.trials import Trials
+from stream.records.visitors import LINK, VisitorEntry
 
 _BATCH = 20_000
 
@@ -51,7 +54,7 @@ class Learner:
         return self._live.definition.catalog
 
     def add(self, impressions: Iterable[bytes | None] = (), conversions: Iterable[bytes | None] = ()) -> list[str]:
-        """Takes records as they are on the topics. Bad ones are counted, and the reasons returned."""
+        """Takes records as on the topics, so aliases among conversions. Bad ones are counted, and reasons returned."""
         reasons, pipeline = [], self._pipeline
         for records, add in ((impressions, pipeline.add_impressions), (conversions, pipeline.add_conversions)):
             for batch in _batches(records):
@@ -161,13 +164,17 @@ def warm_up() -> None:
     events = [
         Impression(id=n, experiment="warm", time=time_ms, layout={"slot": "ab"[n % 2]}, visitor=n) for n in range(2100)
     ]
-    conversions = [Conversion(impression=0, time=time_ms, metric=metric, value=1.0) for metric in (None, "error")]
+    conversions: list[Conversion | Alias] = [
+        Conversion(impression=0, time=time_ms, metric=metric, value=1.0) for metric in (None, "error")
+    ]
+    conversions += [Conversion(visitor=1, time=time_ms, value=1.0), Alias(visitor=1, alias=2, time=time_ms)]
     plain = Experiment(name="warm", window="1s", slots={"slot": ["a", "b"]}, control={"slot": "a"})
     shop = replace(plain, goal=Goal(value=True, signals=("error",)), guardrails={"error": Guardrail(at_most="+20%")})
-    for experiment in (plain, replace(plain, model=ModelSettings("paper")), shop):
+    for experiment in (plain, replace(plain, model=ModelSettings("paper"), attribution="visitor"), shop):
         learner = Learner(experiment)
         learner.snapshot()
         learner.add(map(msgspec.json.encode, events), map(msgspec.json.encode, conversions))
         for watermark_ms in (time_ms + 500, MAX_TIME_MS):
             learner.advance(watermark_ms)
             learner.snapshot()
+    Join(JoinState()).restore(lambda: (), [VisitorEntry(links=np.zeros(1, LINK))])

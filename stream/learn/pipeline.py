@@ -29,6 +29,7 @@ from stream.records.counts import Counts
 from stream.records.definitions import StoredDefinition
 from stream.records.journal import Entry
 from stream.records.snapshot import Origin, Snapshot
+from stream.records.visitors import VisitorEntry
 from stream.records.withdrawals import shipping_notes
 
 
@@ -58,11 +59,12 @@ class Pipeline(Generic[AnyTrialLog]):
         experiments: Iterable[ExperimentState],
         trainers: Callable[[str], TrainerState | None],
         journal: Callable[[], Iterable[Entry]],
+        visitors: Iterable[VisitorEntry] = (),
     ) -> None:
         """Fills a new pipeline from a checkpoint. `journal` gives its entries, and may be called twice."""
         for state in experiments:
             self._add(state, trainers(state.definition.experiment.name))
-        self._join.restore(journal)
+        self._join.restore(journal, visitors)
         for live in self._by_name.values():
             live.count_lost(self._join.open(live.number)[0])
 
@@ -107,6 +109,9 @@ class Pipeline(Generic[AnyTrialLog]):
 
     def add_conversions(self, records: Sequence[bytes | None], append_ms: Ints | None = None) -> Reading:
         batch, reading = self._intake.conversions(records, append_ms)
+        if reading.aliases is not None:
+            self._join.add_aliases(reading.aliases)
+            self._changes.to_publish.update(self._by_name)
         self.join_conversions(batch)
         self._count_rejected("conversions", records, reading)
         return self._noted(reading)
@@ -149,6 +154,7 @@ class Pipeline(Generic[AnyTrialLog]):
 
     def advance(self, watermark_ms: int) -> None:
         """Settles the windows that this watermark is beyond."""
+        refused = self._state.join.aliases.refused
         for number, trials in self._join.advance(watermark_ms):
             live = self._by_number[number]
             live.settle(trials)
@@ -157,6 +163,8 @@ class Pipeline(Generic[AnyTrialLog]):
             live = self._by_number[number]
             live.count_unmatched(time_ms, weight)
             self._changes.to_store.add(live.name)
+        if self._state.join.aliases.refused > refused:
+            self._changes.to_publish.update(self._by_name)
 
     def work(self, name: str) -> bool:
         """One bounded step for an experiment that `has_work`. Returns whether it reached the end of the record."""
@@ -179,6 +187,9 @@ class Pipeline(Generic[AnyTrialLog]):
     def journal_needs(self) -> tuple[int, int]:
         return self._join.journal_needs()
 
+    def remembered(self) -> dict[str, int]:
+        return self._join.remembered
+
     def group_counts(self, counts: Counts) -> Counts:
         """These counts, with those that belong to no one experiment."""
         join = self._state.join
@@ -192,6 +203,9 @@ class Pipeline(Generic[AnyTrialLog]):
             late_conversions=join.late_conversions,
             duplicate_conversions=join.duplicate_conversions,
             unheeded=self._state.unheeded,
+            aliases=join.aliases.accepted,
+            duplicate_aliases=join.aliases.duplicate,
+            refused_aliases=join.aliases.refused,
             unmatched=spare - waiting,
             rejected=sum(self._state.rejected.values()),
             foreign=self._state.foreign,
@@ -220,7 +234,7 @@ class Pipeline(Generic[AnyTrialLog]):
                 self._changes.to_store.add(name)
             seen = self._intake.metrics_seen(definition.experiment)
             open_counts = counter.counts(live.health.variants) if counter else None
-            summary = live.summary(counts, watermark_ms)
+            summary = replace(live.summary(counts, watermark_ms), shared_ids=self._state.join.aliases.shared_ids)
             snapshot = Snapshot(
                 origin=self.next_origin(definition, now_ms),
                 experiment=definition.experiment,

@@ -1,6 +1,7 @@
 """A learner's checkpoint: a head for its group, and for each experiment its state and its model's.
 
-None of them grows with traffic. Open windows are in the journal, and settled trials in the trials topic.
+None of them grows with traffic. Open windows are in the journal, aliases and past orders in the visitor journal, and
+settled trials in the trials topic.
 """
 
 from typing import Literal, TypeAlias, TypeVar
@@ -41,6 +42,23 @@ class Timing(msgspec.Struct):
     valued: bool = False  # whether the goal has a value
 
 
+class RememberedState(msgspec.Struct):
+    """See join/remembered.py."""
+
+    expired_ms: int = 0  # rows dated before this are too old to matter
+    forgotten_ms: int = 0  # rows dated before this were dropped to save memory
+    unjournalled: bytes = b""  # the latest changes, until there are enough for a record of the visitor journal
+
+
+class AliasesState(msgspec.Struct):
+    table: RememberedState = field(default_factory=RememberedState)
+    decided_ms: int = 0  # aliases dated before this have been accepted or refused for good
+    accepted: int = 0  # with those that are yet to be decided
+    duplicate: int = 0
+    refused: int = 0
+    shared_ids: int = 0  # how often an id was found to be shared
+
+
 class JoinState(msgspec.Struct):
     """The part of a join that its journal does not hold."""
 
@@ -57,6 +75,8 @@ class JoinState(msgspec.Struct):
     matched: int = 0
     late_conversions: int = 0
     duplicate_conversions: int = 0
+    aliases: AliasesState = field(default_factory=AliasesState)
+    orders: RememberedState = field(default_factory=RememberedState)
 
 
 class GroupState(msgspec.Struct):
@@ -91,6 +111,7 @@ class Head(msgspec.Struct):
     journal: JournalState = field(default_factory=JournalState)
     progress: msgspec.Raw = msgspec.Raw(b"\x80")  # the input consumer's own state; at first an empty map
     attempts: dict[str, list[str]] = {}  # the processes that began each piece of work that is not yet finished
+    visitor_journal: JournalState = field(default_factory=JournalState)
 
 
 class Run(msgspec.Struct, array_like=True):

@@ -4,7 +4,7 @@ import msgspec
 
 
 class Counts(msgspec.Struct, kw_only=True):
-    """Each record read is in exactly one of the first three sections."""
+    """Each record read is in exactly one of the first four sections."""
 
     # An experiment's impressions
     open: int = 0
@@ -21,6 +21,11 @@ class Counts(msgspec.Struct, kw_only=True):
     late_conversions: int = 0
     duplicate_conversions: int = 0  # copies of one that has an id or a value
     unheeded: int = 0  # of a metric that their experiments do not name
+
+    # Aliases, over all of a learner's experiments
+    aliases: int = 0  # that linked two ids, or renewed their link
+    duplicate_aliases: int = 0  # said again within a week
+    refused_aliases: int = 0  # would have merged a crowd, or too old
 
     # Records of either topic, over all of a learner's experiments
     rejected: int = 0

@@ -58,6 +58,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     capped_values: CappedValues | None = None  # for a goal with a value
     health: list[Finding] = []
     open_counts: OpenCounts | None = None
+    shared_ids: int = 0  # how often the group has found a visitor id to be shared by a crowd
 
 
 class TrialRecord(msgspec.Struct, frozen=True):

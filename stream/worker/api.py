@@ -5,7 +5,7 @@ import msgspec
 from stream.client.connection import Connection, confirm, confirmed
 from stream.client.records import Event, each, impression_of
 from stream.events import wire
-from stream.events.wire import Conversion, Id, Impression, Visitor
+from stream.events.wire import Alias, Conversion, Id, Impression, Visitor
 from stream.worker.http import MAX_BATCH, Refusal, Reply, Request, encode, parse
 from stream.worker.meter import Meter
 from stream.worker.sender import Sender
@@ -31,6 +31,7 @@ class Accepted(msgspec.Struct):
 _DECIDE = msgspec.json.Decoder(DecideRequest)
 _IMPRESSION = msgspec.json.Decoder(Impression)
 _CONVERSION = msgspec.json.Decoder(Conversion)
+_ALIAS = msgspec.json.Decoder(Alias)
 _LIST = msgspec.json.Decoder(list[msgspec.Raw])
 
 
@@ -53,6 +54,9 @@ class Api:
 
     async def conversions(self, request: Request) -> Reply:
         return await self._emit(Conversion, _CONVERSION, request.body)
+
+    async def aliases(self, request: Request) -> Reply:
+        return await self._emit(Alias, _ALIAS, request.body)
 
     async def _emit(self, kind: type[Event], decoder: "msgspec.json.Decoder[Event]", body: bytes) -> Reply:
         connection = self._connection

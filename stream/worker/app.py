@@ -34,6 +34,7 @@ class App:
             "/v1/decide": _Route(_POST, api.decide),
             "/v1/impressions": _Route(_POST, api.impressions),
             "/v1/conversions": _Route(_POST, api.conversions),
+            "/v1/aliases": _Route(_POST, api.aliases),
             ofrep.FLAGS: _Route(_POST, flags.flags),
             _FLAG: _Route(_POST, flags.flag),
             "/healthz": _Route(_GET, self._health, guarded=False),

@@ -40,7 +40,7 @@ class Meter:
         # From zero, so that Prometheus sees the first one as an increase.
         self.skipped("unreadable", 0)
         self.skipped("older", 0)
-        for kind in ("impression", "conversion"):
+        for kind in ("impression", "conversion", "alias"):
             self.sent(kind, 0, acknowledged=True)
             self.sent(kind, 0, acknowledged=False)
 

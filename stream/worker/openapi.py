@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import msgspec
 
 from stream.decide.policy import Decision
-from stream.events.wire import Conversion, Impression
+from stream.events.wire import Alias, Conversion, Impression
 from stream.worker.api import Accepted, DecideRequest
 from stream.worker.http import MAX_BATCH, MAX_BODY_BYTES, MAX_DEPTH, Problem, Status
 from stream.worker.ofrep import FLAGS, Evaluation, EvaluationFailure, EvaluationRequest, Evaluations
@@ -46,6 +46,7 @@ def document() -> dict[str, Any]:
 
     batch = msgspec.Meta(max_length=MAX_BATCH)
     impressions, conversions = Annotated[list[Impression], batch], Annotated[list[Conversion], batch]
+    aliases = Annotated[list[Alias], batch]
     flag = post("evaluateFlag", "Evaluate one experiment as a flag.", EvaluationRequest, Evaluation, EvaluationFailure)
     flag["parameters"] = [{"name": "experiment", "in": "path", "required": True, "schema": {"type": "string"}}]
     flags = post("evaluateFlags", "Evaluate every experiment.", EvaluationRequest, Evaluations, EvaluationFailure)
@@ -57,6 +58,7 @@ def document() -> dict[str, Any]:
         "/v1/decide": {"post": post("decide", "Choose a layout.", DecideRequest, Decision, Problem)},
         "/v1/impressions": {"post": post("sendImpressions", _EVENTS, Impression | impressions, Accepted, Problem)},
         "/v1/conversions": {"post": post("sendConversions", _EVENTS, Conversion | conversions, Accepted, Problem)},
+        "/v1/aliases": {"post": post("sendAliases", _EVENTS, Alias | aliases, Accepted, Problem)},
         FLAGS: {"post": flags},
         FLAGS + "/{experiment}": {"post": flag},
         "/healthz": get("health", "The process is alive.", json(Status)),

@@ -3,11 +3,11 @@
 import asyncio
 
 from stream.client.connection import WAIT_SECONDS, Connection, confirmed
-from stream.events.wire import Conversion, Impression
+from stream.events.wire import AnyEvent
 from stream.kafka.emit import Receipt
 from stream.worker.meter import Meter
 
-_BatchKey = tuple[type[Impression | Conversion], bool]  # the kind of event, and whether its wait is brief
+_BatchKey = tuple[type[AnyEvent], bool]  # the kind of event, and whether its wait is brief
 
 
 class Sender:
@@ -17,9 +17,7 @@ class Sender:
         self._connection, self._meter = connection, meter
         self._pending: dict[_BatchKey, tuple[list[bytes], asyncio.Future[Receipt]]] = {}
 
-    def send(
-        self, kind: type[Impression | Conversion], records: list[bytes], *, brief: bool
-    ) -> asyncio.Future[Receipt]:
+    def send(self, kind: type[AnyEvent], records: list[bytes], *, brief: bool) -> asyncio.Future[Receipt]:
         """Gives the receipt when Kafka has answered or the time is up. A decision's wait is `brief`."""
         key = (kind, brief)
         if key not in self._pending:

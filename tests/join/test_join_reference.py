@@ -1,5 +1,6 @@
 """The join against the brute-force rules, over shuffles, repeats, batch splits, restarts and the window's edges."""
 
+import json
 import random
 
 import msgspec
@@ -9,8 +10,21 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stream.experiment.revisions import Apply
-from tests.support.events import SLOTS, T0, conversion, experiment, impression, reference_counts, reference_trials
+from stream.join import aliases
+from stream.records.counts import Counts
+from stream.records.trials import Trials
+from tests.support.events import (
+    SLOTS,
+    T0,
+    alias,
+    conversion,
+    experiment,
+    impression,
+    reference_counts,
+    reference_trials,
+)
 from tests.support.group import Group
+from tests.support.join_rules import is_refund, reference_links, reference_outcomes
 
 W, G = 6, 2
 EVENTS = st.lists(
@@ -168,3 +182,84 @@ def test_enough_events_to_fill_tables_and_take_model_steps_give_one_result(attri
         run.add([events[index] for index in part])
     assert run.finish() == (counts, model)
     assert counts.converted + counts.unconverted > 8 * 8192
+
+
+TICK = 3 * 86_400_000  # so that links and orders grow too old within a few windows
+WINDOWS = {"page": W * TICK, "rate": 2 * TICK}
+
+
+def shop_events(rng):
+    """Aliases, impressions and conversions of a few ids."""
+    ids, span = "abcdefg"[: rng.randint(2, 7)], rng.choice([12, 30, 70])
+
+    def moment():
+        return T0 + rng.randrange(span) * TICK
+
+    logins = [(moment(), rng.choice(ids), rng.choice(ids)) for _ in range(rng.randint(1, 12))]
+    shown = [(moment(), rng.choice(ids)) for _ in range(rng.randint(1, 25))]
+    bought = []
+    for number in range(rng.randint(1, 20)):
+        id, metric = rng.choice([None, "x", "y", "z"]), rng.choice(["purchase", "purchase", "purchase", "cart"])
+        value = rng.choice([-1, -2, *[ord(id) if id else 1000 + number] * 3])
+        time = moment() + (0 if id == "x" else 1 + number)  # nothing says which of two orders in one instant is later
+        named = rng.choice([None, None, None, None, "page", "rate"])
+        fields = {"visitor": rng.choice(ids), "time": time, "metric": metric, "value": value, "experiment": named}
+        bought.append(fields | {"id": id if metric == "purchase" else f"cart {number}"})
+        if metric == "cart":
+            bought.append(bought[-1] | {"visitor": rng.choice(ids)})
+    return logins + rng.choices(logins, k=3), shown, bought
+
+
+def run_shop(logins, shown, bought, rng=None):
+    """With `rng`, events come shuffled within their grace, and the learner restarts now and then."""
+    timing = {"attribution": "visitor", "grace": f"{G * TICK}ms", "clock_skew": f"{TICK}ms"}
+    goals = {"page": {"metric": "purchase", "value": True, "signals": ["cart"]}, "rate": {"metric": "purchase"}}
+    group = Group(*(experiment(name=n, window=f"{WINDOWS[n]}ms", goal=goal, **timing) for n, goal in goals.items()))
+    events = [(time, [impression(1, time, visitor=id, experiment=name) for name in goals], []) for time, id in shown]
+    events += [(time, [], [alias(*ids, time)]) for time, *ids in logins]
+    events += [(each["time"], [], [json.dumps(each).encode()]) for each in bought]
+    if rng is None:
+        events = [(0, *([record for event in events for record in event[topic]] for topic in (1, 2)))]
+    else:
+        events = sorted((time + rng.randint(-12, G) * TICK, *records) for time, *records in events)
+    trials = {name: [] for name in goals}
+    for name, live in group.experiments.items():
+        live.settle = trials[name].append
+    for arrival, impressions, conversions in events:
+        group.advance(arrival)
+        if rng and rng.random() < 0.05:
+            before = group.group_counts(Counts())
+            group.restart()
+            assert group.group_counts(Counts()) == before
+            for name, live in group.experiments.items():
+                live.settle = trials[name].append
+        group.add_impressions(impressions)
+        group.add_conversions(conversions)
+    group.advance(T0 + 1000 * TICK)
+    outcomes = {}
+    for name, parts in trials.items():
+        found = Trials.concatenated(parts)
+        more = [found.value.tolist(), (found.metrics == 1).tolist()] if name == "page" else []
+        outcomes[name] = sorted(zip(found.time_ms.tolist(), found.conversions.tolist(), *more, strict=True))
+    return outcomes, group.group_counts(Counts())
+
+
+@pytest.mark.parametrize("most_ids", [aliases.MAX_IDS, 3])
+def test_aliases_copies_and_refunds_give_what_the_rules_say_however_they_come(monkeypatch, most_ids):
+    monkeypatch.setattr(aliases, "MAX_IDS", most_ids)
+    for seed in range(30):
+        rng = random.Random(seed)
+        logins, shown, bought = events = shop_events(rng)
+        links, fates = reference_links(logins, most_ids)
+        expected = {name: [] for name in WINDOWS}
+        for name, window in WINDOWS.items():
+            for time, counted in reference_outcomes(name, shown, bought, links, window, TICK):
+                orders = [each for each in counted if each["metric"] == "purchase"]
+                more = (sum(order["value"] for order in orders), len(orders) < len(counted)) if name == "page" else ()
+                expected[name].append((time, not all(map(is_refund, orders)), *more))
+        outcomes, counts = run_shop(*events)
+        assert outcomes == {name: sorted(rows) for name, rows in expected.items()}, seed
+        assert {fate: getattr(counts, fate) for fate in fates} == fates, seed
+        assert counts.matched + counts.unmatched + counts.duplicate_conversions + counts.unheeded == len(bought)
+        assert min(msgspec.structs.astuple(counts)) == 0
+        assert run_shop(*events, rng) == (outcomes, counts), seed

@@ -15,8 +15,9 @@ from stream.events.wire import Conversion
 from stream.experiment.revisions import Apply
 from stream.join import matching
 from stream.records.trials import Trials
-from tests.support.events import LAYOUT, T0, conversion, experiment, impression, reference_trials
+from tests.support.events import LAYOUT, T0, conversion, experiment, impression
 from tests.support.group import Group
+from tests.support.join_rules import reference_outcomes
 
 W, G, END = 6, 2, T0 + 10**9
 SHOP = {"goal": {"metric": "purchase", "value": True, "signals": ["cart"]}, "control": LAYOUT}
@@ -37,20 +38,8 @@ ORDER = st.fixed_dictionaries(
 def reference(name, shown, orders):
     """Each trial's time, whether it converted, its value, and its bits for cart and error."""
     goal = GOALS[name].get("goal", {})
-    counted = {}
-    for order in sorted(orders, key=lambda order: (order["time"], order["experiment"] is not None)):
-        value = order["value"]
-        same = (order["id"], value is None, min(value or 0, 0)) if order["id"] else (order["time"], value)
-        event = order["visitor"], order["metric"], same
-        if order["experiment"] in (None, name) and (event, None) not in counted:
-            counted.setdefault((event, order["experiment"]), order)
-    trials, rows = sorted(reference_trials(shown, [], W, G)), []
-    for visitor, time in trials:
-        taken = max((start + W for key, start in trials if key == visitor and start < time), default=-99)
-        start = max(time - G, taken + 1)
-        own = {
-            e: o for (e, _), o in counted.items() if o["visitor"] == visitor and start <= o["time"] <= time + W
-        }.values()
+    rows = []
+    for time, own in reference_outcomes(name, [pair[::-1] for pair in shown], orders, [], W, G, ("purchase", None)):
         goals = [
             o for o in own if o["metric"] == goal.get("metric") and (o["value"] is not None or "value" not in goal)
         ]

@@ -163,7 +163,11 @@ def test_topics_get_every_setting_that_the_policy_allows(brokers, new_site):
     settings = new_site("expiring").settings
     with pytest.raises(InputError) as refused:
         topics.prepare(reach(settings))
-    assert re.findall(r"topic (\S+): the cluster refuses", str(refused.value)) == [settings.commands, settings.journal]
+    assert re.findall(r"topic (\S+): the cluster refuses", str(refused.value)) == [
+        settings.commands,
+        settings.journal,
+        settings.visitors,
+    ]
     assert "retention is at most 90 days" in str(refused.value)
 
 

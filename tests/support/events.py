@@ -25,6 +25,10 @@ def conversion(key=None, time=T0, **fields):
     return json.dumps({"impression": key, "time": time, **fields}).encode()
 
 
+def alias(visitor, other, time=T0, **fields):
+    return json.dumps({"visitor": visitor, "alias": other, "time": time, **fields}).encode()
+
+
 def reference_trials(impressions, conversions, window, skew):
     """{(key, time): converted} for (key, time) pairs that were all accepted. `window` may depend on the time."""
     window_at = window if callable(window) else lambda _: window

@@ -1,7 +1,7 @@
 """A group's pipeline with no broker, which can be thrown away and rebuilt from what a leader would have stored."""
 
 from stream.experiment.revisions import Apply, Command
-from stream.join.journal import Journal, read_entries
+from stream.join.journal import Journal, read_entries, read_visitor_entries
 from stream.learn.live import Host
 from stream.learn.pipeline import Pipeline
 from stream.learn.trial_log import MemoryLog
@@ -13,7 +13,7 @@ class Group(Host):
 
     def __init__(self, *experiments):
         self.head, self.journal, self.entries, self.logs = Head(), Journal(), [], {}
-        self.steps, self.published = [], {}
+        self.steps, self.published, self.visitor_entries = [], {}, []
         self.pipeline = Pipeline(self.head.group, self._log, self, self.journal)
         for experiment in experiments:
             self.do(experiment.name, Apply(experiment))
@@ -44,6 +44,9 @@ class Group(Host):
         (least_ms, most_ms), watermark_ms = self.journal_needs(), self.head.group.join.watermark_ms
         self.entries += self.journal.drain()
         self.entries = [entry for entry in self.entries if max(least_ms, min(entry[1], most_ms)) >= watermark_ms]
+        oldest_ms = self.head.group.join.orders.expired_ms
+        self.visitor_entries += self.journal.drain_visitors()
+        self.visitor_entries = [entry for entry in self.visitor_entries if entry[1] >= oldest_ms]
         states = [_stored(self.state_of(name), ExperimentState) for name in self.experiments]
         trainers = {
             name: _stored(live.trainer_state(), TrainerState)
@@ -52,7 +55,8 @@ class Group(Host):
         }
         self.head = _stored(self.head, Head)
         self.pipeline = Pipeline(self.head.group, self._log, self, self.journal)
-        self.restore(states, trainers.get, lambda: read_entries(value for value, _ in self.entries))
+        visitors = read_visitor_entries(value for value, _ in self.visitor_entries)
+        self.restore(states, trainers.get, lambda: read_entries(value for value, _ in self.entries), visitors)
         return before
 
     def took_step(self, name, text):
