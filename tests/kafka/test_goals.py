@@ -56,7 +56,7 @@ def test_values_and_metrics_go_from_kafka_http_and_the_client_to_status_export_a
 
 
 def test_aliases_outlive_their_learner_and_a_crowd_is_refused(site):
-    first = running(site, page_toml("3s", "5s", more=f'attribution = "visitor"\n{GOAL}'))
+    first = running(site, page_toml("1h", "1s", more=f'attribution = "visitor"\n{GOAL}'))
     long_ago = now() - 30 * 86_400_000
     crowd = [alias(f"reader {n}", "library", long_ago + n) for n in range(100)]  # more than a checkpoint holds
     send(site, conversions=[alias("user 0", "anon 0", long_ago), *crowd])
@@ -67,9 +67,9 @@ def test_aliases_outlive_their_learner_and_a_crowd_is_refused(site):
     first.process.wait(60)
 
     learner, time = leading(site.learner()), now()
-    orders = [conversion(None, time, visitor=f"user {n}", metric="purchase", value=2**n) for n in range(3)]
+    orders = [conversion(None, time, visitor=f"user {n}", metric="purchase", value=5) for n in range(3)]
     send(site, [impression(n, time, visitor=f"anon {n}") for n in range(3)], orders)
-    counted(site, converted=2, unconverted=1, value=3, aliases=21, refused_aliases=81)
+    counted(site, open=3, open_converted=2, aliases=21, refused_aliases=81)
     assert "81 refused; ids shared by a crowd, and so unlinked: 1" in site.run("status", "page").stdout
     assert (learner.metric("mvt_aliases_total", fate="refused"), learner.metric("mvt_shared_ids_total")) == (81, 1)
     with Log(site.settings, site.settings.visitors) as log:
