@@ -12,7 +12,6 @@ from stream.analysis.fits import Fits
 from stream.analysis.health import health_checks
 from stream.analysis.lift import holdout_lift, holdout_value_lift
 from stream.analysis.pace import covered_ms, daily_impressions
-from stream.analysis.ratio_tests import ratio_tests
 from stream.analysis.result import ArmCounts, Change, RatioTest, Report
 from stream.analysis.tallies import Tallies
 from stream.analysis.timeline import delay_curve, timeline
@@ -59,7 +58,7 @@ def analyse(
     )
     report = comparison.reported(report, rows)
     if goal := now.goal:
-        tests = ratio_tests(now.design, goal.outcomes, goal.mode.weights, goal.dispersion.proven)
+        tests = now.ratio_tests()
         report = replace(report, tests=tests, interactions_p_value=tests["pairs"].p_value)
         report = replace(report, pairs=comparison.pairs(report), dispersion=goal.dispersion.factor)
         report = replace(report, notes=[*_notes(now.design, report.dispersion), *report.notes])

@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from stream.analysis.design import Design, weights_on
-from stream.analysis.outcomes import Outcomes
 from stream.arrays import Array, Codes, Flags, Floats, Ints
 from stream.jit import kernel
 
@@ -27,13 +26,13 @@ class _Margin(NamedTuple):
 
 
 class DesignMatrix:
-    """The columns of X for the weights `free` of a design, in that order."""
+    """The columns of X for the weights `free` of a design, in that order. Each row has its codes, and a period."""
 
-    def __init__(self, outcomes: Outcomes, design: Design, free: Ints) -> None:
-        self._size, self._periods = len(free), len(outcomes.starts)
+    def __init__(self, design: Design, free: Ints, codes: Codes, period: Ints, periods: int) -> None:
+        self._size, self._periods = len(free), periods
         # The period is treated as one more column with a block of its own, whose weights follow the others.
-        self._codes = np.empty((len(design.sizes) + 1, len(outcomes.cell)), np.uint16)
-        self._codes[:-1], self._codes[-1] = outcomes.cells.take(outcomes.cell, axis=0).T, outcomes.period + 1
+        self._codes = np.empty((len(design.sizes) + 1, len(codes)), np.uint16)
+        self._codes[:-1], self._codes[-1] = codes.T, period + 1
         self._sizes = np.array([*design.sizes, self._periods])
         self._lowest = self._codes.min(axis=1).astype(np.int64)  # 0 only where a column is absent from some row
         self._counts = self._codes.max(axis=1) + 1 - self._lowest

@@ -13,6 +13,8 @@ from stream.analysis.design import Design
 from stream.analysis.joint import Joint
 from stream.analysis.layouts import Layouts
 from stream.analysis.outcomes import Outcomes
+from stream.analysis.ratio_tests import ratio_tests
+from stream.analysis.result import RatioTest
 from stream.analysis.tallies import Tallies
 from stream.arrays import Flags, Ints
 from stream.experiment.catalog import Catalog
@@ -79,6 +81,12 @@ class Fits:
         index = self.design.catalog.metrics.index(metric)
         tallies = _mapped(self.tallies, lambda trials: trials.of_metric(index))
         return self._fit(Outcomes.of(tallies.rows), tallies, self.layouts.retired, shrink_variants=False)
+
+    def ratio_tests(self) -> dict[str, RatioTest]:
+        """`goal` must not be None."""
+        assert self.goal
+        unnamed = self.goal.dispersion.proven / self.goal.dispersion.of_visitors  # they measure the rest
+        return ratio_tests(self.design, self._of_goal, self.tallies, self.goal.mode.weights, unnamed)
 
     @cached_property
     def change(self) -> Changed:

@@ -56,7 +56,9 @@ class Likelihood:
 
     def __init__(self, outcomes: Outcomes, design: Design, free: Ints) -> None:
         self.outcomes, self.size = outcomes, len(free)
-        self.matrix = DesignMatrix(outcomes, design, free)
+        self.matrix = DesignMatrix(
+            design, free, outcomes.cells.take(outcomes.cell, axis=0), outcomes.period, len(outcomes.starts)
+        )
 
     def start(self, weights: Floats) -> Point:
         """These weights, with bases that roughly suit them."""
@@ -68,10 +70,13 @@ class Likelihood:
     def scores(self, point: Point) -> Floats:
         return point.base[self.outcomes.period] + self.matrix.times(point.weights)
 
-    def maximise(self, start: Point | Expansion, precision: Floats, tolerance: float) -> Expansion:
+    def maximise(
+        self, start: Point | Expansion, precision: Floats, tolerance: float, *, exact: bool = True
+    ) -> Expansion:
         """Climbs the likelihood times a Gaussian prior at zero, until less than `tolerance` is left to gain.
 
-        The result's Hessian is exact at its point. To start from an earlier result, under any prior, saves a Hessian.
+        If `exact`, the result's Hessian is that of its point; otherwise it may be an earlier step's. To start from an
+        earlier result, under any prior, saves a Hessian.
         """
         here = self._at(start if isinstance(start, Point) else start.point)
         near = self._expand(here) if isinstance(start, Point) else start
@@ -90,13 +95,17 @@ class Likelihood:
                 if higher is None:
                     break
                 here, local, last_gain = higher, self._with_curvature_of(near, higher), gain
-            if local is near:
-                break
+            if local is near or (gain < tolerance and not exact):
+                return local
             near = self._expand(here)
         return near
 
+    def expansion(self, point: Point, curvature: Floats) -> Expansion:
+        """With the Hessian that this curvature of each row gives, such as the expected one."""
+        return self._expand(self._at(point)._replace(curvature=curvature))
+
     def information(self, curvature: Floats) -> Floats:
-        """X' diag(curvature) X with the periods projected out. Its rank is how many weights the rows can tell apart."""
+        """X' diag(curvature) X with the periods projected out."""
         return self._projected_products(curvature)[0]
 
     def _at(self, point: Point) -> _Position:

@@ -23,9 +23,10 @@ class Outcomes(NamedTuple):
     cell: Ints
     period: Ints
     traffic: Floats  # impressions
-    # What the likelihood sees. For value, both are divided by the row's dispersion, so noisy rows count for less.
+    # What the likelihood sees. For value, these are divided by the row's dispersion, so noisy rows count for less.
     impressions: Floats
     totals: Floats
+    squares: Floats  # of each trial's outcome
     events: float  # how many trials had the rarer outcome
     all_traffic: int  # with that of the periods left out
 
@@ -39,7 +40,7 @@ class Outcomes(NamedTuple):
         varied = (conversions > 0) & (conversions < impressions)
         rows, (shown, won) = _summed(tallies, period, starts, varied, tallies.impressions, tallies.conversions)
         family = Probit(float(tallies.conversions.sum() - won.sum()))
-        return cls(family, *rows, shown, shown, won, float(min(won.sum(), shown.sum() - won.sum())), total)
+        return cls(family, *rows, shown, shown, won, won, float(min(won.sum(), shown.sum() - won.sum())), total)
 
     @classmethod
     def of_values(cls, tallies: Trials, squares: Floats) -> "Outcomes":
@@ -52,9 +53,9 @@ class Outcomes(NamedTuple):
         unit = float(max(3 * np.sqrt(gains) * np.sqrt(losses), 0.02 * (gains + losses))) or 1.0
         columns = tallies.impressions, value / unit, squares / unit / unit
         rows, (shown, totals, squared) = _summed(tallies, period, starts, np.bincount(period, value != 0) > 0, *columns)
-        plain = cls(Sinh(unit), *rows, shown, shown, totals, events, total)
-        dispersion = _dispersion_of_values(plain, squared) if len(shown) else 1.0
-        return plain._replace(impressions=shown / dispersion, totals=totals / dispersion)
+        plain = cls(Sinh(unit), *rows, shown, shown, totals, squared, events, total)
+        dispersion = _dispersion_of_values(plain) if len(shown) else 1.0
+        return plain._replace(impressions=shown / dispersion, totals=totals / dispersion, squares=squared / dispersion)
 
     def days(self) -> Ints:
         """For each period, a number that those of one day share. A labelled period has its own."""
@@ -98,7 +99,7 @@ def _summed(
     return (codes[one_of_cell], starts[kept], cell[one_of_row], period[one_of_row]), [sums(row, c) for c in columns]
 
 
-def _dispersion_of_values(outcomes: Outcomes, squares: Floats) -> Floats:
+def _dispersion_of_values(outcomes: Outcomes) -> Floats:
     """For each row, the variance of a trial's value over what the family expects at that mean.
 
     It is measured for the whole table and for each variant, context value and day, and a row gets the largest that
@@ -109,7 +110,8 @@ def _dispersion_of_values(outcomes: Outcomes, squares: Floats) -> Floats:
     def within(group: Array) -> Floats:
         count = sums(group, outcomes.traffic).clip(1)
         mean = sums(group, outcomes.totals) / count
-        return np.asarray(((sums(group, squares) - count * mean**2) / outcomes.family.variance(count, mean))[group])
+        spread = sums(group, outcomes.squares) - count * mean**2
+        return np.asarray((spread / outcomes.family.variance(count, mean))[group])
 
     dispersion = np.maximum(within(np.zeros_like(outcomes.cell)), within(outcomes.days()[outcomes.period]))
     for codes in outcomes.cells.T:

@@ -14,7 +14,7 @@ CONVINCING_BAYES_FACTOR = 20  # equal layouts reach it, at any look, in at most 
 SHIP_LOSS = 0.01  # the share of conversions, or of value, that shipping may be expected to lose
 # To stop with nothing found, a lift beyond this must be ruled out: the first with two layouts, and at most the second.
 _LIFT_WORTH_FINDING = 0.075, 0.2
-CLEAR_P = 0.005  # thin data and repeat visitors make p < 0.05 too common to call a yes
+CLEAR_P = 0.05
 
 _DAY_MS = 86_400_000
 _NEARLY = 0.99  # a week's last trial comes a little before the week ends

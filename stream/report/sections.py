@@ -222,4 +222,4 @@ def _answer(test: RatioTest) -> Shown:
         return Shown(test.note[0].upper() + test.note[1:])
     p_value = "p < 0.0001" if test.p_value < 1e-4 else f"p = {test.p_value:.2g}"
     detail = f"{p_value}, χ² = {test.statistic:,.1f} on {test.degrees_of_freedom:,} df"
-    return Shown("Yes" if test.p_value < CLEAR_P else "Perhaps" if test.p_value < 0.05 else "No sign of it", detail)
+    return Shown("Yes" if test.p_value < CLEAR_P else "No sign of it", detail)

@@ -4,7 +4,6 @@ from msgspec.structs import replace
 from scipy.special import log_ndtr
 
 from stream.analysis.design import Design
-from stream.analysis.design_matrix import DesignMatrix
 from stream.analysis.likelihood import Likelihood
 from stream.analysis.outcomes import Outcomes
 from stream.experiment.catalog import Catalog
@@ -28,7 +27,7 @@ def test_products_equal_those_of_the_dense_matrix(seed):
     codes = np.column_stack([rng.integers(rng.integers(2), size + 1, rows) for size in design.sizes]).astype(np.uint16)
     outcomes = Outcomes.of(tally(rng, codes, 20, base=0.3, period=-rng.integers(1, 9, rows)))
     free = rng.permutation(design.size)[: rng.integers(design.size + 1) if seed % 2 else None]
-    x, matrix = dense(design, outcomes.cells[outcomes.cell])[:, free], DesignMatrix(outcomes, design, free)
+    x, matrix = dense(design, outcomes.cells[outcomes.cell])[:, free], Likelihood(outcomes, design, free).matrix
     weights, values = rng.normal(size=len(free)), rng.normal(size=len(x))
 
     products, by_period = matrix.products(values)

@@ -3,10 +3,14 @@ import itertools
 import numpy as np
 import pytest
 import statsmodels.api as sm
+from msgspec.structs import replace
 from scipy.stats import chi2
 
 from stream.analysis.analysis import analyse
+from stream.analysis.fits import Fits
+from stream.analysis.tallies import Tallies
 from stream.experiment.catalog import Catalog
+from stream.experiment.goal import Goal
 from stream.records.trials import Trials
 from stream.simulate.worlds import page
 from tests.support.tables import every_cell, tally
@@ -58,3 +62,29 @@ def test_too_little_data_is_said(rows, impressions):
     report = analyse(experiment, Catalog.of(experiment), tallies)
     assert report.interactions_p_value is None
     assert report.tests["pairs"].note.startswith("too little data")
+
+
+def thin_traffic(seed, visits=1, sigma=0.0, pair=0.0):
+    """As a bandit leaves it: a few layouts have most visitors. Returns the tests."""
+    experiment, rng = replace(page(3, 3, 2, devices=2), goal=Goal(value=sigma > 0)), np.random.default_rng(seed)
+    cells = every_cell(experiment)
+    shares = 0.25 ** cells[:, :3].sum(axis=1)
+    codes = cells[rng.choice(len(cells), 12_000 // visits, p=shares / shares.sum())]
+    score = 0.1 * codes[:, 0] + pair * ((codes[:, 0] == 1) == (codes[:, 1] == 1))
+    score = np.repeat(score + (visits > 1) * rng.normal(size=len(codes)), visits)
+    trials = tally(rng, np.repeat(codes, visits, axis=0), 1, score, base=0.03)
+    value = trials.conversions * rng.lognormal(0, sigma, len(trials))
+    trials = replace(trials, visitor=1 + np.arange(len(trials), dtype=np.uint32) // visits, value=value)
+    return Fits.of(experiment, Catalog.of(experiment), Tallies.of([trials], 4)).ratio_tests()
+
+
+@pytest.mark.parametrize("kind", [{}, {"visits": 6}, {"sigma": 1.5}], ids=["rate", "repeat visitors", "heavy tail"])
+def test_p_values_of_true_nulls_are_near_uniform_on_thin_traffic(kind):
+    p_values = np.array([test.p_value for seed in range(40) for test in thin_traffic(seed, **kind).values()])
+    assert (p_values < 0.05).mean() <= 0.075
+    assert 0.4 < p_values.mean() < 0.62
+
+
+@pytest.mark.parametrize("kind", [{}, {"visits": 6}, {"sigma": 1.0}], ids=["rate", "repeat visitors", "heavy tail"])
+def test_a_real_pair_is_found_on_thin_traffic(kind):
+    assert thin_traffic(0, pair=0.5, **kind)["pairs"].p_value < 0.01

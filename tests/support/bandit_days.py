@@ -19,8 +19,6 @@ from stream.simulate.truth import Orders, log_normal
 from stream.simulate.worlds import World, true_features
 from tests.support.tables import DAY_MS, START_MS
 
-HOURS_PER_SNAPSHOT = 4
-
 
 class Scene(NamedTuple):
     moving: bool = False  # a daily cycle, a slow rise, and a sale that doubles the rate on days 6 to 8
@@ -30,6 +28,7 @@ class Scene(NamedTuple):
     large_effects: int = 0  # variants that move the rate by 40 to 110%, three in four of them upwards
     keys_that_matter: int = 2  # only this many context keys change which layout is best
     change_day: int | None = None  # from then on, all effects are drawn anew
+    snapshot_hours: int = 4
 
 
 class BanditDays:
@@ -50,8 +49,8 @@ class BanditDays:
                 self.world = self._later
             (seeds, contexts, taste, spread), hour = self._visits()
             time_ms = START_MS + self.days * DAY_MS + hour * PERIOD_MS
-            for step in range(24 // HOURS_PER_SNAPSHOT):
-                rows = hour // HOURS_PER_SNAPSHOT == step
+            for step in range(24 // self.scene.snapshot_hours):
+                rows = hour // self.scene.snapshot_hours == step
                 self._serve(seeds[rows], contexts[rows], taste[rows], spread[rows], time_ms[rows])
             self.days += 1
         return self
