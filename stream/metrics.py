@@ -38,6 +38,15 @@ SNAPSHOT_SEQUENCE = _metric("snapshot_sequence", "gauge", "experiment", "The ser
 WORKER_READY = _metric("worker_ready", "gauge", "", "1 once the worker has read the snapshot topic to its end.")
 WORKER_CONNECTED = _metric("worker_connected", "gauge", "", "1 while Kafka answers the worker.")
 
+# Ingest
+INGEST_RECORDS = _metric(
+    "ingest_records_total", "counter", "source fate", "Records read: relayed, unmatched, old or rejected."
+)
+INGEST_EVENTS = _metric("ingest_events_total", "counter", "source rule", "Events that a rule made.")
+INGEST_LAG = _metric("ingest_lag_records", "gauge", "source", "Unread records in this instance's partitions.")
+INGEST_FAULTS = _metric("ingest_faults_total", "counter", "", "Times that a fault sent ingest back to its offsets.")
+INGEST_WAITING = _metric("ingest_waiting_for_registry", "gauge", "", "1 while a record waits for Schema Registry.")
+
 # The learner. A standby has only the first two.
 LEADER = _metric("learner_leader", "gauge", "", "1 while this learner leads its group.")
 FAULTS = _metric("learner_faults_total", "counter", "", "Times that a fault sent the learner back to its checkpoint.")
@@ -75,6 +84,8 @@ WAITING = _metric("waiting_conversions", "gauge", "", "Conversions held in case 
 HOLDOUT_SHARE = _metric("holdout_target_ratio", "gauge", "experiment", "The share of visitors meant for the holdout.")
 LAG = _metric("lag_records", "gauge", "topic", "Records in an input topic that have not been read.")
 WATERMARK_DELAY = _metric("watermark_delay_seconds", "gauge", "", "How far the watermark is behind the clock.")
+SOURCE_DELAY = _metric("source_delay_seconds", "gauge", "source", "How far an ingested topic is behind the clock.")
+SOURCE_HOLDING = _metric("source_holding", "gauge", "source", "1 while an ingested topic holds the watermark back.")
 PUBLISHED_AGE = _metric("published_age_seconds", "gauge", "experiment", "Time since the last snapshot was published.")
 COMMIT_SECONDS = _metric("last_commit_duration_seconds", "gauge", "", "How long the last commit took.")
 GAPS = _metric("gaps_total", "counter", "source", "Times that records were lost before they could be joined.")

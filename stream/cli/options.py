@@ -86,3 +86,8 @@ def _with_options(run: Callable[..., None], replaced: str, options: Mapping[str,
 
 def print_json(result: object) -> None:
     print(json.dumps(result, indent=2, allow_nan=False))
+
+
+def printable(text: str) -> str:
+    """Records come from anywhere, and must not drive the terminal."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from stream.cli.options import Json, Name, name_of, print_json, with_kafka
+from stream.cli.options import Json, Name, name_of, print_json, printable, with_kafka
+from stream.experiment.durations import format_duration
 from stream.experiment.file import spell
 from stream.experiment.shipping import ContextLayout, describe_shipped
 from stream.experiment.spans import MAX_TIME_MS, format_span, format_time
@@ -54,10 +55,10 @@ def history(name: Name, settings: Settings, json: Json = False) -> None:
         rows = [{"time": format_time(e.time_ms), "by": e.by, "what": e.what, "reason": e.reason} for e in events]
         print_json({"name": name, "history": rows})
         return
-    width = max((len(_printable(event.by)) for event in events), default=0)
+    width = max((len(printable(event.by)) for event in events), default=0)
     for time_ms, by, what, reason in events:
         why = f" ({reason})" if reason else ""
-        print(format_time(time_ms // 1000 * 1000), _printable(by).ljust(width), _printable(what + why), sep="  ")
+        print(format_time(time_ms // 1000 * 1000), printable(by).ljust(width), printable(what + why), sep="  ")
 
 
 @with_kafka
@@ -81,8 +82,8 @@ def dead_letters(
     for cause in causes:
         print(f"{cause.reason}: {cause.count:,}")
         for example in cause.examples:
-            print(f"  {_printable(example.detail)}")
-            record = "" if example.value is None else f": {_printable(example.value)}"
+            print(f"  {printable(example.detail)}")
+            record = "" if example.value is None else f": {printable(example.value)}"
             print(f"    {example.topic}[{example.partition}] offset {example.offset}{record}")
     if not causes:
         print("No dead letters.")
@@ -106,6 +107,10 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
         "snapshot": snapshot.sequence,
         "age_seconds": round(time.time() - snapshot.origin.published_ms / 1000, 1),
         "watermark_delay_seconds": watermark_ms and round((snapshot.origin.published_ms - watermark_ms) / 1000, 1),
+        "sources": [
+            {"topic": topic, "delay_seconds": round((snapshot.origin.published_ms - ms) / 1000, 1), "holding": holding}
+            for topic, ms, holding in summary.sources
+        ],
         "best": best,
         "has_outcomes": snapshot.counts.has_outcomes,
         "shipped": snapshot.shipped,
@@ -149,6 +154,16 @@ def _control_traffic(facts: dict[str, Any]) -> str:
     shares = {} if facts["shipped"] else facts["control_traffic"]["by_slot"]
     listed = ", ".join(f"{share:.0%} in {slot}" for slot, share in shares.items() if share >= _SHARE_SHOWN)
     return listed and f"to check them, visitors are given the control's variant: {listed}"
+
+
+def _source(source: dict[str, Any]) -> str:
+    topic, delay = source["topic"], format_duration(1000 * max(0, source["delay_seconds"]))
+    if not source["holding"]:
+        return f"{topic} is {delay} behind"
+    return (
+        f"{topic} holds the watermark, {delay} behind, so windows stay open\n"
+        f"run `mvt-stream ingest` until it has caught up, or if it is no longer used, `mvt-stream retire {topic}`"
+    )
 
 
 def _span(start_ms: int, end_ms: int) -> dict[str, str | None]:
@@ -240,6 +255,7 @@ def _describe(facts: dict[str, Any]) -> str:
         "relearning": facts["relearned"] is not None and f"{facts['relearned']:.0%} of its trials read",
         "snapshot": f"{facts['snapshot']}, {facts['age_seconds']} s old"
         + ("" if delay is None else f", its watermark {delay} s behind"),
+        "sources": "\n".join(map(_source, facts["sources"])),
         "impressions": counted("open", "converted", "unconverted", others=("duplicate", "late", "unknown")),
         "of which": counted(others=("open_converted", "capped", "ignored", "without_context")),
         "goal": _goal(facts),
@@ -260,9 +276,4 @@ def _describe(facts: dict[str, Any]) -> str:
     rows = [
         (label * (not n), line) for label, text in lines.items() for n, line in enumerate((text or "").splitlines())
     ]
-    return "\n".join([heading, *(f"  {label:<14}{_printable(line)}" for label, line in rows)])
-
-
-def _printable(text: str) -> str:
-    """Records come from anywhere, and must not drive the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+    return "\n".join([heading, *(f"  {label:<14}{printable(line)}" for label, line in rows)])

@@ -15,12 +15,10 @@ from stream.decide.policy import Decision, Policy
 from stream.errors import InputError, UnknownExperiment
 from stream.events import wire
 from stream.events.dropped import is_missing, shown, undeclared_keys
-from stream.events.wire import Alias, AnyEvent, Conversion, Impression, UnknownVariant
+from stream.events.wire import MAX_EVENT_BYTES, Alias, AnyEvent, Conversion, Impression, UnknownVariant
 from stream.experiment.durations import format_duration
 from stream.experiment.goal import NO_METRIC
 from stream.records.snapshot import Snapshot
-
-MAX_EVENT_BYTES = 131_072
 
 T = TypeVar("T")
 Event = TypeVar("Event", Impression, Conversion, Alias)

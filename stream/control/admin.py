@@ -12,6 +12,7 @@ from typing import NamedTuple, Unpack
 
 from msgspec.structs import replace
 
+from stream.control import sources
 from stream.control.history import replay
 from stream.control.read import read_experiment, read_published, read_summed
 from stream.errors import InputError, UnknownExperiment, suggest
@@ -162,6 +163,13 @@ class Admin:
     def delete(self, name: str, *, reason: str = "") -> Result:
         return self._run(name, Delete(), reason)
 
+    def retire(self, source: str, *, keep_trials: bool = False, reason: str = "") -> None:
+        """Stops waiting for a topic that `ingest` no longer reads.
+
+        If it has unread records, the trials that those could have converted become unknown, unless `keep_trials`.
+        """
+        sources.retire(self._cluster, source, keep_trials=keep_trials, by=_account(), reason=_checked(reason))
+
     def warm_start(
         self,
         name: str,
@@ -264,12 +272,19 @@ def _all_done(answers: dict[str, Answer], expected: int) -> bool:
 
 
 def _command(name: str, action: Action, group: str, reason: str) -> Command:
+    return Command(name, action, uuid.uuid4().hex, group, _account(), _checked(reason))
+
+
+def _checked(reason: str) -> str:
     if len(reason) > MAX_REASON:
         raise InputError(f"--reason: has {len(reason):,} characters; keep to {MAX_REASON}")
-    by = "unknown"
+    return reason
+
+
+def _account() -> str:
     with suppress(KeyError, OSError):  # a container's user may have no name
-        by = getpass.getuser()[:100]
-    return Command(name, action, uuid.uuid4().hex, group, by, reason)
+        return getpass.getuser()[:100]
+    return "unknown"
 
 
 def _unsent(command: Command, changes: list[str]) -> Result:

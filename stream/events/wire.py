@@ -16,6 +16,7 @@ from stream.experiment.spans import MIN_TIME_MS as MIN_TIME_MS
 
 MAX_ID_LENGTH = 512
 MAX_VALUE = 1e15
+MAX_EVENT_BYTES = 131_072  # of one that we write
 
 Id: TypeAlias = Annotated[str, msgspec.Meta(min_length=1, max_length=MAX_ID_LENGTH)] | int
 Visitor: TypeAlias = Annotated[str, msgspec.Meta(max_length=MAX_ID_LENGTH)] | int | None  # a placeholder is none
@@ -31,6 +32,7 @@ Reason: TypeAlias = Literal[
     "missing_key",
     "invalid_value",
 ]
+IngestReason: TypeAlias = Literal["wrong_format", "too_large"]
 
 T = TypeVar("T")
 
@@ -38,9 +40,9 @@ T = TypeVar("T")
 class BadEvent(InputError):
     """The message names the field and the cause, and never an id or a visitor."""
 
-    def __init__(self, reason: Reason, message: str) -> None:
+    def __init__(self, reason: Reason | IngestReason, message: str) -> None:
         self.args = (message,)
-        self.reason: Reason = reason
+        self.reason: Reason | IngestReason = reason
 
 
 class UnknownVariant(BadEvent):
@@ -227,7 +229,7 @@ def parse(text: bytes, decoder: "msgspec.json.Decoder[T]") -> T:
         if (b"NaN" in text or b"Infinity" in text) and (mended := _BARE_VALUE.sub(rb'\1"\2"', text)) != text:
             return parse(mended, decoder)
         cause = str(error) if isinstance(error, msgspec.DecodeError) else "it is not UTF-8"
-        raise BadEvent("not_json", f"not JSON ({cause}); Avro and Protobuf are not read") from None
+        raise BadEvent("not_json", f"not JSON ({cause}); `mvt-stream ingest` reads other formats") from None
 
 
 def _spell_out_surrogate(escape: re.Match[bytes]) -> bytes:
@@ -248,4 +250,4 @@ _BARE_VALUE = re.compile(rb'("value"\s*:\s*)(NaN|-?Infinity)')
 _NO_KEY = "missing or a placeholder"
 _NO_OFFSET = "time: has no UTC offset; end it with Z or an offset such as +02:00"
 _NOT_A_TIME = "time: not RFC 3339 with an offset, nor a number of epoch milliseconds"
-_BINARY = "Schema Registry framing around Avro or Protobuf; send JSON"
+_BINARY = "Schema Registry framing around Avro or Protobuf; send JSON, or read it with `mvt-stream ingest`"

@@ -5,9 +5,9 @@ import re
 import shlex
 import tomllib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 
@@ -16,6 +16,7 @@ from stream.experiment.durations import parse_duration
 from stream.experiment.goal import Goal, Guardrail, check_metrics
 
 Layout: TypeAlias = dict[str, str]
+T = TypeVar("T")
 
 MAX_WEIGHTS = 100_000  # eight bytes each must fit in one Kafka record, beside the names
 MAX_VALUE_WEIGHTS = 40_000  # a goal with a value needs up to twenty bytes for each
@@ -39,6 +40,22 @@ def is_name(text: str) -> bool:
 def spell(layout: Mapping[str, str]) -> str:
     """As `ship` takes it in a shell."""
     return shlex.join(f"{slot}={variant}" for slot, variant in layout.items())
+
+
+def load_toml(path: str | os.PathLike[str], kind: str, build: Callable[[dict[str, Any]], T]) -> T:
+    """Raises InputError, which names the file."""
+    try:
+        if Path(path).stat().st_size > MAX_FILE_BYTES:
+            raise InputError(f"larger than {MAX_FILE_BYTES:,} bytes; is it {kind}?")
+        return build(tomllib.loads(Path(path).read_text("utf-8-sig")))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise InputError(f"{path}: not valid TOML: {error}") from None
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 class ModelSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -73,18 +90,7 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Experiment":
-        try:
-            if Path(path).stat().st_size > MAX_FILE_BYTES:
-                raise InputError(f"larger than {MAX_FILE_BYTES:,} bytes; is it an experiment file?")
-            return cls.from_dict(tomllib.loads(Path(path).read_text("utf-8-sig")))
-        except OSError as error:
-            raise InputError(f"{path}: {error.strerror}") from None
-        except UnicodeDecodeError:
-            raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-        except (tomllib.TOMLDecodeError, RecursionError) as error:
-            raise InputError(f"{path}: not valid TOML: {error}") from None
-        except InputError as error:
-            raise InputError(f"{path}: {error}") from None
+        return load_toml(path, "an experiment file", cls.from_dict)
 
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Experiment":

@@ -16,7 +16,7 @@ _SPELLING = "write it as 2027-01-31T14:00:00Z, with Z or an offset such as +02:0
 
 
 def parse_span(start: Time, end: Time) -> Span:
-    span = _parse_time(start, "--from"), _parse_time(end, "--to")
+    span = parse_time(start, "--from"), parse_time(end, "--to")
     if span[0] >= span[1]:
         raise InputError("--to: must be later than --from")
     return span
@@ -60,7 +60,7 @@ def _outside(span: Span, cut: Span) -> Iterator[Span]:
             yield start, end
 
 
-def _parse_time(time: Time, place: str) -> int:
+def parse_time(time: Time, place: str) -> int:
     shown = f"{place}: {str(time)[:60]!r}"
     if isinstance(time, str):
         text = time.strip().upper().replace(" UTC", "Z")

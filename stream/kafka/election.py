@@ -17,7 +17,7 @@ from stream.kafka.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_SESSION_MS = 6_000  # the least that brokers allow by default
+SESSION_MS = 6_000  # the least that brokers allow by default
 # A dead coordinator is replaced, and has forgotten the old sessions, well within this time.
 _REJOIN_SECONDS = 30.0
 _CANNOT_JOIN = (
@@ -41,16 +41,8 @@ class Election:
         self._stop = threading.Event()
         self._offsets: list[TopicPartition] = []
         self._sent: list[tuple[str, int, int]] = []
-        own = {
-            "client.id": _CLIENT_ID + settings.topic_prefix,
-            "group.id": settings.group,
-            "enable.auto.commit": False,
-            "partition.assignment.strategy": "cooperative-sticky",  # a new standby does not disturb the leader
-            "session.timeout.ms": settings.properties.get("session.timeout.ms", _SESSION_MS),
-            "heartbeat.interval.ms": 500,
-            "on_commit": self._committed,
-        }
-        self._consumer = client(Consumer, settings, own)
+        own = member_of_group(settings, settings.group, _CLIENT_ID + settings.topic_prefix)
+        self._consumer = client(Consumer, settings, own | {"on_commit": self._committed})
         self._consumer.subscribe(
             [settings.commands], on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._session_lost
         )
@@ -136,31 +128,49 @@ class Election:
         self._offsets, self._resign_at = [], None
 
 
+def member_of_group(settings: Settings, group: str, client_id: str) -> dict[str, object]:
+    """What every consumer that joins a group is set to."""
+    return {
+        "client.id": client_id,
+        "group.id": group,
+        "enable.auto.commit": False,
+        "partition.assignment.strategy": "cooperative-sticky",  # a new member disturbs the others as little as it can
+        "session.timeout.ms": settings.properties.get("session.timeout.ms", SESSION_MS),
+        "heartbeat.interval.ms": 500,
+    }
+
+
 def has_learner(cluster: Cluster, group: str) -> bool:
     """One that died in the last few seconds may still count. False too if the group has no coordinator."""
-    return cluster.settings.topic_prefix in (_learner_prefixes(cluster, group) or ())
+    return cluster.settings.topic_prefix in (_member_names(cluster, group, _CLIENT_ID) or ())
 
 
 def check_group_is_free(cluster: Cluster, stop: threading.Event) -> None:
-    """Learners on different topics with one transactional id would fence each other for ever.
+    """Learners on different topics with one transactional id would fence each other for ever."""
+    settings = cluster.settings
+    if other := unlike_member(cluster, settings.group, _CLIENT_ID, settings.topic_prefix, stop):
+        raise InputError(f"--group: {settings.group!r} is in use with topic prefix {other!r}; choose another group")
+
+
+def unlike_member(cluster: Cluster, group: str, kind: str, name: str, stop: threading.Event) -> str | None:
+    """The name of a live member whose client id is `kind` and then another name than this one, if there is any.
 
     A new cluster may be slow to give the group a coordinator. This waits for one, until `stop` is set.
     """
-    settings, deadline = cluster.settings, None
+    deadline = None
     while not stop.is_set():
-        if (prefixes := _learner_prefixes(cluster, settings.group)) is not None:
-            if not (others := prefixes - {settings.topic_prefix}):
-                return
-            deadline = deadline or time.monotonic() + 2 * _SESSION_MS / 1000  # a dead one stays listed for a while
+        if (names := _member_names(cluster, group, kind)) is not None:
+            if not (others := names - {name}):
+                break
+            deadline = deadline or time.monotonic() + 2 * SESSION_MS / 1000  # a dead one stays listed for a while
             if time.monotonic() > deadline:
-                raise InputError(
-                    f"--group: {settings.group!r} is in use with topic prefix {min(others)!r}; choose another group"
-                )
+                return min(others)
         stop.wait(0.5)
+    return None
 
 
-def _learner_prefixes(cluster: Cluster, group: str) -> set[str] | None:
-    """The topic prefixes of the learners in the group, or None if its coordinator does not answer."""
+def _member_names(cluster: Cluster, group: str, kind: str) -> set[str] | None:
+    """What follows `kind` in the members' client ids, or None if the group's coordinator does not answer."""
     try:
         clients = cluster.client_ids(group)
     except Denied:
@@ -168,4 +178,4 @@ def _learner_prefixes(cluster: Cluster, group: str) -> set[str] | None:
     except Unavailable as error:
         log.warning("the group's coordinator is not ready: %s", error)
         return None
-    return {name.removeprefix(_CLIENT_ID) for name in clients if name.startswith(_CLIENT_ID)}
+    return {name.removeprefix(kind) for name in clients if name.startswith(kind)}

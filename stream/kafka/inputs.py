@@ -3,19 +3,21 @@
 import logging
 from collections import deque
 from collections.abc import Iterator
-from itertools import pairwise
+from itertools import compress, pairwise
 from operator import itemgetter
 from typing import NamedTuple
 
 import numpy as np
 from confluent_kafka import Consumer, KafkaError, Message, TopicPartition
 
-from stream.arrays import Ints
+from stream.arrays import Flags, Ints
 from stream.kafka.connect import client, explain
 from stream.kafka.log import reading
+from stream.kafka.markers import KEY_PREFIX
 from stream.kafka.probe import Probe, Prober, now_ms
 from stream.kafka.progress import Partition, PartitionKey, Progress, ProgressState, Topic
 from stream.kafka.settings import Settings
+from stream.kafka.sources import Sources
 
 log = logging.getLogger(__name__)
 
@@ -29,13 +31,23 @@ class PositionLost(Exception):
     """The log is no longer where the consumer thinks it is. Start again from the checkpoint, which finds the gap."""
 
 
+class _Read(NamedTuple):
+    """All that one poll read of one topic."""
+
+    messages: list[Message]
+    partitions: Ints
+    append_ms: Ints
+    events: Flags  # the others are ingest's markers, and what it wrote twice
+
+
 class Batch(NamedTuple):
-    """Records of one topic."""
+    """Events of one topic."""
 
     topic: str
     messages: list[Message]
     values: list[bytes | None]
     append_ms: Ints
+    read: _Read
 
 
 class Inputs:
@@ -43,6 +55,7 @@ class Inputs:
         self._settings, self._prober = settings, prober
         state.topics = {name: state.topics.get(name, Topic()) for name in (settings.impressions, settings.conversions)}
         self.progress = Progress(state, prober.cluster.flush_ms)
+        self.sources = Sources(self.progress)
         self._ahead: dict[PartitionKey, deque[tuple[int, int]]] = {}  # (progress, records) of runs beyond the slowest
         self._paused: set[PartitionKey] = set()
         self._last_error = ""
@@ -61,18 +74,18 @@ class Inputs:
         records = [message for message in messages if message.error() is None] if notices else messages
         for topic, batch in zip(self.progress.state.topics, self._by_topic(records), strict=True):
             if batch:
-                append_ms = np.fromiter(map(itemgetter(1), map(Message.timestamp, batch)), np.int64, len(batch))
-                yield Batch(topic, batch, list(map(Message.value, batch)), append_ms)
+                yield self._batch(topic, batch)
         for message in notices:
             self._handle_notice(message)
         self._limit_read_ahead()
 
     def done(self, batch: Batch, time_ms: Ints) -> None:
         """Counts the batch as read. `time_ms` has each record's event time, or a negative number if it has none."""
-        records, append_ms = batch.messages, batch.append_ms
-        partitions = np.fromiter(map(Message.partition, records), np.int64, len(records))
+        records, partitions, append_ms, events = batch.read
+        every_ms = np.full(len(records), -1)
+        every_ms[events] = time_ms
         starts = np.flatnonzero(np.diff(partitions, prepend=-1))
-        highest = np.maximum.reduceat(np.minimum(time_ms, append_ms), starts).clip(max=now_ms()).tolist()
+        highest = np.maximum.reduceat(np.minimum(every_ms, append_ms), starts).clip(max=now_ms()).tolist()
         for (start, end), progress_ms in zip(pairwise([*starts.tolist(), len(records)]), highest, strict=True):
             key = _key_of(records[start])
             self.progress.read(key, progress_ms, append_ms[start:end], (records[end - 1].offset() or 0) + 1)
@@ -80,6 +93,21 @@ class Inputs:
 
     def offsets(self) -> list[TopicPartition]:
         return [TopicPartition(*key, partition.offset) for key, partition in self.progress]
+
+    def _batch(self, topic: str, records: list[Message]) -> Batch:
+        partitions = np.fromiter(map(Message.partition, records), np.int64, len(records))
+        append_ms = np.fromiter(map(itemgetter(1), map(Message.timestamp, records)), np.int64, len(records))
+        read = _Read(records, partitions, append_ms, np.ones(len(records), np.bool_))
+        places = np.flatnonzero(partitions == 0).tolist()
+        if any(keys := list(map(Message.key, map(records.__getitem__, places)))):
+            for place, key in zip(places, keys, strict=True):
+                if key and key.startswith(KEY_PREFIX):
+                    read.events[place] = self.sources.is_event(
+                        topic, key, records[place].value(), int(append_ms[place])
+                    )
+        if not read.events.all():
+            records, append_ms = list(compress(records, read.events.tolist())), append_ms[read.events]
+        return Batch(topic, records, list(map(Message.value, records)), append_ms, read)
 
     def _by_topic(self, records: list[Message]) -> tuple[list[Message], list[Message]]:
         topics = list(map(Message.topic, records))

@@ -6,6 +6,7 @@ A consumer gets no records both when there is no traffic and when Kafka is down.
 import threading
 import time
 from collections import deque
+from collections.abc import Collection
 from typing import NamedTuple
 
 from stream.errors import Unavailable
@@ -27,10 +28,12 @@ class Probe(NamedTuple):
 class Prober:
     """Has a thread of its own, so that neither fetches nor the learner's work delay it."""
 
-    def __init__(self, cluster: Cluster) -> None:
+    def __init__(self, cluster: Cluster, topics: Collection[str], if_missing: str) -> None:
+        """`if_missing` says what to do about a topic that does not exist."""
         self.probes: deque[Probe] = deque(maxlen=1000)
         self.trouble: str | None = None
         self.cluster = cluster
+        self._topics, self._if_missing = topics, if_missing
         self._stop = threading.Event()
         self._leaders: list[tuple[int | None, ...]] = []
         self._probed_at = float("-inf")
@@ -54,10 +57,10 @@ class Prober:
         return Probe(time_ms, ids, ends, self.trouble is not None, failover)
 
     def _read_ends(self) -> tuple[int, dict[str, TopicInfo], dict[PartitionKey, int]]:
-        time_ms, settings = now_ms(), self.cluster.settings
-        topics = self.cluster.describe([settings.impressions, settings.conversions])
+        time_ms = now_ms()
+        topics = self.cluster.describe(self._topics)
         if missing := [name for name, topic in topics.items() if not topic.partitions]:
-            raise Unavailable(f"topic {missing[0]} does not exist; `mvt-stream apply` creates it")
+            raise Unavailable(f"topic {missing[0]} does not exist; {self._if_missing}")
         keys = [(name, number) for name, topic in topics.items() for number in range(topic.partitions)]
         return time_ms, topics, self.cluster.end_offsets(keys)
 

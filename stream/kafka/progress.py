@@ -7,6 +7,7 @@
 - A failover is a short silence in which partitions moved to brokers that were up all along. Producers need only
   learn of the move, so they get less time than after an outage, when they must also connect again.
 - A silence that ends well within the least grace holds nothing back: the rest of the grace is time enough to flush.
+- The partitions of each source that `ingest` relays count too, with the progress that it reports (see sources.py).
 """
 
 from collections import deque
@@ -39,11 +40,31 @@ class Partition(msgspec.Struct):
         return min(self.progress_ms, self.silences[0][0]) if self.silences else self.progress_ms
 
 
+class SourcePartition(Partition):
+    sequence: int = -1  # every event up to this one has been read
+
+
+class Source(msgspec.Struct):
+    """A topic that `ingest` relays to an input topic."""
+
+    topic: str
+    group: str
+    topic_id: str
+    first_heard_ms: int
+    edition: str = ""
+    partitions: list[SourcePartition] = []
+
+    @property
+    def safe_ms(self) -> int:
+        return min(partition.safe_ms for partition in self.partitions)
+
+
 class Topic(msgspec.Struct):
     id: str = ""
     partitions: list[Partition] = []
     gaps: int = 0
     records_lost: int = 0  # as far as can be known
+    sources: dict[str, Source] = {}
 
 
 class ProgressState(msgspec.Struct):
@@ -74,8 +95,13 @@ class Progress:
     def least_ms(self) -> int:
         return min((partition.safe_ms for _, partition in self), default=0)
 
-    def watermark_ms(self) -> int:
+    def inputs_ms(self) -> int:
+        """Where the watermark would be with no sources."""
         return min(self.least_ms(), self._probed_ms, *(stays_ms for stays_ms, _ in self.state.outages))
+
+    def watermark_ms(self) -> int:
+        sources = (source for topic in self.state.topics.values() for source in topic.sources.values())
+        return min([self.inputs_ms(), *(source.safe_ms for source in sources)])
 
     def lag(self, topic: str) -> int:
         return sum(max(0, end - self[key].offset) for key, end in self.ends.items() if key[0] == topic)
@@ -100,13 +126,13 @@ class Progress:
     def read(self, key: PartitionKey, progress_ms: int, append_ms: Ints, next_offset: int) -> None:
         """A run of records: the highest min(event time, append time) among them, and each one's append time."""
         partition = self[key]
-        self._advance_seen(key, int(append_ms[0]))
+        self._advance_seen(key[0], partition, int(append_ms[0]))
         if append_ms[0] < self._watched_since_ms:
             for index in np.flatnonzero(np.diff(append_ms) > self._harmless_silence_ms()):
                 partition.seen_ms = max(partition.seen_ms, int(append_ms[index]))
-                self._advance_seen(key, int(append_ms[index + 1]))
+                self._advance_seen(key[0], partition, int(append_ms[index + 1]))
         partition.seen_ms = max(partition.seen_ms, int(append_ms[-1]))
-        self._advance_seen(key, partition.seen_ms)
+        self._advance_seen(key[0], partition, partition.seen_ms)
         partition.progress_ms = max(partition.progress_ms, progress_ms)
         self.reached(key, next_offset)
 
@@ -115,15 +141,19 @@ class Progress:
         partition, probes = self[key], self._probes.get(key)
         partition.offset = max(partition.offset, offset)
         while probes and probes[0][0] <= partition.offset:
-            _, time_ms = probes.popleft()
-            self._advance_seen(key, time_ms)
-            partition.progress_ms = max(partition.progress_ms, time_ms)
+            self.advance(key[0], partition, probes.popleft()[1])
 
-    def _advance_seen(self, key: PartitionKey, time_ms: int) -> None:
-        partition = self[key]
+    def advance(self, topic: str, partition: Partition, time_ms: int) -> None:
+        """All that this partition of the topic, or of one of its sources, had at that time has been read."""
+        self._advance_seen(topic, partition, time_ms)
+        partition.progress_ms = max(partition.progress_ms, time_ms)
+
+    def _advance_seen(self, topic: str, partition: Partition, time_ms: int) -> None:
         if partition.lost:
             partition.lost = False
-            self.losses.append((key[0], partition.safe_ms, time_ms))
+            # Relayed events can be much older than their append times.
+            sources_ms = (source.safe_ms for source in self.state.topics[topic].sources.values())
+            self.losses.append((topic, min([partition.safe_ms, *sources_ms]), time_ms))
         end_ms = min(time_ms, self._watched_since_ms)
         if partition.seen_ms and end_ms - partition.seen_ms > self._harmless_silence_ms():
             partition.silences.append((partition.seen_ms, self._flushed_ms(partition.seen_ms, end_ms)))

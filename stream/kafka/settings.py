@@ -72,7 +72,7 @@ class Settings:
     ) -> "Settings":
         """Each setting comes from its argument, else from its MVT_ variable, else from its default."""
         config = kafka_config or os.environ.get("MVT_KAFKA_CONFIG") or {}
-        given = config if isinstance(config, Mapping) else _read_properties(Path(config))
+        given = config if isinstance(config, Mapping) else read_properties(Path(config), "--kafka-config")
         properties = _under_usual_names(given)
         servers = properties.pop("bootstrap.servers", cls.bootstrap_servers)
         return cls(
@@ -139,6 +139,10 @@ class Settings:
     def visitors(self) -> str:
         return f"{self.topic_prefix}.visitors.{self.group}"
 
+    @property
+    def ingest_group(self) -> str:
+        return f"{self.group}.ingest"
+
     def in_group(self, group: str) -> "Settings":
         return replace(self, group=group)
 
@@ -177,18 +181,18 @@ def _number(value: object) -> int:
     return int(str(value)) if re.fullmatch(r"[0-9]{1,10}", str(value)) else 0
 
 
-def _read_properties(path: Path) -> dict[str, str]:
+def read_properties(path: Path, option: str) -> dict[str, str]:
     try:
         lines = path.read_text("utf-8-sig").splitlines()
     except (OSError, UnicodeDecodeError) as error:
         reason = error.strerror if isinstance(error, OSError) else "not UTF-8 text"
-        raise InputError(f"--kafka-config: {path}: {reason}") from None
+        raise InputError(f"{option}: {path}: {reason}") from None
     properties = {}
     for number, line in enumerate(map(str.strip, lines), 1):
         if line and line[0] not in "#!":
             key, equals, value = line.partition("=")
             if not equals or not re.fullmatch(r"[\w.]+", key.strip()):
                 # The line is not quoted: it may be a secret.
-                raise InputError(f"--kafka-config: {path}, line {number}: write it as key=value")
+                raise InputError(f"{option}: {path}, line {number}: write it as key=value")
             properties[key.strip()] = value.strip()
     return properties

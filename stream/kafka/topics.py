@@ -117,7 +117,10 @@ def _checked_configs(
         if wrong := list(_unmet(plans[name], config, learner_writes=name not in inputs)):
             found = ", and ".join(f"{key} is {config[key]} and must be {value}, {why}" for key, value, why in wrong)
             fix = ",".join(f"{key}={value}" for key, value, _ in wrong)
-            faults.append(f"topic {name}: {found}; run `kafka-configs.sh --alter --topic {name} --add-config {fix}`")
+            advice = f"run `kafka-configs.sh --alter --topic {name} --add-config {fix}`"
+            if name in inputs:
+                advice = f"if others use it, leave it as it is and read it with `mvt-stream ingest`, or else {advice}"
+            faults.append(f"topic {name}: {found}; {advice}")
     if faults:
         raise InputError("; ".join(faults))
     return configs

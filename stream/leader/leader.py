@@ -18,6 +18,7 @@ from stream.kafka.dead_letters import DeadLetters
 from stream.kafka.inputs import Inputs
 from stream.kafka.probe import Prober
 from stream.kafka.progress import ProgressState
+from stream.kafka.sources import Retired
 from stream.kafka.writer import Writer
 from stream.leader.attempts import Attempts
 from stream.leader.background import Background
@@ -30,6 +31,7 @@ from stream.leader.trial_store import KafkaTrialLog, TrialStore
 from stream.leader.upgrade import first_pages
 from stream.learn.pipeline import Pipeline
 from stream.records.checkpoint import CommandsState, GroupState, Head
+from stream.records.commands import Step
 from stream.records.envelope import decode
 
 log = logging.getLogger(__name__)
@@ -67,7 +69,7 @@ class Leader:
         stack.enter_context(self.commands.log)
         self.commands.read(self.commands.log.to_end())
         self._dead_letters = DeadLetters(settings, cluster.largest_record(settings.dead_letters))
-        self.prober = Prober(cluster)
+        self.prober = Prober(cluster, (settings.impressions, settings.conversions), "`mvt-stream apply` creates it")
         stack.callback(self.prober.stop)
         self.inputs = Inputs(settings, self.prober, decode("checkpoint", bytes(head.progress), ProgressState))
         stack.callback(self.inputs.consumer.close)
@@ -75,6 +77,7 @@ class Leader:
         self.commit_seconds = 0.0
         self._caught_up_on_commands = False
         self._unsettled, self._floods, self._notices = 0, head.group.join.floods, list[str]()
+        self._holding: list[tuple[str, bool]] = []  # each source, and whether it held the watermark at the last commit
         self._committed: object = None  # what, besides the experiments, the last commit stored
         self._committed_at = float("-inf")
 
@@ -109,7 +112,10 @@ class Leader:
         if last:
             self._attempts.withdraw()
         notices, self._notices = self._notices, self.commands.notices()
-        self.publisher.changed(changes.to_publish if notices == self._notices else pipeline.experiments)
+        sources = self.inputs.sources.standings()
+        holding, self._holding = self._holding, [(source.topic, source.holding) for source in sources]
+        same_status = (notices, holding) == (self._notices, self._holding)
+        self.publisher.changed(changes.to_publish if same_status else pipeline.experiments)
         self.publisher.changed(self._host.answer_finished(pipeline.experiments), urgent=True)
         backlog = self.inputs.progress.lag(self._settings.impressions) > _BACKLOG_RECORDS
         due = self.publisher.due(backlog=backlog, last=last)
@@ -122,7 +128,7 @@ class Leader:
         writer.begin()
         logs = {name: live.log for name, live in pipeline.experiments.items()}
         self._trials.write(writer, logs.values())
-        for name in self.publisher.write(writer, due, self._notices):
+        for name in self.publisher.write(writer, due, self._notices, sources):
             self._trials.delete_later(logs[name].take_superseded())
         self._trials.write_deletions(writer)
 
@@ -168,6 +174,9 @@ class Leader:
             topic, from_ms, to_ms = progress.losses.pop()
             if topic == self._settings.conversions:
                 pipeline.lose_conversions(from_ms, to_ms)
+        for retired in self.inputs.sources.take_retired():
+            for name in pipeline.experiments:
+                self._host.note(Step(name, _describe_retirement(retired)))
         if self.head.group.join.floods > self._floods:
             self._floods = self.head.group.join.floods
             log.warning("too many conversions match nothing, so the oldest were dropped; open trials lost none")
@@ -211,3 +220,9 @@ class Leader:
                 pipeline.experiments[name].log.append(page)
         stored.restored(pipeline)
         return pipeline
+
+
+def _describe_retirement(retired: Retired) -> str:
+    marker = retired.retirement
+    unread = ", which still had unread records" * retired.lost
+    return f"{marker.by} retired the source {marker.source}{unread}" + f" ({marker.reason})" * bool(marker.reason)

@@ -1,34 +1,25 @@
 """The learner's metrics and health checks. Counts are as last committed, so a restart never takes them back."""
 
-import logging
-import threading
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import product
-from typing import TYPE_CHECKING, TypeAlias, get_args
-from wsgiref.simple_server import WSGIRequestHandler, make_server
-from wsgiref.types import StartResponse, WSGIEnvironment
+from typing import TYPE_CHECKING, get_args
 
-from prometheus_client import CollectorRegistry, ProcessCollector, make_wsgi_app
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
-from prometheus_client.exposition import ThreadingWSGIServer
+from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
 from stream import metrics
-from stream.errors import InputError
 from stream.events.wire import Reason
 from stream.experiment.arm import Arm
+from stream.exposition import Sample, families
 from stream.records.counts import Counts
 
 if TYPE_CHECKING:
     from stream.kafka.election import Election
     from stream.leader.leader import Leader
 
-log = logging.getLogger(__name__)
-
-Sample: TypeAlias = tuple[metrics.Metric, tuple[str, ...], float]
-
-_AGES = (metrics.WATERMARK_DELAY, metrics.PUBLISHED_AGE)  # kept as times, so that they grow while the loop is stuck
+# Kept as times, so that they grow while the loop is stuck.
+_AGES = (metrics.WATERMARK_DELAY, metrics.PUBLISHED_AGE, metrics.SOURCE_DELAY)
 _STUCK_SECONDS = 60.0
 
 
@@ -60,37 +51,10 @@ class Monitor(Collector):
     def collect(self) -> Iterable[Metric]:
         samples = self._samples
         own: list[Sample] = [(metrics.LEADER, (), samples is not None), (metrics.FAULTS, (), self.faults)]
-        families: dict[str, CounterMetricFamily | GaugeMetricFamily] = {}
-        for metric, labels, value in [*own, *(samples or ())]:
-            kind = CounterMetricFamily if metric.kind == "counter" else GaugeMetricFamily
-            family = families.setdefault(metric.name, kind(metric.name, metric.help, labels=metric.labels))
-            family.add_metric(labels, time.time() - value / 1000 if metric in _AGES else value)
-        return families.values()
-
-    def serve(self, host: str, ports: Sequence[int]) -> None:
-        """Listens on the first of these ports that is free."""
-        registry = CollectorRegistry()
-        registry.register(self)
-        ProcessCollector(registry=registry)
-        exposition = make_wsgi_app(registry)
-
-        def app(environ: WSGIEnvironment, start: StartResponse) -> Iterable[bytes]:
-            if environ["PATH_INFO"] == "/metrics":
-                return exposition(environ, start)  # type: ignore[no-any-return]
-            why = self.not_ready()
-            status = {"/healthz": "200 OK", "/readyz": f"503 Not ready: {why}" if why else "200 OK"}
-            start(line := status.get(environ["PATH_INFO"], "404 Not Found"), [("Content-Type", "text/plain")])
-            return [line.encode()]
-
-        for port in ports:
-            try:
-                server = make_server(host, port, app, ThreadingWSGIServer, _Quiet)
-                break
-            except OSError as error:
-                if port == ports[-1]:
-                    raise InputError(f"--metrics-port: cannot listen on {host}:{port}: {error.strerror}") from None
-        threading.Thread(target=server.serve_forever, name="mvt-metrics", daemon=True).start()
-        log.info("metrics are at http://%s:%d/metrics", host, server.server_port)
+        return families(
+            (metric, labels, time.time() - value / 1000 if metric in _AGES else value)
+            for metric, labels, value in [*own, *(samples or ())]
+        )
 
     def _of_group(self, leader: "Leader") -> Iterator[Sample]:
         group, progress = leader.head.group, leader.inputs.progress
@@ -127,6 +91,9 @@ class Monitor(Collector):
         yield metrics.COMMIT_SECONDS, (), leader.commit_seconds
         yield metrics.COMMANDS_BLOCKED, (), leader.commands.blocked is not None
         yield from ((metrics.SET_ASIDE, (name, "command"), 1) for name in leader.commands.set_aside())
+        for source in leader.inputs.sources.standings():
+            yield metrics.SOURCE_DELAY, (source.topic,), source.progress_ms
+            yield metrics.SOURCE_HOLDING, (source.topic,), source.holding
         if group.join.watermark_ms:
             yield metrics.WATERMARK_DELAY, (), group.join.watermark_ms
 
@@ -162,8 +129,3 @@ def _of_experiments(leader: "Leader", highest: dict[str, int]) -> Iterator[Sampl
             yield metrics.WITHDRAWN, (name, each.slot, each.variant, each.metric), 1
         if name in leader.publisher.published_ms:
             yield metrics.PUBLISHED_AGE, (name,), leader.publisher.published_ms[name]
-
-
-class _Quiet(WSGIRequestHandler):
-    def log_message(self, format: str, *args: object) -> None:
-        pass

@@ -28,7 +28,7 @@ from stream.records.checkpoint import ExperimentState, GroupState, TrainerState
 from stream.records.counts import Counts
 from stream.records.definitions import StoredDefinition
 from stream.records.journal import Entry
-from stream.records.snapshot import Origin, Snapshot
+from stream.records.snapshot import Origin, Snapshot, SourceProgress
 from stream.records.visitors import VisitorEntry
 from stream.records.withdrawals import shipping_notes
 
@@ -219,7 +219,9 @@ class Pipeline(Generic[AnyTrialLog]):
         live = self._by_name[name]
         return live.state(self._join.open(live.number)[0])
 
-    def snapshots(self, names: Iterable[str], now_ms: int = 0, notices: Sequence[str] = ()) -> Iterator[Snapshot]:
+    def snapshots(
+        self, names: Iterable[str], now_ms: int = 0, notices: Sequence[str] = (), sources: Sequence[SourceProgress] = ()
+    ) -> Iterator[Snapshot]:
         """The next snapshot of each of these experiments. Add no events until you have taken those that you want."""
         watermark_ms, open_trials = self._state.join.watermark_ms, dict[int, OpenTrials]()
         for name in names:
@@ -243,7 +245,9 @@ class Pipeline(Generic[AnyTrialLog]):
                 revision=definition.revision,
                 shipped=definition.shipped,
                 shipped_by_context=definition.shipped_by_context,
-                summary=replace(summary, notices=list(notices), metrics_seen=seen, open_counts=open_counts),
+                summary=replace(
+                    summary, notices=list(notices), sources=list(sources), metrics_seen=seen, open_counts=open_counts
+                ),
                 trials=live.record(),
                 withdrawn=live.guardrails.withdrawn,
                 control_traffic=live.guardrails.control_traffic,

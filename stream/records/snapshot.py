@@ -6,6 +6,7 @@ is shipped by context.
 
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
+from typing import TypeAlias
 
 import msgspec
 
@@ -24,6 +25,9 @@ from stream.records.health import Finding, OpenCounts
 from stream.records.posterior import Posterior, StoredPosterior
 from stream.records.trial_index import TrialIndex
 from stream.records.withdrawals import ControlTraffic, Withdrawal, as_served
+
+# A topic, the time up to which it has been read, and whether that holds the watermark back.
+SourceProgress: TypeAlias = tuple[str, int, bool]
 
 
 class Origin(msgspec.Struct, frozen=True, kw_only=True):
@@ -55,6 +59,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     relearned: float | None = None  # while the posterior is behind the trials, the share of them that has been read
     set_aside: str | None = None  # why the learner has stopped work on the experiment
     notices: list[str] = []  # what is wrong with the group's commands
+    sources: list[SourceProgress] = []  # those that `ingest` relays to the group
     capped_values: CappedValues | None = None  # for a goal with a value
     health: list[Finding] = []
     open_counts: OpenCounts | None = None

@@ -173,6 +173,7 @@ def test_an_input_topic_without_append_times_is_refused_with_the_fix(site):
     for done in (site.apply(page_toml(), check=False), site.run("learn", "--metrics-port", 0, check=False)):
         assert done.returncode == 2
         assert "--add-config message.timestamp.type=LogAppendTime" in done.stderr
+        assert "leave it as it is and read it with `mvt-stream ingest`" in done.stderr
 
 
 @pytest.mark.parametrize("command", ["status page", "learn --metrics-port 0", "apply {}", "dead-letters"])
