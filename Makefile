@@ -45,12 +45,13 @@ bench: .venv/.peers
 	$(BIN)/python -m tests.bench $(ONLY)
 
 up:
-	@deploy/write-env .env "$(EXPERIMENT)"
-	deploy/compose $(if $(TRAFFIC),--profile traffic) up --build --wait || { deploy/compose logs --tail 20 setup; exit 1; }
+	@deploy/write-env .env "$(EXPERIMENT)" "$(SOURCES)"
+	deploy/compose $(if $(TRAFFIC),--profile traffic) $$(grep -q ^SOURCES_FILE= .env && echo --profile ingest) \
+	  up --build --wait || { deploy/compose --profile ingest logs --tail 20 setup ingest; exit 1; }
 	@echo "Up. The workers' API key and Grafana's password (user admin) are in .env; see docs/deploy.md."
 
 down:
-	deploy/compose --profile traffic down
+	deploy/compose --profile traffic --profile ingest down
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

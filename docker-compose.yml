@@ -96,6 +96,26 @@ services:
       <<: *health
       test: [CMD, mvt-ready, "127.0.0.1:8080"]
 
+  # Runs once `make up SOURCES=FILE` has named a sources file.
+  ingest:
+    <<: *product
+    profiles: [ingest]
+    command: [ingest, /sources.toml, --metrics-host, 0.0.0.0, --metrics-port, "9109"]
+    environment:
+      <<: *kafka
+      MVT_SCHEMA_REGISTRY: ${SCHEMA_REGISTRY:-}
+    volumes:
+      - type: bind
+        source: ${SOURCES_FILE:-./deploy/sources/segment.toml}
+        target: /sources.toml
+        read_only: true
+        bind: { create_host_path: false }
+    depends_on: *after-setup
+    stop_grace_period: 30s
+    healthcheck:
+      <<: *health
+      test: [CMD, mvt-ready, "127.0.0.1:9109"]
+
   gateway:
     <<: *service
     image: haproxy:3.2-alpine

@@ -13,16 +13,25 @@ groups:
         expr: |
           leader:mvt_watermark_delay_seconds:max > 300
           and deriv(leader:mvt_watermark_delay_seconds:max[5m]) > 0.99
+          unless on () mvt_source_holding > 0
         for: 5m
         labels: { severity: critical }
         annotations:
           summary: The watermark has stopped {{ $value | humanizeDuration }} behind, so no window closes.
+
+      - alert: MvtSourceBehind
+        expr: max by (source) (mvt_source_delay_seconds and mvt_source_holding > 0) > 300
+        for: 5m
+        labels: { severity: critical }
+        annotations:
+          summary: Ingest is {{ $value | humanizeDuration }} behind on {{ $labels.source }}, and windows wait for it.
 
       # In seconds, since no number of records is right for every site.
       - alert: MvtLearnerLagging
         expr: |
           leader:mvt_watermark_delay_seconds:max > 120 and on () max(mvt_lag_records) > 0
           unless deriv(leader:mvt_watermark_delay_seconds:max[5m]) > 0.99
+          unless on () mvt_source_holding > 0
         for: 10m
         labels: { severity: warning }
         annotations:
@@ -98,6 +107,15 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: '{{ $value | printf "%.0f" }} records in the last hour could not be used.'
+
+      - alert: MvtIngestDeadLetters
+        expr: |
+          sum by (source) (increase(mvt_ingest_records_total{fate="rejected"}[1h])) >= 5
+          > 0.001 * sum by (source) (increase(mvt_ingest_records_total{fate=~"relayed|rejected"}[1h]))
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: '{{ $value | printf "%.0f" }} records of {{ $labels.source }} in the last hour could not be used.'
 
       - alert: MvtLateEventsRising
         expr: |

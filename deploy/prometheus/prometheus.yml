@@ -12,3 +12,6 @@ scrape_configs:
   - job_name: mvt-worker
     dns_sd_configs:
       - { names: [worker], type: A, port: 8080, refresh_interval: 10s }
+  - job_name: mvt-ingest
+    dns_sd_configs:
+      - { names: [ingest], type: A, port: 9109, refresh_interval: 10s }

@@ -3,7 +3,18 @@
 import subprocess
 import sys
 
-SPEED = ["learner", "learner_scale", "trials", "live", "decide", "propensity", "bad_records", "serve", "report_speed"]
+SPEED = [
+    "learner",
+    "learner_scale",
+    "trials",
+    "live",
+    "decide",
+    "propensity",
+    "bad_records",
+    "serve",
+    "report_speed",
+    "ingest",
+]
 
 for name in sys.argv[1:] or SPEED:
     print(f"\n## {name}\n", flush=True)

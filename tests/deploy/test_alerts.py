@@ -51,6 +51,8 @@ class Story:
     unconfirmed: object = 0
     leader: object = 0  # which of two learners; -1 for neither
     delay: object = 1
+    source_delay: object = 1
+    unusable: object = 0  # of ingest's records
     lag: object = 40
     age: object = 25
     worker: object = 1
@@ -92,7 +94,9 @@ class Story:
             'outcomes_total{experiment="x",outcome="unknown",': settled(visitors * value(self.unknown)),
             'holdout_target_ratio{experiment="x",': value(self.target),
             'lag_records{topic="impressions",': value(self.lag),
-            "watermark_delay_seconds{": value(self.delay),
+            "watermark_delay_seconds{": np.maximum(value(self.delay), value(self.source_delay)),
+            'source_delay_seconds{source="shop",': np.maximum(value(self.delay), value(self.source_delay)),
+            'source_holding{source="shop",': (value(self.source_delay) > value(self.delay) + 5).astype(int),
         }
         for outcome, arms in outcomes.items():
             of_leader[f'outcomes_total{{experiment="x",outcome="{outcome}",'] = settled(sum(arms.values()))
@@ -104,6 +108,8 @@ class Story:
             'events_sent_total{result="acknowledged",': opened,
             'events_sent_total{result="unconfirmed",': total(self.unconfirmed),
         }
+        for fate, counts in (("relayed", opened), ("rejected", total(self.unusable))):
+            yield _series(f'ingest_records_total{{source="shop",fate="{fate}",', "ingest", counts, value(True))
         for learner in (0, 1):
             leads = value(self.leader) == learner
             yield _series("learner_leader{", learner, leads.astype(int), value(True))
@@ -153,6 +159,10 @@ STORIES = {
     "a stuck watermark": Story({"MvtWatermarkStuck": 42}, delay=growing(30)),
     "a stuck watermark on an idle site": Story({"MvtWatermarkStuck": 42}, delay=growing(30), impressions=0, lag=0),
     "a learner that falls behind": Story({"MvtLearnerLagging": 50}, delay=growing(30, 20), lag=growing(30, 1000)),
+    "ingest that restarts, and has a few bad records": Story(source_delay=during(30, 33, 150, 1), unusable=1),
+    "ingest that is down": Story({"MvtSourceBehind": 42}, source_delay=growing(30)),
+    "ingest that falls behind": Story({"MvtSourceBehind": 52}, source_delay=growing(30, 20)),
+    "a shop that renamed a field": Story({"MvtIngestDeadLetters": 40}, unusable=at(30, 0, 300)),
     "a stale snapshot": Story({"MvtSnapshotStale": 38}, age=growing(30)),
     "workers that have gone": Story({"MvtWorkersDown": 34}, worker=at(30, 1, 0)),
     "unconfirmed events": Story({"MvtEventsUnconfirmed": 50}, unconfirmed=at(30, 0, 1000)),

@@ -47,6 +47,7 @@ def test_secrets_are_private_and_made_once_and_the_experiment_is_remembered(tmp_
     for name in ("old.toml", "my #1: page.toml"):
         (tmp_path / name).touch()
         write_env(tmp_path, name)
+    write_env(tmp_path, "", "old.toml")
     write_env(tmp_path, "")
     refused = write_env(tmp_path, "absent.toml")
     assert (refused.returncode, refused.stderr) == (2, "error: EXPERIMENT: absent.toml is not a file\n")
@@ -54,6 +55,7 @@ def test_secrets_are_private_and_made_once_and_the_experiment_is_remembered(tmp_
     found = services(tmp_path / ".env")
     assert secrets(tmp_path) == first
     assert found["setup"]["volumes"][0]["source"] == str(tmp_path / "my #1: page.toml")
+    assert found["ingest"]["volumes"][0]["source"] == str(tmp_path / "old.toml")
     assert found["traffic"]["volumes"][0]["source"] == str(DEPLOY / "example.toml")
     assert found["worker"]["deploy"]["replicas"] == 5
     assert (tmp_path / ".env").stat().st_mode & 0o777 == 0o600
@@ -86,7 +88,7 @@ def test_a_rotated_secret_replaces_the_one_that_the_shell_still_exports(tmp_path
 def test_ports_are_on_loopback_and_what_stays_up_has_a_health_check(stack):
     assert {port["host_ip"] for service in stack.values() for port in service.get("ports", ())} == {"127.0.0.1"}
     assert {name for name, service in stack.items() if "healthcheck" not in service} == {"setup", "example", "traffic"}
-    assert {name for name, service in stack.items() if "profiles" in service} == {"example", "traffic"}
+    assert {name for name, service in stack.items() if "profiles" in service} == {"example", "traffic", "ingest"}
     kafka = stack["kafka"]
     assert [volume["target"] for volume in kafka["volumes"]] == [kafka["environment"]["KAFKA_LOG_DIRS"]]
 
@@ -109,7 +111,7 @@ def test_promtool_accepts_the_configuration():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("role", ["learner", "worker"])
+@pytest.mark.parametrize("role", ["learner", "worker", "ingest"])
 def test_kubernetes_runs_what_compose_runs(stack, role):
     objects = {each["kind"]: each for each in yaml.safe_load_all((DEPLOY / "kubernetes" / f"{role}.yaml").read_text())}
     pod = objects.pop("Deployment")["spec"]["template"]

@@ -11,6 +11,7 @@ import sys
 
 import httpx
 import pytest
+from confluent_kafka.admin import AdminClient, NewTopic
 
 from stream import metrics
 from tests.support.processes import until
@@ -60,6 +61,9 @@ def start(stack):
     assert "mine: queued" in stack.finished("setup")
     assert not stack.healthy("learner")
     stack.start("learner")
+    admin = AdminClient({"bootstrap.servers": stack.local("127.0.0.1:9092"), "log_level": 0})
+    admin.create_topics([NewTopic("shop.events", 1)])["shop.events"].result()
+    stack.start("ingest")
     stack.start("example")
     for host in WORKERS:
         stack.start("worker", f"worker-{host}", host)
@@ -72,7 +76,7 @@ def start(stack):
     stack.start("traffic", "own-traffic", command=command)
     for host in WORKERS:
         stack.wait("worker", host)
-    for service in ("learner", "gateway", "prometheus"):
+    for service in ("learner", "ingest", "gateway", "prometheus"):
         stack.wait(service)
 
 
@@ -117,7 +121,7 @@ def the_dashboard_has_data(stack, http):
 
 
 def the_metrics_are_well_formed(stack, http):
-    pages = [http.get(f"http://127.0.0.1:{stack.ports[port]}/metrics").text for port in (9108, 8080)]
+    pages = [http.get(f"http://127.0.0.1:{stack.ports[port]}/metrics").text for port in (9108, 9109, 8080)]
     for page in pages:
         done = subprocess.run([need("promtool"), "check", "metrics"], input=page, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr

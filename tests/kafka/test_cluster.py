@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from confluent_kafka.admin import NewTopic
 
-from stream import Client
+from stream import Admin, Client
 from stream.errors import InputError, Unavailable
 from stream.kafka import topics
 from stream.kafka.cluster import Brokers, reach
@@ -18,8 +18,9 @@ from stream.kafka.creation import expected_durability, replica_choices
 from tests.support import chaos, kafka_manual
 from tests.support.broker import JAVA
 from tests.support.processes import Site, until
+from tests.support.shop_events import create_source, example_file, segment
 from tests.support.three_brokers import ThreeBrokers
-from tests.support.traffic import counted, leading, page_toml
+from tests.support.traffic import counted, leading, now, page_toml, producer
 
 README = (Path(__file__).parents[2] / "README.md").read_text()
 
@@ -71,7 +72,9 @@ def test_the_readmes_loop_runs_from_java_with_only_the_documented_topics_and_rig
     site, admin = new_site(), brokers.admin()
     name, journal = site.settings.group, site.settings.journal
     kafka_manual.create_topics(admin, name)
-    kafka_manual.grant(admin, kafka_manual.rights(name))
+    source = create_source(site, replicas=3)
+    kafka_manual.grant(admin, [*kafka_manual.rights(name), ("ingest", "Topic", source, "Read")])
+    kafka_manual.grant(admin, [("operator", "Topic", source, "Describe")])
     operator = login_options(brokers, site, "operator")
     checkout = re.search(r"```toml\n(.*?)```", README, re.S)[1].replace('"30m"', '"3s"\ngrace = "3s"')
     applied = site.apply(checkout, *operator)
@@ -87,6 +90,17 @@ def test_the_readmes_loop_runs_from_java_with_only_the_documented_topics_and_rig
     assert (decision["id"], receipt["accepted"]) == ("view-1", 1)
     counted(site, "checkout", converted=1, open=0)
     until(lambda: reach(site.settings).start_offsets([(journal, 0)])[journal, 0] > 0, 60, learner.log)
+
+    (sender := producer(site)).produce(source, segment("identify", now(), "a", "u"))
+    sender.produce(source, b"not JSON")
+    assert not sender.flush(60)
+    as_ingest = example_file(site, source), *login_options(brokers, site, "ingest")
+    relay = site.ingest(*as_ingest)
+    until(lambda: counted(site, "checkout", aliases=1).summary.sources and relay.metric("mvt_ingest_records_total") > 1)
+    relay.process.terminate()
+    assert relay.process.wait(60) == 0, relay.log()
+    assert "not authorized" not in relay.log()
+    Admin(login_settings(brokers, site, "operator")).retire(source, keep_trials=True)
 
     table = site.folder / "past.csv"
     table.write_text("title,image,button,impressions,conversions,value\nplain,none,red,100,5,250\n")

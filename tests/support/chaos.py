@@ -1,6 +1,7 @@
 """Seeded traffic with repeats, disorder, bad records and wrong clocks, through kills, outages and a pause.
 
 `python -m tests.support.chaos` does the full run; with `--brokers 3`, one of three is killed first and left dead.
+One experiment's impressions and another's conversions go by way of a shop's own topic and two instances of ingest.
 The tally is kept apart from the product's code.
 """
 
@@ -24,6 +25,7 @@ from stream.records.snapshot import read_record
 from tests.support.broker import Broker
 from tests.support.events import SLOTS, conversion, impression, reference_counts
 from tests.support.processes import Site, until
+from tests.support.shop_events import create_source
 from tests.support.three_brokers import ThreeBrokers
 from tests.support.traffic import counted, leading, now, page_toml, producer
 
@@ -33,11 +35,25 @@ NAMES = {
     "visits": 'attribution = "visitor"',
     "shop": 'goal = { metric = "purchase", value = true, signals = ["cart"] }',
 }
+SOURCES = """
+[[impressions]]
+topic = "SHOP"
+when = { kind = "view" }
+experiment = "visits"
+fields = { id = "body.id", visitor = "body.visitor", time = "body.time", layout = "body.layout" }
+
+[[conversions]]
+topic = "SHOP"
+when = { kind = "order" }
+metric = "purchase"
+fields = { impression = "body.impression", time = "body.time", value = "body.value", id = "body.id" }
+"""
 
 
 class Traffic(threading.Thread):
-    def __init__(self, site, seed, impressions, seconds):
+    def __init__(self, site, source, seed, impressions, seconds):
         super().__init__(daemon=True)
+        self.source = source
         self.site, self.rng, self.total, self.rate = site, random.Random(seed), impressions, impressions / seconds
         self.shown = {name: [] for name in NAMES}
         self.converted = {name: [] for name in NAMES}
@@ -46,7 +62,7 @@ class Traffic(threading.Thread):
         report = {"delivery.report.only.error": True, "on_delivery": lambda error, _: self.failures.append(error)}
         self.producers = [producer(site, **report) for _ in range(2)]
         self.due = []
-        self.value, self.carts = 0, 0
+        self.value, self.carts, self.copies = 0, 0, 0
 
     def run(self):
         started, sent = now(), 0
@@ -95,11 +111,16 @@ class Traffic(threading.Thread):
             self.value += value * (done_at <= at + W)
             self.converted["shop"] += [(key, done_at)] * (value >= 0)
             record = conversion(key, done_at, metric="purchase", value=value, id=order)
-            for _ in range(rng.choice([1, 1, 2])):
+            for copy in range(rng.choice([1, 1, 2])):
+                self.copies += copy
                 self.due.append((done_at + rng.randrange(800), settings.conversions, record))
 
     def _send(self, topic, record, usable=True):
-        self.rng.choice(self.producers).produce(topic, record, partition=self.rng.randrange(4))
+        sent = topic, record
+        for kind, mark in ((b"view", b'"experiment": "visits"'), (b"order", b'"metric": "purchase"')):
+            if usable and mark in record:
+                sent = self.source, b'{"kind": "%b", "body": %b}' % (kind, record)
+        self.rng.choice(self.producers).produce(*sent, partition=self.rng.randrange(4))
         if usable:
             self.records[topic].append(record)
 
@@ -111,8 +132,12 @@ def run(site, broker, *, seed, impressions, kills, outages, seconds, pauses=1):
         files[name] = site.folder / f"{name}.toml"
         files[name].write_text(page_toml(f"{W}ms", f"{G}ms", name, more))
     site.run("apply", *files.values())
+    source = create_source(site, partitions=4, replicas=3 if isinstance(broker, ThreeBrokers) else 1)
+    (sources := site.folder / "sources.toml").write_text(SOURCES.replace("SHOP", source))
+    relays = [site.ingest(sources), site.ingest(sources)]
     learners = [leading(site.learner()), site.learner().ready()]
-    traffic = Traffic(site, seed, impressions, seconds)
+    until(lambda: relays[0].ready() and relays[1].ready() and learners[0].metric("mvt_source_delay_seconds"))
+    traffic = Traffic(site, source, seed, impressions, seconds)
     traffic.start()
 
     rng = random.Random(seed)
@@ -127,9 +152,12 @@ def run(site, broker, *, seed, impressions, kills, outages, seconds, pauses=1):
         time.sleep(rng.uniform(0, 3))
         print(f"{fault}, {sum(map(len, traffic.shown.values())):,} impressions in", file=sys.stderr)
         if fault == "kill":
+            relays.pop(0).kill()
+            relays.append(site.ingest(sources))
             leader.kill()
             learners[learners.index(leader)] = site.learner()
         elif fault == "outage":
+            relays[-1].ready()  # one that cannot reach Kafka at its start exits
             broker.stop()
             time.sleep(W / 1000)
             broker.start()
@@ -172,6 +200,7 @@ def _check(site, traffic, experiment):
     assert np.array_equal(snapshot.posterior.mean, unbroken.snapshot().posterior.mean)
     if name == "shop":
         assert (snapshot.counts.value, snapshot.summary.by_metric) == (traffic.value, {"cart": traffic.carts})
+        assert snapshot.counts.duplicate_conversions == traffic.copies
     assert snapshot.counts.capped == unbroken.counts.capped
     tallies = read_summed(site.settings, snapshot)
     assert tallies.impressions.sum() == expected["converted"] + expected["unconverted"] - snapshot.counts.capped

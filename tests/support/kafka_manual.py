@@ -50,7 +50,7 @@ def rights(name):
     return [
         (role.lower(), row["Resource"].split(" `")[0], *_quoted(row["Resource"]), operation)
         for row in _table("| Resource | Learner |", name)
-        for role in ("Learner", "Worker", "Operator")
+        for role in ("Learner", "Worker", "Operator", "Ingest")
         for operation in re.findall(r"\w+", row[role])
     ]
 

@@ -23,7 +23,7 @@ from tests.support.processes import until
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 WORKERS = ("127.0.0.1", "127.0.0.2")
-_PORTS = (19092, 19093, 9092, 9108, 8080, 9090)
+_PORTS = (19092, 19093, 9092, 9108, 9109, 8080, 9090)
 
 
 def need(tool):
@@ -40,7 +40,7 @@ def compose(env_file, *arguments):
 
 def services(env_file):
     """As Compose reads them, with every profile."""
-    done = compose(env_file, "--profile", "traffic", "config")
+    done = compose(env_file, "--profile", "traffic", "--profile", "ingest", "config")
     assert done.returncode == 0, done.stderr
     return yaml.safe_load(done.stdout)["services"]
 
@@ -112,7 +112,7 @@ class Stack:
         config = yaml.safe_load((etc / "prometheus.yml").read_text())
         for job in config["scrape_configs"]:
             (lookup,) = job.pop("dns_sd_configs")
-            hosts = {"learner": WORKERS[:1], "worker": WORKERS}[lookup["names"][0]]
+            hosts = {"learner": WORKERS[:1], "ingest": WORKERS[:1], "worker": WORKERS}[lookup["names"][0]]
             job["static_configs"] = [{"targets": [f"{host}:{self.ports[lookup['port']]}" for host in hosts]}]
         (etc / "prometheus.yml").write_text(json.dumps(config))
         words = [self.local(word).replace("=/", f"={self.folder}/") for word in self.services["prometheus"]["command"]]

@@ -10,7 +10,7 @@ from confluent_kafka.admin import AdminClient
 from tests.support.broker import Broker, classpath, free_port
 from tests.support.processes import until
 
-USERS = ("learner", "worker", "operator", "creator")
+USERS = ("learner", "worker", "operator", "ingest", "creator")
 
 
 class ThreeBrokers:
