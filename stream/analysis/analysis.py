@@ -53,7 +53,7 @@ def analyse(
         value=values.summary if values else None,
         arms=_arms(rows, experiment.goal.value),
         tests={"pairs": RatioTest(None, note="too little data")},
-        timeline=timeline(catalog, rows),
+        timeline=timeline(catalog, rows, given.labels),
         delays=delay_curve(live.delays if live else [], experiment.window_ms),
     )
     report = comparison.reported(report, rows)

@@ -8,7 +8,8 @@ import numpy as np
 from stream.records.trials import Trials
 
 MAX_VISITS = 400_000
-_UNMERGED_ROWS = 1_000_000
+_UNMERGED_ROWS = 2_000_000
+_HASHES = 2**32
 
 
 class Tallies(NamedTuple):
@@ -22,27 +23,43 @@ class Tallies(NamedTuple):
     def of(cls, pages: Iterable[Trials], columns: int) -> "Tallies":
         """Holds one page at a time. The result does not depend on how the trials are cut into pages."""
         parts, rows, most = [Trials.empty(columns)], 0, _UNMERGED_ROWS
-        visits, kept, limit = [Trials.empty(columns)], 0, 2**32
-        times: list[int] = []
+        sample, span_ms = VisitorSample(columns), None
         for page in pages:
             if len(dated := page.time_ms[page.time_ms > 0]):
-                times = [min(*times, dated.min(), dated.max()), max(*times, dated.min(), dated.max())]
+                times = [int(dated.min()), int(dated.max()), *(span_ms or ())]
+                span_ms = min(times), max(times)
+            sample.add(page)
             parts.append(page.by_period())
             if (rows := rows + len(parts[-1])) > most:
-                parts = [Trials.concatenated(parts).compacted()]
+                parts = [Trials.concatenated(parts)]  # frees the pages before the sums need memory
+                parts = [parts.pop().compacted()]
                 rows, most = len(parts[0]), max(most, 2 * len(parts[0]))
-            if page.visitor is not None:
-                visits.append(_below(page, limit))
-                kept += len(visits[-1])
-                while kept > MAX_VISITS:
-                    limit //= 2
-                    visits = [_below(Trials.concatenated(visits), limit)]
-                    kept = len(visits[0])
-        span_ms = (int(times[0]), int(times[1])) if times else None
-        return cls(Trials.merged(parts), Trials.concatenated(visits), limit / 2**32, span_ms)
+        parts = [Trials.concatenated(parts)]
+        return cls(Trials.merged(parts), sample.visits(), sample.share, span_ms)
 
 
-def _below(trials: Trials, limit: int) -> Trials:
-    """The trials of the visitors whose hash is below the limit, which are a fair sample of them."""
-    assert trials.visitor is not None
-    return trials[np.flatnonzero((trials.visitor > 0) & (trials.visitor <= limit - 1))]
+class VisitorSample:
+    """The trials of the visitors whose hash is below a limit. It is halved whenever there are too many of those."""
+
+    def __init__(self, columns: int) -> None:
+        self._parts, self._rows, self._limit = [Trials.empty(columns)], 0, _HASHES
+
+    @property
+    def share(self) -> float:
+        return self._limit / _HASHES
+
+    def add(self, trials: Trials) -> None:
+        if trials.visitor is not None:
+            self._parts.append(self._below_limit(trials))
+            self._rows += len(self._parts[-1])
+            while self._rows > MAX_VISITS:
+                self._limit //= 2
+                self._parts = [self._below_limit(self.visits())]
+                self._rows = len(self._parts[0])
+
+    def visits(self) -> Trials:
+        return Trials.concatenated(self._parts)
+
+    def _below_limit(self, trials: Trials) -> Trials:
+        assert trials.visitor is not None
+        return trials[np.flatnonzero((trials.visitor > 0) & (trials.visitor <= self._limit - 1))]

@@ -14,7 +14,7 @@ _MAX_POINTS = 48
 _STEP_HOURS = (1, 3, 6, 24, 7 * 24, 28 * 24, 364 * 24, 3640 * 24)
 
 
-def timeline(catalog: Catalog, tallies: Trials) -> Timeline | None:
+def timeline(catalog: Catalog, tallies: Trials, labels: Sequence[str] = ()) -> Timeline | None:
     """Over the dated periods, or else the labelled ones. None if there are not two of them."""
     dated = bool((tallies.period > 0).any())
     kept = tallies.period > 0 if dated else tallies.period < 0
@@ -49,8 +49,9 @@ def timeline(catalog: Catalog, tallies: Trials) -> Timeline | None:
         if column.is_slot:
             counts = summed(codes, len(column.values) + 1, tallies.impressions)[1:]
             shares[column.name] = {name: _ratios(row, total) for name, row in zip(column.values, counts, strict=True)}
-    labels = [period_text(start if dated else -start) for start in periods[first].tolist()]
-    return Timeline(dated, labels, total.astype(np.int64).tolist(), rates, shares, values)
+    starts = (periods[first] * (1 if dated else -1)).tolist()
+    names = [labels[-1 - start] if labels and not dated else period_text(start) for start in starts]
+    return Timeline(dated, names, total.astype(np.int64).tolist(), rates, shares, values)
 
 
 def delay_curve(histogram: Sequence[tuple[int, int]], window_ms: int) -> DelayCurve | None:

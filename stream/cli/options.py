@@ -41,6 +41,7 @@ _COLUMNS = {
     "impressions": Annotated[str | None, typer.Option(metavar="COLUMN", help="The count of impressions.")],
     "conversions": Annotated[str | None, typer.Option(metavar="COLUMN", help="The count of conversions.")],
     "value": Annotated[str | None, typer.Option(metavar="COLUMN", help="The amount, if the goal has a value.")],
+    "visitor": Annotated[str | None, typer.Option(metavar="COLUMN", help="The visitor's id. Only a report uses it.")],
 }
 
 

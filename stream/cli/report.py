@@ -52,14 +52,14 @@ def _analyse(file: str, table: Path | None, titles: "ColumnTitles", settings: Se
     from stream.analysis.analysis import analyse
     from stream.experiment.catalog import Catalog
     from stream.experiment.file import Experiment
-    from stream.tables.table import read_table
+    from stream.tables.table import tally_table
 
     path = Path(file)
     is_file = path.is_file() or path.suffix.lower() == ".toml" or path.name != file
     experiment = Experiment.load(path) if is_file else None
     if experiment and table:
         catalog = Catalog.of(experiment)
-        return analyse(experiment, catalog, read_table(table, catalog, **titles))
+        return analyse(experiment, catalog, tally_table(table, catalog, **titles))
 
     from stream.control.advice import live_report
     from stream.control.read import read_experiment
@@ -67,7 +67,7 @@ def _analyse(file: str, table: Path | None, titles: "ColumnTitles", settings: Se
     # The live revision knows retired names and today's rules, whatever the file says by now.
     snapshot = read_experiment(settings, experiment.name if experiment else file)
     if table:
-        tallies = read_table(table, snapshot.catalog, **titles)
+        tallies = tally_table(table, snapshot.catalog, **titles)
         return analyse(snapshot.experiment, snapshot.catalog, tallies, withdrawn=snapshot.withdrawn)
     if still_open := snapshot.counts.open:
         print(

@@ -58,6 +58,11 @@ def hash_ids(ids: Sequence[Any]) -> Hashes:
     return hashes
 
 
+def short_hashes(visitors: Hashes) -> Array:
+    """The top 32 bits, made odd so that 0 can mean no visitor."""
+    return np.where(visitors == NO_ID, 0, (visitors >> np.uint64(32)) | np.uint64(1)).astype(np.uint32)
+
+
 def _with_lower_uuids(ids: Sequence[Any]) -> list[bytes]:
     """Works on the ids end to end, since looking at each in Python would cost more than hashing it."""
     try:

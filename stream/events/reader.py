@@ -24,7 +24,7 @@ from stream.events import wire
 from stream.events.arrays import ANY_EXPERIMENT, VISITOR_SALT, Aliases, Conversions, Impressions
 from stream.events.dropped import DroppedContext, count_dropped
 from stream.events.foreign import ForeignRows
-from stream.events.ids import NO_ID, hash_as_spelled, hash_ids
+from stream.events.ids import NO_ID, hash_as_spelled, hash_ids, short_hashes
 from stream.events.outcomes import Heeding
 from stream.events.schema import Schema
 from stream.events.wire import BadEvent, Conversion, Impression, UnknownVariant
@@ -157,7 +157,7 @@ class Reader:
             time_ms,
             codes,
             numbers,
-            _short_hashes(visitors),
+            short_hashes(visitors),
             np.frombuffer(bytes([_ARMS[row.arm] for row in rows]), np.uint8),
             _snapshots([row.snapshot for row in rows]),
             _optional(
@@ -355,11 +355,6 @@ def _suggest_variants(rejected: dict[int, BadEvent]) -> None:
 
 def _keys(hash_each: Callable[[list[Any]], Hashes], ids: list[Any], visitors: list[Any]) -> Hashes:
     return np.concatenate([hash_each(ids), hash_each(visitors) ^ VISITOR_SALT])
-
-
-def _short_hashes(visitors: Hashes) -> Array:
-    """The top 32 bits, made odd so that 0 can mean no visitor."""
-    return np.where(visitors == NO_ID, 0, (visitors >> np.uint64(32)) | np.uint64(1)).astype(np.uint32)
 
 
 def _snapshots(given: list[Any]) -> Array | None:

@@ -15,7 +15,7 @@ UNKNOWN = -1  # in place of a metric's count
 _PLAIN = str.maketrans("‘’“”–—", "''\"\"--")
 _YES = ("1", "1.0", "1.00", "1,0", "1,00", "true", "t", "yes", "y")
 _NO = ("0", "0.0", "0.00", "0,0", "0,00", "false", "f", "no", "n")
-_MISSING = ("", "null", "none", "nil", "na", "n/a", "#n/a", "<na>", "nan", "nat", "-", "\\n", "(not set)")
+MISSING = ("", "null", "none", "nil", "na", "n/a", "#n/a", "<na>", "nan", "nat", "-", "\\n", "(not set)")
 _ARMS = {arm.name.lower(): arm for arm in Arm} | dict.fromkeys(("", "none", "null", "na"), Arm.NONE)
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 # What a spreadsheet would take for a formula, number, date or truth value, and our own mark.
@@ -38,7 +38,7 @@ def arm_text(arm: Arm) -> str:
 
 def is_missing(cell: str) -> bool:
     """Whether it is empty, or how a database, pandas or a spreadsheet writes that."""
-    return fold(cell) in _MISSING
+    return fold(cell) in MISSING
 
 
 def shown(cell: str) -> str:

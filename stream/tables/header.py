@@ -12,8 +12,9 @@ from stream.tables.fields import Names, shown
 SEARCHED_LINES = 100
 
 _READ = ("period", "arm", "impressions", "conversions", "converted", "value")
-_ONLY_WRITTEN = ("time", "delay_ms", "visitor", "snapshot", "propensity")  # by `export --trials`
+_OF_SINGLE_TRIALS = ("time", "delay_ms", "visitor", "snapshot", "propensity")
 _SEPARATORS = " _-."
+_ALSO_VISITOR = ("visitor_id", "user_id")
 
 
 class ColumnTitles(TypedDict, total=False):
@@ -24,6 +25,7 @@ class ColumnTitles(TypedDict, total=False):
     impressions: str | None
     conversions: str | None
     value: str | None
+    visitor: str | None
 
 
 class Header(NamedTuple):
@@ -37,13 +39,16 @@ class Header(NamedTuple):
     metrics: dict[int, int]  # places by metric of the catalog
     period: tuple[int, ...] = ()  # the place of a date or label, or those of a year, month and day
     hour: int | None = None  # the place of an hour that goes with the date
+    visitor: int | None = None  # the place of visitors' ids
+    time: int | None = None  # the place of times that may be more exact than the period
+    is_export: bool = False  # whether `export --trials` wrote it
 
 
 def own_titles(catalog: Catalog) -> dict[str, str]:
     """The title of each of the table's own columns. One that a slot or context key has taken gets a prefix."""
     taken = [Names([column.name], _SEPARATORS) for column in catalog.columns]
     titles = {}
-    for role in (*_READ, *_ONLY_WRITTEN):
+    for role in (*_READ, *_OF_SINGLE_TRIALS):
         title = role
         while any(name.find(title) is not None for name in taken):
             title = f"mvt_{title}"
@@ -88,7 +93,7 @@ def find_header(lines: Sequence[str], catalog: Catalog, named: ColumnTitles) -> 
             own.setdefault("conversions", own.pop("converted"))  # an export of trials, where it is a count
         if named.get("value") and not catalog.goal.value:
             raise InputError("--value: the experiment's goal has no value; set value = true under [goal]")
-        header = _with_named(header, named)
+        header = _with_details(_with_named(header, named), titles, named.get("visitor"))
         if catalog.goal.metric in of_metric and not header.own.keys() & {"converted", "conversions"}:
             header.own["conversions" if "impressions" in header.own else "converted"] = of_metric[catalog.goal.metric]
         _check(header, catalog, titles)
@@ -123,6 +128,22 @@ def _with_named(header: Header, named: ColumnTitles) -> Header:
         if taken.count(place) > 1:
             raise InputError(f"column {shown(title)} would be read as two things; name another")
     return header
+
+
+def _with_details(header: Header, titles: dict[str, str], visitor: str | None) -> Header:
+    """Finds the columns that only single trials have."""
+    used = {*header.columns.values(), *header.own.values(), *header.metrics.values(), *header.period, header.hour}
+
+    def find(title: str) -> int | None:
+        name = Names([title], _SEPARATORS)
+        return next((at for at, cell in enumerate(header.cells) if at not in used and name.find(cell) == 0), None)
+
+    if visitor is None:
+        place = next((at for at in map(find, (titles["visitor"], *_ALSO_VISITOR)) if at is not None), None)
+    elif (place := _place_of(header, "visitor", visitor)) in used:
+        raise InputError(f"column {shown(header.cells[place])} would be read as two things; name another")
+    is_export = all(titles[role] in header.cells for role in ("delay_ms", "snapshot", "propensity"))
+    return header._replace(visitor=place, time=find(titles["time"]), is_export=is_export)
 
 
 def _place_of(header: Header, option: str, title: str) -> int:

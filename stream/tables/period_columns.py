@@ -56,7 +56,7 @@ def with_period(header: Header, rows: Callable[[], Iterator[list[str]]]) -> Head
     sample = list(islice(rows(), _SAMPLED_ROWS))
     if not sample:
         return header
-    used = {*header.columns.values(), *header.own.values(), *header.metrics.values()}
+    used = {*header.columns.values(), *header.own.values(), *header.metrics.values(), header.visitor}
     extra = [_column(place, title, sample) for place, title in enumerate(header.cells) if place not in used]
     if obvious := _obvious(extra):
         date, hour = obvious

@@ -2,6 +2,7 @@
 
 import re
 import warnings
+from contextlib import suppress
 from datetime import UTC, datetime
 from functools import cache
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from stream.arrays import Ints
 from stream.errors import InputError
 from stream.records.trials import PERIOD_MS, UNDATED
 from stream.tables.fields import fold, is_missing, shown
+from stream.tables.labels import in_natural_order, in_time_order
 
 MAX_LABELS = 20_000
 HOURS = 24
@@ -34,7 +36,7 @@ def is_time(cell: str) -> bool:
     """Whether it is written as a date, with or without a time."""
     text = fold(cell)
     try:
-        return bool(_DAY_AND_MONTH.match(text) or _OTHER_DATE.match(text)) or _standard(text) is not None
+        return bool(_DAY_AND_MONTH.match(text) or _OTHER_DATE.match(text)) or exact_ms(text) is not None
     except InputError:  # out of range, such as an order number that reads as a date in the year 4711
         return False
 
@@ -73,7 +75,7 @@ class Periods:
     def __init__(self, named: bool) -> None:
         self.named = named
         self._tickets: dict[_Cell, int] = {}
-        self._labels: set[str] = set()
+        self._labels: dict[str, str] = {}  # by folded label, one way in which it is spelled
         self._dated = False
         self._day_first: set[bool] = set()
         self.ambiguous: str | None = None  # the first date that reads two ways
@@ -84,7 +86,9 @@ class Periods:
             raise InputError("is empty; fill it in on every row, or remove the column")
         meaning = self._meaning(text)
         whole_day = False
-        if meaning and meaning not in self._labels:
+        if isinstance(meaning, str) and meaning in self._labels:
+            self._labels[meaning] = min(self._labels[meaning] or cell.strip(), cell.strip())
+        elif meaning:
             self._dated = True
             start = meaning if isinstance(meaning, int) else _spelled(meaning, True)
             whole_day = bool(_MIDNIGHT.search(text)) or (start % _DAY_MS == 0 and ":" not in text)
@@ -92,25 +96,32 @@ class Periods:
             raise InputError(f"has dates and also {shown(min(self._labels))}; give a date on every row")
         return self._tickets.setdefault(_Cell(meaning, whole_day), len(self._tickets))
 
-    def resolved(self, tickets: Ints, hours: Ints) -> Ints:
-        """Each row's period. Labels, with their hours, are numbered -1, -2, ... in their natural order."""
+    def resolved(self, tickets: Ints, hours: Ints, by_time: bool) -> tuple[Ints, tuple[str, ...]]:
+        """Each row's period. Labels, with their hours, are numbered -1, -2, ... in their natural order.
+
+        With `by_time` they are numbered in order of time if that is known, and then their names are returned too.
+        """
         if self.ambiguous is not None and not self._day_first:
             raise InputError(f"{shown(self.ambiguous)} could be day first or month first; write dates as 2027-01-31")
-        labels = {label: -1 - rank for rank, label in enumerate(sorted(self._labels, key=_natural))}
+        known = in_time_order(self._labels) if by_time else None
+        labels = {label: -1 - rank for rank, label in enumerate(known or in_natural_order(self._labels))}
+        names = [self._labels[label] for label in known or ()]
         day_first = True in self._day_first
         meanings, whole_days = zip(*self._tickets, strict=True)
         starts = [m if isinstance(m, int) else labels.get(m) or _spelled(m, day_first) for m in meanings]
         periods: Ints = np.array(starts)[tickets] + np.array(whole_days)[tickets] * hours * PERIOD_MS
         if hours.any():
             labelled = periods < 0
-            periods[labelled] = -1 - np.unique(-periods[labelled] * HOURS + hours[labelled], return_inverse=True)[1]
-        return periods
+            used, rank = np.unique((-1 - periods[labelled]) * HOURS + hours[labelled], return_inverse=True)
+            periods[labelled] = -1 - rank
+            names = [f"{names[each // HOURS]}, {each % HOURS}:00" for each in used.tolist() if known]
+        return periods, tuple(names)
 
     def _meaning(self, text: str) -> int | str:
         if text == UNDATED:
             return 0
-        if (period := _standard(text)) is not None:
-            return period
+        if (time_ms := exact_ms(text)) is not None:
+            return time_ms // PERIOD_MS * PERIOD_MS
         hour = _MINUTES.sub(r"\1:00", text, count=1)  # a time on each row must not cost a slow parse each
         if numbers := _DAY_AND_MONTH.match(text):
             self._note_order(text, int(numbers[1]), numbers[2], int(numbers[3]))
@@ -118,7 +129,7 @@ class Periods:
             return hour
         if _OTHER_DATE.match(text):
             return _spelled(hour, False)
-        self._labels.add(text)
+        self._labels.setdefault(text, "")
         if len(self._labels) > MAX_LABELS:
             raise InputError(f"has over {MAX_LABELS:,} labels that are not dates; use dates, or longer periods")
         return text
@@ -132,17 +143,38 @@ class Periods:
             raise InputError(f"{shown(text)} has day and month in another order than rows above; write 2027-01-31")
 
 
-def _standard(text: str) -> int | None:
-    """ISO 8601, epoch seconds or milliseconds, or a spreadsheet's count of days."""
+class ExactSpan:
+    """The first and last of a column's times. Only the ends of each chunk, in the order of text, are read."""
+
+    def __init__(self) -> None:
+        self._times: list[int] = []
+
+    def add(self, cells: list[str]) -> None:
+        for cell in (min(filter(None, cells), default=""), max(cells)):
+            with suppress(InputError):  # reported when its row is read, if the column is the period
+                if time_ms := exact_ms(fold(cell)):
+                    self._times.append(time_ms)
+
+    def within(self, periods: Ints) -> tuple[int, int] | None:
+        """The span of these periods: exact if the times agree with them, and otherwise from their starts."""
+        if not len(dated := periods[periods > 0]):
+            return None
+        starts = int(dated.min()), int(dated.max())
+        exact = (min(self._times), max(self._times)) if self._times else starts
+        return exact if all(0 <= time - start < _DAY_MS for time, start in zip(exact, starts, strict=True)) else starts
+
+
+def exact_ms(text: str) -> int | None:
+    """The time of a folded cell in ISO 8601, epoch seconds or milliseconds, or a spreadsheet's count of days."""
     if re.fullmatch(r"[45]\d{4}([.,]\d+)?", text):
-        return round((float(text.replace(",", ".")) - _SPREADSHEET_1970) * 86_400) * 1000 // PERIOD_MS * PERIOD_MS
+        return round((float(text.replace(",", ".")) - _SPREADSHEET_1970) * 86_400) * 1000
     if re.fullmatch(r"1[2-9]\d{8}|[12]\d{12}", text):
-        return int(text.ljust(13, "0")) // PERIOD_MS * PERIOD_MS
+        return int(text.ljust(13, "0"))
     try:
         moment = datetime.fromisoformat(text.upper().removesuffix(" UTC"))
     except ValueError:
         return None
-    return _period(moment, text)
+    return _epoch_ms(moment, text)
 
 
 @cache
@@ -153,15 +185,10 @@ def _spelled(text: str, day_first: bool) -> int:
         moment.utcoffset()
     except (ValueError, OverflowError, Warning):
         raise InputError(f"{shown(text)} is not a date; write it as 2027-01-31 or 2027-01-31T14:00Z") from None
-    return _period(moment, text)
+    return _epoch_ms(moment, text) // PERIOD_MS * PERIOD_MS
 
 
-def _period(moment: datetime, text: str) -> int:
+def _epoch_ms(moment: datetime, text: str) -> int:
     if not 1971 <= moment.year <= 2200:
         raise InputError(f"{shown(text)} is not between 1971 and 2200")
-    return int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()) * 1000 // PERIOD_MS * PERIOD_MS
-
-
-def _natural(label: str) -> tuple[str, str]:
-    """Sorts "week 9" before "week 10"."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(20), label), label
+    return int(moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()) * 1000 + moment.microsecond // 1000

@@ -12,9 +12,10 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TextIO, TypeVar, Unpack
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
+from stream.analysis.tallies import Tallies
 from stream.arrays import Array, Codes, Floats, Ints
 from stream.errors import InputError, suggest
 from stream.experiment.arm import Arm
@@ -36,7 +37,8 @@ from stream.tables.fields import (
 from stream.tables.header import SEARCHED_LINES, ColumnTitles, Header, find_header, metric_title, own_titles
 from stream.tables.metric_columns import MetricColumns
 from stream.tables.period_columns import ASK, with_period
-from stream.tables.periods import HOURS, Periods, read_hour
+from stream.tables.periods import HOURS, ExactSpan, Periods, read_hour
+from stream.tables.visitors import Visitors
 
 MAX_TABLE_BYTES = 2_000_000_000
 
@@ -57,6 +59,15 @@ def read_table(path: str | os.PathLike[str], catalog: Catalog, **titles: Unpack[
 
     Raises InputError, naming the row and the cause, for a table that cannot be read in exactly one way.
     """
+    return _read(path, catalog, titles, for_report=False).rows
+
+
+def tally_table(path: str | os.PathLike[str], catalog: Catalog, **titles: Unpack[ColumnTitles]) -> Tallies:
+    """As `read_table`, with what else a report uses: visitors, exact times, and labels in their order of time."""
+    return _read(path, catalog, titles, for_report=True)
+
+
+def _read(path: str | os.PathLike[str], catalog: Catalog, titles: ColumnTitles, for_report: bool) -> Tallies:
     try:
         if os.stat(path).st_size > MAX_TABLE_BYTES:
             raise InputError(f"larger than {MAX_TABLE_BYTES:,} bytes; sum its rows into impressions and conversions")
@@ -65,7 +76,7 @@ def read_table(path: str | os.PathLike[str], catalog: Catalog, **titles: Unpack[
             named = bool(given.period) or titles.get("period") is False
             header = given if named else with_period(given, lambda: (row for _, row in _rows(file, given)))
             amounts = Amounts(cache(lambda: known_mark or _decimal_mark(source, header)))
-            reader = _Reader(header, catalog, Periods(named), amounts)
+            reader = _Reader(header, catalog, Periods(named), amounts, for_report)
             tallies = reader.read(_rows(file, header))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
@@ -183,8 +194,12 @@ class _Field(dict[str, _Meaning]):
 
 
 class _Reader:
-    def __init__(self, header: Header, catalog: Catalog, periods: Periods, amounts: Amounts) -> None:
-        self._header, self._catalog, self._periods = header, catalog, periods
+    def __init__(self, header: Header, catalog: Catalog, periods: Periods, amounts: Amounts, for_report: bool) -> None:
+        self._header, self._catalog, self._periods, self._for_report = header, catalog, periods, for_report
+        self._visitors: Visitors | None = None
+        if for_report and header.visitor is not None:
+            self._visitors = Visitors(header.cells[header.visitor], len(catalog.columns), header.is_export)
+        self._span = ExactSpan()
         self._ambiguous_row = 0
         self._undeclared: dict[str, str] = {}  # a remark by context key
         count = partial(read_count, decimal_comma=header.separator == ";")
@@ -205,7 +220,7 @@ class _Reader:
             column = catalog.columns[index]
             self._names[index] = _Field(header, [place], partial(_read_name, column, Names(column.values)))
 
-    def read(self, rows: Iterator[tuple[int, list[str]]]) -> Trials:
+    def read(self, rows: Iterator[tuple[int, list[str]]]) -> Tallies:
         parts = [Trials.empty(len(self._catalog.columns))]
         while True:
             # One flat list: thousands of small ones would keep the garbage collector busier than the reading.
@@ -215,17 +230,31 @@ class _Reader:
                 chunk += row
             if not numbers:
                 break
-            parts.append(self._tally(numbers, chunk).compacted())
-        tallies = self._metrics.finish(Trials.concatenated(parts)).compacted()
-        if not len(tallies):
+            trials = self._tally(numbers, chunk)
+            parts.append(trials.compacted())
+            if self._visitors:
+                self._visitors.sample.add(trials)
+        sums = self._metrics.finish(Trials.concatenated(parts)).compacted()
+        if not len(sums):
             raise InputError(f"no impressions below the header in row {self._header.row}")
-        if self._header.period:
-            try:
-                periods = self._periods.resolved(*np.divmod(tallies.time_ms, HOURS))
-            except InputError as error:
-                raise InputError(f"row {self._ambiguous_row}, column {self._own['period'].title}: {error}") from None
-            tallies = msgspec.structs.replace(tallies, time_ms=periods)
-        return Trials.merged([tallies])
+        visits = self._metrics.finish(self._visitors.visits()) if self._visitors else parts[0]
+        periods, labels = self._resolved(np.concatenate([sums.time_ms, visits.time_ms]))
+        sums = Trials.merged([replace(sums, time_ms=periods[: len(periods) - len(visits)])])
+        visits = replace(visits, time_ms=periods[len(periods) - len(visits) :])
+        share = self._visitors.sample.share if self._visitors else 1.0
+        return Tallies(sums, visits, share, self._span.within(periods), labels)
+
+    def _resolved(self, when: Ints) -> tuple[Ints, tuple[str, ...]]:
+        """The rows' periods, and the labels if their order in time is known."""
+        if not self._header.period:
+            return when, ()
+        try:
+            periods, labels = self._periods.resolved(*np.divmod(when, HOURS), self._for_report)
+        except InputError as error:
+            raise InputError(f"row {self._ambiguous_row}, column {self._own['period'].title}: {error}") from None
+        # An export numbers the labels of imported tables, whatever their order in time was.
+        exported = "arm" in self._own and labels == tuple(period_text(-1 - rank) for rank in range(len(labels)))
+        return periods, () if exported else labels
 
     def remarks(self) -> Iterator[str]:
         for index, column in enumerate(self._catalog.columns):
@@ -233,6 +262,7 @@ class _Reader:
                 yield f"no column {column.name!r}, so the table says nothing about it"
         yield from self._undeclared.values()
         yield from self._metrics.remarks()
+        yield from self._visitors.remarks() if self._visitors else ()
 
     def _tally(self, numbers: Sequence[int], chunk: list[str]) -> Trials:
         """Until the periods are resolved, `time_ms` holds the period's ticket times 24, plus the hour."""
@@ -254,6 +284,11 @@ class _Reader:
         when = own.get("period", zeros) * HOURS + own.get("hour", zeros)
         value = self._values(numbers, chunk, impressions, conversions)
         trials = Trials(when, own.get("arm", zeros), codes, impressions, conversions, value=value)
+        header, width = self._header, len(self._header.cells)
+        if self._visitors:
+            trials = replace(trials, visitor=self._visitors.hashes(chunk[header.visitor :: width], impressions))
+        if self._for_report and header.period:
+            self._span.add(chunk[header.period[0] if header.time is None else header.time :: width])
         counts = {index: field.meanings(numbers, chunk) for index, field in self._metric_fields.items()}
         trials = self._metrics.add(trials, counts, numbers)
         return trials[trials.impressions > 0]
