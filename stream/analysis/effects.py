@@ -8,7 +8,7 @@ from stream.analysis.intervals import estimate
 from stream.analysis.layouts import Layouts
 from stream.analysis.rates import Rates
 from stream.analysis.result import ContextBest, PairEffect, VariantEffect
-from stream.arrays import Codes, Floats, Ints
+from stream.arrays import Codes, Flags, Floats, Ints
 from stream.experiment.features import Group
 from stream.experiment.file import Experiment
 from stream.grouping import sums
@@ -87,32 +87,29 @@ class EffectEstimates:
         return found
 
     def by_context(self, overall: Codes, candidates: Codes, means: Floats, tallies: Trials) -> list[ContextBest]:
-        """For the context values seen most, in the order of the experiment file. `means` are the candidates'."""
+        """For the values that gain most, then those seen most, in the order of the file. `means` are the candidates'."""
+        earned, place = means * self._audience.impressions[:, None], (candidates == overall).all(axis=1).argmax()
         seen = []
         for key, values in self._experiment.context.items():
             column = self._layouts.columns[key]
-            shown, codes = (
-                sums(tallies.codes[:, column], tallies.impressions),
-                self._design.catalog.columns[column].codes,
-            )
-            present = set(self._audience.codes[:, column].tolist())
-            seen += [
-                (key, value, codes[value], int(shown[codes[value]])) for value in values if codes[value] in present
-            ]
-        found = []
-        for index in sorted(np.argsort([-shown for *_, shown in seen], stable=True)[:_MAX_CONTEXT_VALUES].tolist()):
-            key, value, code, impressions = seen[index]
-            rows = self._audience.codes[:, self._layouts.columns[key]] == code
-            best = candidates[(self._audience.impressions[rows] @ means[rows]).argmax()]
-            audience = self._audience.where(rows)
-            own, other = self._rates.of_layouts(np.stack([best, overall]), audience)
-            named, gain = self._layouts.named(best), estimate(self._rates.ratio(own, other) - 1)
-            if not self._experiment.goal.value:
-                found.append(ContextBest(key, value, impressions, named, estimate(own), gain))
-                continue
-            rate = estimate(self._rate.of_layouts(best[None], audience)[0]) if self._rate else None
-            found.append(ContextBest(key, value, impressions, named, rate, gain, estimate(own)))
-        return found
+            shown = sums(tallies.codes[:, column], tallies.impressions)
+            for value in values:
+                code = self._design.catalog.columns[column].codes[value]
+                if (rows := self._audience.codes[:, column] == code).any():
+                    totals = earned[rows].sum(axis=0)
+                    rank = totals.max() - totals[place], shown[code]
+                    seen.append((rank, (key, value, int(shown[code]), rows, candidates[totals.argmax()])))
+        kept = sorted(range(len(seen)), key=lambda index: seen[index][0], reverse=True)[:_MAX_CONTEXT_VALUES]
+        return [self._in_context(*seen[index][1], overall) for index in sorted(kept)]
+
+    def _in_context(self, key: str, value: str, shown: int, rows: Flags, best: Codes, overall: Codes) -> ContextBest:
+        audience = self._audience.where(rows)
+        own, other = self._rates.of_layouts(np.stack([best, overall]), audience)
+        named, gain = self._layouts.named(best), estimate(self._rates.ratio(own, other) - 1)
+        if not self._experiment.goal.value:
+            return ContextBest(key, value, shown, named, estimate(own), gain)
+        rate = estimate(self._rate.of_layouts(best[None], audience)[0]) if self._rate else None
+        return ContextBest(key, value, shown, named, rate, gain, estimate(own))
 
     def _average_with(self, column: int, code: int) -> Floats:
         shares = self._shares.copy()

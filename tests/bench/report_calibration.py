@@ -107,7 +107,7 @@ class Truth:
 
 
 def with_no_differences(case, seed):
-    """Looks every day. A verdict needs layouts to differ, so the whole report is made only then, and on the last day."""
+    """Looks every day. A winner needs layouts to differ, so a whole report is made only then, and on the last day."""
     effects = case.effects._replace(variant=0, pair=0, variant_context=0)
     traffic = BanditDays(case.page, effects, case.scene._replace(large_effects=0, change_day=None), seed, case.per_day)
     catalog, reports, changed = traffic.learner.catalog, [], False
