@@ -87,7 +87,7 @@ class EffectEstimates:
         return found
 
     def by_context(self, overall: Codes, candidates: Codes, means: Floats, tallies: Trials) -> list[ContextBest]:
-        """For the values that gain most, then those seen most, in the order of the file. `means` are the candidates'."""
+        """For the values that gain most, then the commonest, in the file's order. `means` are the candidates'."""
         earned, place = means * self._audience.impressions[:, None], (candidates == overall).all(axis=1).argmax()
         seen = []
         for key, values in self._experiment.context.items():
