@@ -45,14 +45,14 @@ def shop(experiment: Experiment, seed: int) -> World:
     }
     purchase = {"button": {"blue": 0.22}, "discount": {"10%": 0.24, "20%": 0.3}}
     margin = {"discount": {"10%": math.log(30 / 40), "20%": math.log(20 / 40)}}
-    errors = {"image": {"video": _probit(0.04) - _probit(0.01)}}
+    errors = {"image": {"video": _probit(0.16) - _probit(0.04)}}
     return World(
         experiment,
         features,
         weights(_probit(0.2), purchase),
         signals={"add_to_cart": Signal(weights(_probit(0.15), cart), _SKIPPED)},
         orders=Orders(weights(math.log(_ORDER_VALUE), margin), _AMOUNTS),
-        others={"page_error": weights(_probit(0.01), errors, Effects(variant=0, pair=0))},
+        others={"page_error": weights(_probit(0.04), errors, Effects(variant=0, pair=0))},
     )
 
 

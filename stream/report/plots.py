@@ -43,7 +43,7 @@ def value_plot(timeline: Timeline, change: Change | None) -> Plot:
 def _by_arm(
     timeline: Timeline, series: dict[str, list[float | None]], change: Change | None
 ) -> tuple[Axes, list[tuple[str, str]]]:
-    axes, x = _over_time(timeline, 4.8, 2.3)
+    axes, x = _over_time(timeline)
     names = [name for name in series if name != "all"] if "holdout" in series else ["all"]
     legend = list(zip(names, _COLOURS, strict=False))
     for name, colour in legend:
@@ -55,7 +55,7 @@ def _by_arm(
 
 
 def share_plot(timeline: Timeline, slot: str) -> Plot:
-    axes, x = _over_time(timeline, 3.2, 1.6)
+    axes, x = _over_time(timeline)
     names = list(timeline.shares[slot])
     shares = np.nan_to_num(np.array(list(timeline.shares[slot].values()), float))
     if len(names) > len(_COLOURS):
@@ -69,7 +69,7 @@ def share_plot(timeline: Timeline, slot: str) -> Plot:
 
 
 def delay_plot(delays: DelayCurve) -> Plot:
-    axes = _axes(4.8, 2.3)
+    axes = _axes()
     delay_ms, arrived = np.array(delays.curve).T
     low = min(delay_ms[np.argmax(arrived > 0.005)], delays.window_ms / 10) / 1.5
     axes.set(xscale="log", xlim=(low, delays.window_ms * 1.2), ylim=(0, 1.03))
@@ -81,12 +81,12 @@ def delay_plot(delays: DelayCurve) -> Plot:
     return Plot(_image(axes), [("share of counted conversions", _COLOURS[0]), ("window", _COLOURS[5])])
 
 
-def _over_time(timeline: Timeline, width: float, height: float) -> tuple[Axes, Floats]:
-    axes = _axes(width, height)
+def _over_time(timeline: Timeline) -> tuple[Axes, Floats]:
+    axes = _axes()
     if not timeline.dated:
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         return axes, np.array([float(label.split()[-1]) for label in timeline.periods])
-    locator = AutoDateLocator(minticks=2, maxticks=round(width * 1.5))  # type: ignore[no-untyped-call]
+    locator = AutoDateLocator(minticks=2, maxticks=5)  # type: ignore[no-untyped-call]
     axes.xaxis.set_major_locator(locator)
     axes.xaxis.set_major_formatter(_date_formatter(locator))
     return axes, np.asarray(datestr2num(timeline.periods))  # type: ignore[no-untyped-call]
@@ -98,7 +98,8 @@ def _date_formatter(locator: AutoDateLocator) -> ConciseDateFormatter:
     return ConciseDateFormatter(locator, formats=formats, zero_formats=zeros, show_offset=False)  # type: ignore[no-untyped-call]
 
 
-def _axes(width: float, height: float) -> Axes:
+def _axes() -> Axes:
+    width, height = 3.4, 1.9  # inches
     axes = Figure((width, height)).add_axes((0.5 / width, 0.27 / height, 1 - 0.7 / width, 1 - 0.35 / height))
     axes.spines[["top", "right", "left"]].set_visible(False)
     axes.spines["bottom"].set(color=_GREY, alpha=0.5)
