@@ -27,7 +27,7 @@ class Plot(NamedTuple):
 
 def rate_plot(timeline: Timeline, change: Change | None) -> Plot:
     axes, legend = _by_arm(timeline, timeline.rates, change)
-    axes.set_ylim(bottom=0)
+    axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
     return Plot(_image(axes), legend)
 
 

@@ -12,6 +12,18 @@ from stream.experiment.shipping import ship_command
 from stream.report import numbers
 from stream.report.numbers import Shown, about, amount, counted, layout_text
 
+_CHECKS = {
+    "holdout_share": "the holdout's share",
+    "traffic": "traffic by variant",
+    "unmatched": "unmatched conversions",
+    "late": "late events",
+    "rejected": "rejected events",
+    "no_conversions": "gaps in conversions",
+    "several_layouts": "visitors who saw several layouts",
+    "context": "missing context",
+    "capped": "capped visitors and values",
+}
+
 
 class Figure(NamedTuple):
     title: str
@@ -65,7 +77,7 @@ def best_noun(report: Report) -> str:
 
 
 def check_title(check: str) -> str:
-    return check.replace("_", " ")
+    return _CHECKS.get(check, check.replace("_", " "))
 
 
 def _totals(report: Report) -> str:
@@ -179,7 +191,7 @@ def _wait(wait: Wait) -> Figure:
         days = "Under a day" if wait.days < 1 else f"About {counted(about(round(wait.days)), 'day')}"
         return Figure(title, Shown(days, impressions), "At the recent traffic")
     if wait.impressions:
-        return Figure(title, Shown(f"About {about(wait.impressions):,} more impressions"))
+        return Figure("More impressions until a verdict", Shown(f"About {about(wait.impressions):,}"))
     return Figure(title, Shown("Too far off", "to estimate"))
 
 
