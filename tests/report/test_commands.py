@@ -109,7 +109,9 @@ def test_an_export_gives_the_live_report_again(site, tmp_path):
     assert {row["title"] for row in csv.DictReader(io.StringIO(exported))} == {"'=1+1", "'007"}
     (tmp_path / "export.csv").write_text(exported)
     again = site.run("report", tmp_path / "experiment.toml", "--from", tmp_path / "export.csv", "--json")
-    assert json.loads(again.stdout) == live | {"delays": None, "serving": None}
+    # A table has only the hours of its trials, and not what the learner saw besides them.
+    only_live = dict.fromkeys(["delays", "serving", "health", "wait"])
+    assert json.loads(again.stdout) | only_live == live | only_live
 
 
 def test_bare_ship_follows_value_guardrails_and_context(site, tmp_path):
@@ -134,6 +136,7 @@ def test_bare_ship_follows_value_guardrails_and_context(site, tmp_path):
     admin, mobile, desktop = Admin(site.settings), {"-v=": "a"}, {"-v=": "b"}
     page = {"name": "devices", "window": "1s", "slots": {"-v=": ["a", "b"]}, "context": {"device": ["phone", "desk"]}}
     admin.apply([Experiment.from_dict(page | {"min_duration": "0s"})])
+    until(lambda: "devices" in read_experiments(site.settings))
     refusal = site.run("ship", "devices", check=False)
     assert (
         refusal.returncode == 2 and "done" in site.run(*shlex.split(refusal.stderr.partition("mvt-stream ")[2])).stdout
