@@ -62,15 +62,6 @@ class People(NamedTuple):
         places = np.searchsorted(self.keys, keys)
         return self.group[places], self.member[places]
 
-    def others(self, keys: Hashes) -> tuple[Ints, Hashes]:
-        """Every other key in the group of each of these, with the place of the one that it is for."""
-        order, groups = np.argsort(self.group), self.of(keys)[0]
-        first, end = (np.searchsorted(self.group[order], groups, side) for side in ("left", "right"))
-        source = np.repeat(np.arange(len(keys)), end - first)
-        found = self.keys[order[first[source] + np.arange(len(source)) - np.searchsorted(source, source)]]
-        other = found != keys[source]
-        return source[other], found[other]
-
 
 class Links(Remembered):
     def __init__(self, state: AliasesState, note: Callable[[Array], None]) -> None:
@@ -120,7 +111,7 @@ class Links(Remembered):
         """Those of these keys that have a link."""
         if not self.size:
             return keys[:0]
-        return keys[_links_of(*self._table(), keys, needed_from_ms)[1]]
+        return keys[_links_of(*self._table(), np.ascontiguousarray(keys), needed_from_ms)[1]]
 
     def people(self, keys: Hashes, needed_from_ms: int) -> People:
         """These sorted, distinct keys and all that are linked with them, for trials dated from `needed_from_ms` on."""

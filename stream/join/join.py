@@ -131,7 +131,7 @@ class Join:
         self._state.conversions += int(counted.sum())
         self._state.late_conversions += int((counted & ~current).sum())
         straggling = rows[self._straggling(rows)]
-        stragglers = Stragglers(self._under_every_id(straggling), self._table, self._settled, self._lanes)
+        stragglers = Stragglers(straggling, self._people(straggling["key"]), self._table, self._settled, self._lanes)
         if len(orders):
             self._orders.add(orders)
             if not current.all():  # one that is too late for any trial still explains its copies and refunds
@@ -291,15 +291,6 @@ class Join:
 
     def _people(self, keys: Hashes) -> People:
         return self._links.people(distinct(keys), self._needed_from_ms())
-
-    def _under_every_id(self, conversions: Array) -> Array:
-        """These rows, and for each a further one for every key that is linked with its own."""
-        if not len(conversions) or not len((people := self._people(conversions["key"])).links):
-            return conversions
-        source, keys = people.others(conversions["key"])
-        further = conversions[source]
-        further["key"], further["flags"] = keys, further["flags"] | SECOND_KEY
-        return np.concatenate([conversions, further])
 
     def _append_again(self, entry: Entry, wanted: Flags) -> Hashes:
         places = np.flatnonzero(wanted)

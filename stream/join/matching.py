@@ -63,7 +63,7 @@ def match(
 
     `orders` are the people's past orders.
     """
-    found = table.with_keys(people.keys)
+    found = np.sort(table.with_keys(people.keys))  # so that of two equal rows, the one that came first stays
     rows, (codes, decisions, values) = table.rows[found], table.sides.at(found)
     # Copies with the same time may differ: which one counts must not depend on which came first.
     shown = rows["state"] < WAITING
@@ -115,30 +115,32 @@ def _match(
     (rules, _, hold), (groups, places, members, kinds) = tables, sorted_rows
     # For each conversion: its new state, and the one before it in its group that has its identity, or -1.
     all_verdicts, all_originals = np.full(len(places), WAITING), np.full(len(places), -1)
-    # For each member, in the experiment at hand: where its last trial's window ended, and until when its further
-    # impressions can never become trials.
     ends, spare_until = np.empty(most_members, np.int64), np.empty(most_members, np.int64)
     person = np.empty(most_members, np.bool_)
     start = first_link = first_order = 0
     while start < len(places):
-        end = first_shown = start
-        while end < len(places) and groups[end] == groups[start]:
-            rows[places[end]]["flags"] |= SHARED
-            first_shown += kinds[end] == 0
-            end += 1
-        first_link, end_link = _span_of(sorted_links[0], groups[start], first_link)
-        first_order, end_order = _span_of(sorted_orders[0], groups[start], first_order)
+        group = groups[start]
+        (_, end), first_shown = _span_of(groups, group, start), start
+        first_link, end_link = _span_of(sorted_links[0], group, first_link)
+        first_order, end_order = _span_of(sorted_orders[0], group, first_order)
+        for index in range(start, end):
+            rows[places[index]]["flags"] |= SHARED
+            first_shown += kinds[index] == 0
         conversions, verdicts = places[start:first_shown], all_verdicts[start:first_shown]
-        originals, size = all_originals[start:first_shown], min(most_members, end_link - first_link + 1)
+        originals = all_originals[start:first_shown]
         if len(conversions) > 1:
             _find_copies(rows, conversions, verdicts, originals, hold)
-        first_of_kind = first_shown
+
+        # For each member, in the experiment at hand, `ends` has where the window of its last trial ended. Until
+        # `spare_until`, a further impression of it could not become a trial even if a link were cut.
+        size, first_of_kind = min(most_members, end_link - first_link + 1), first_shown
         for index in range(first_shown, end):
             if index == first_shown or kinds[index] != kinds[index - 1]:
                 first_of_kind = index
                 for other in range(size):
                     ends[other] = spare_until[other] = -NEVER
-            row, member = rows[places[index]], members[index]
+            at, member = places[index], members[index]
+            row = rows[at]
             time, lane, before = time_of(row["stamp"]), lane_of(row["stamp"]), row["state"]
             if time <= ends[member]:
                 # A copy is kept only while an earlier impression, or a cut link, could still make it a trial.
@@ -148,28 +150,31 @@ def _match(
                     spare_until[member] = _next_end(rows, places[first_of_kind:index], rules, time)
             else:
                 window_end = spare_until[member] = time + rules[lane, WINDOW]
-                for other in range(size):
-                    person[other] = other == member
-                if size > 1:
-                    _mark_linked(person, sorted_links[1][first_link:end_link], time, window_end)
-                row["state"], row["delay"] = SETTLED if before == SETTLED else OPEN, NO_DELAY
-                for column in range(metric_delays.shape[1]):
-                    metric_delays[places[index], column] = 0
-                if values.shape[1]:
-                    values[places[index], 0] = 0.0
+                _open(rows, values, metric_delays, at)
+                _find_person(person[:size], member, sorted_links[1][first_link:end_link], time, window_end)
                 if len(conversions):
                     candidates = conversions, members[start:first_shown], originals
                     past = sorted_orders[1][first_order:end_order], sorted_orders[2][first_order:end_order]
-                    _convert(
-                        rows, values, metric_delays, places[index], candidates, verdicts, past, person, ends, tables
-                    )
+                    _convert(rows, values, metric_delays, at, candidates, verdicts, past, person, ends, tables)
                 for other in range(size):
                     ends[other] = max(ends[other], window_end) if person[other] else ends[other]
             census[lane, before] -= 1
             census[lane, row["state"]] += 1
+
         if len(conversions):
             _mark_conversions(rows, conversions, verdicts, rules[0, WINDOW], first_new, census)
         start = end
+
+
+@kernel
+def _open(rows: Array, values: Array, metric_delays: Array, at: int) -> None:
+    """Makes an impression a trial with no outcomes yet. One that has settled stays so."""
+    row = rows[at]
+    row["state"], row["delay"] = SETTLED if row["state"] == SETTLED else OPEN, NO_DELAY
+    for column in range(metric_delays.shape[1]):
+        metric_delays[at, column] = 0
+    for column in range(values.shape[1]):
+        values[at, column] = 0.0
 
 
 @kernel
@@ -195,8 +200,10 @@ def _next_end(rows: Array, impressions: Ints, rules: Ints, time_ms: int) -> int:
 
 
 @kernel
-def _mark_linked(person: Flags, links: Ints, time_ms: int, end_ms: int) -> None:
-    """Extends `person` along the links that hold for a trial with this window."""
+def _find_person(person: Flags, member: int, links: Ints, time_ms: int, end_ms: int) -> None:
+    """Marks this member, and all that are joined to it by links that hold for a trial with this window."""
+    for other in range(len(person)):
+        person[other] = other == member
     oldest_ms, grown = oldest_in_force_ms(time_ms), True
     while grown:
         grown = False

@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from stream.arrays import Array, Ints
-from stream.join.rows import REFUND, SECOND_KEY, SETTLED, WAITING, Rows, distinct, lane_of, time_of
+from stream.arrays import Array, Hashes, Ints
+from stream.join.aliases import People
+from stream.join.rows import REFUND, SECOND_KEY, SETTLED, WAITING, Rows, lane_of, time_of
 from stream.join.settled import Settled
 from stream.join.timing import EXPERIMENT, SKEW, WINDOW, Lanes
 from stream.records.journal import WAS_CONVERTED
@@ -12,21 +13,26 @@ _NONE = np.zeros(0, np.int64)
 
 
 class Stragglers:
-    def __init__(self, conversions: Array, table: Rows, settled: Settled, lanes: Lanes) -> None:
-        """Takes their rows, before those are added to the table."""
+    def __init__(self, conversions: Array, people: People, table: Rows, settled: Settled, lanes: Lanes) -> None:
+        """Takes their rows, before those are added to the table, and the people that their keys belong to."""
         self._lanes = lanes
         self._by_metric: dict[int, tuple[Ints, Ints]] = {}  # sorted stamps: of conversions, and of the trials missed
         conversions = conversions[conversions["flags"] & REFUND == 0]
-        for code in np.unique(conversions["delay"]).tolist() if len(conversions) else ():
+        if not len(conversions):
+            return
+        held = table.rows[table.with_keys(people.keys)]
+        held = held[held["state"] < WAITING]
+        unconverted = (held["state"] == SETTLED) & (held["flags"] & WAS_CONVERTED == 0)
+        keys, stamps = settled.find(people.keys)
+        keys, stamps = people.of(np.r_[keys, held["key"][unconverted]])[0], np.r_[stamps, held["stamp"][unconverted]]
+        conversions["key"] = people.of(conversions["key"])[0]  # from here on, a person has one key
+        # One whose person has an open or a converted trial is in time for it, or is a copy.
+        explaining = people.of(held["key"][~unconverted])[0]
+        for code in np.unique(conversions["delay"]).tolist():
             own = conversions[conversions["delay"] == code]
             own = own[np.argsort(own["key"])]
-            held = table.rows[table.with_keys(distinct(own["key"]))]
-            held = held[held["state"] < WAITING]
-            unconverted = (held["state"] == SETTLED) & (held["flags"] & WAS_CONVERTED == 0)
-            # One whose key has an open or a converted trial is in time for it, or is a copy.
-            unexplained = ~np.isin(own["key"], held["key"][~unconverted]) & (own["flags"] & SECOND_KEY == 0)
-            missed = self._find_missed(own, held[unconverted], settled)
-            self._by_metric[code] = np.sort(own["stamp"][unexplained]), np.unique(missed)
+            unexplained = ~np.isin(own["key"], explaining) & (own["flags"] & SECOND_KEY == 0)
+            self._by_metric[code] = np.sort(own["stamp"][unexplained]), np.unique(self._find_missed(own, keys, stamps))
 
     def __bool__(self) -> bool:
         return bool(self._by_metric)
@@ -39,13 +45,11 @@ class Stragglers:
         own = (lane_of(stamps) == 0) | (lane_of(stamps) == number)
         return time_of(stamps[own]), time_of(missed[lanes.rules[lane_of(missed), EXPERIMENT] == number])
 
-    def _find_missed(self, conversions: Array, unconverted: Array, settled: Settled) -> Ints:
-        """The stamps of the trials that would have converted. Of each key's conversions it tries only one."""
-        keys, stamps = settled.find(conversions["key"])
-        keys, stamps = np.r_[keys, unconverted["key"]], np.r_[stamps, unconverted["stamp"]]
-        own, lanes = conversions[np.searchsorted(conversions["key"], keys)], lane_of(stamps)
+    def _find_missed(self, conversions: Array, keys: Hashes, stamps: Ints) -> Ints:
+        """The stamps of those of these trials that would have converted. It tries one conversion of each key."""
+        own, lanes = conversions.take(np.searchsorted(conversions["key"], keys), mode="clip"), lane_of(stamps)
         rules, delay_ms = self._lanes.rules[lanes], time_of(own["stamp"]) - time_of(stamps)
-        fits = (-rules[:, SKEW] <= delay_ms) & (delay_ms <= rules[:, WINDOW])
+        fits = (own["key"] == keys) & (-rules[:, SKEW] <= delay_ms) & (delay_ms <= rules[:, WINDOW])
         fits &= (lane_of(own["stamp"]) == 0) | (lane_of(own["stamp"]) == rules[:, EXPERIMENT])
         missed: Ints = stamps[fits & (self._lanes.remember[lanes] >= 0)]  # or its experiment has been dropped
         return missed

@@ -14,6 +14,7 @@ SPEED = [
     "serve",
     "report_speed",
     "ingest",
+    "identity",
 ]
 
 for name in sys.argv[1:] or SPEED:

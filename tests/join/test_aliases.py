@@ -143,15 +143,14 @@ def test_an_alias_does_nothing_under_impression_attribution():
     assert (learner.counts.open, learner.counts.open_converted) == (2, 1)
 
 
-def test_a_purchase_that_comes_after_the_anonymous_trial_settled_is_late_and_is_seen_to_be_missed():
-    group = Group(PAGE)
-    group.add_impressions([seen("anon")])
-    group.add_conversions([alias("user", "anon")])
-    group.advance(T0 + W + G + 1)
-    missed = []
-    group.experiments["page"].conversions_came_late = lambda _, trials_ms, __: missed.extend(trials_ms)
-    group.add_conversions([bought("user", T0 + 5)])
-    assert (group.counts("page").late_conversions, missed) == (1, [T0])
+def test_a_purchase_after_the_anonymous_trial_settled_is_evidence_of_an_outage_unless_it_is_resent():
+    group, evidence = Group(PAGE), []
+    group.add_impressions([seen("anon"), seen("phone", T0 + 1)])
+    group.add_conversions([alias("user", "anon"), alias("buyer", "phone"), bought("buyer", T0 + 2)])
+    group.advance(T0 + W + G + 10)
+    group.experiments["page"].conversions_came_late = lambda *times: evidence.extend(map(list, times[:2]))
+    group.add_conversions([bought("user", T0 + 5), bought("buyer", T0 + 2)])
+    assert (group.counts("page").late_conversions, evidence) == (1, [[T0 + 5], [T0]])
 
 
 def test_repeats_write_nothing_and_the_checkpoint_stays_small():

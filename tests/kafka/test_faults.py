@@ -10,7 +10,7 @@ from confluent_kafka.admin import AlterConfigOpType, ConfigEntry, ConfigResource
 from stream.control.read import read_summed
 from stream.kafka.log import Log, key_of, latest
 from tests.support import chaos
-from tests.support.events import conversion, impression
+from tests.support.events import alias, conversion, impression
 from tests.support.processes import until
 from tests.support.traffic import admin, counted, leading, now, page_toml, producer, running, send, snapshot_of
 
@@ -176,11 +176,14 @@ def test_a_lost_journal_is_a_gap_and_what_had_settled_is_kept(site):
     learner = running(site, page_toml(window="6s"))
     send(site, [impression("old", now() - 5000)])
     counted(site, unconverted=1)
-    send(site, [impression(n, now() + 900) for n in range(10)])
-    counted(site, open=10)
+    send(site, [impression(n, now() + 900) for n in range(10)], [alias(n, -n, now()) for n in range(1, 101)])
+    counted(site, open=10, aliases=100)
     stop(learner)
     client = admin(site)
-    next(iter(client.delete_records([TopicPartition(site.settings.journal, 0, OFFSET_END)]).values())).result()
+    journals = [TopicPartition(topic, 0, OFFSET_END) for topic in (site.settings.journal, site.settings.visitors)]
+    for deleted in client.delete_records(journals).values():
+        deleted.result()
     learner = site.learner()
     counted(site, unconverted=1, unknown=10, open=0, duplicate=0)
     until(lambda: learner.metric("mvt_gaps_total", source="journal") == 1)
+    assert learner.metric("mvt_gaps_total", source="visitors") == 1

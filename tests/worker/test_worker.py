@@ -41,7 +41,8 @@ def test_the_key_guards_all_but_health_and_metrics_and_no_secret_leaks(site):
     asked = ASK | {"visitor": "secret-visitor", "record": True, "context": {"device": "secret-device"}}
     with http(worker) as web:
         for headers in ({}, {"x-api-key": "secret-guess"}, {"authorization": f"Basic {key}"}, {"x-api-key": b"\xe9"}):
-            for path in ("/v1/decide", "/v1/impressions", "/v1/conversions", "/ofrep/v1/evaluate/flags/checkout"):
+            routes = [f"/v1/{name}" for name in ("decide", "impressions", "conversions", "aliases")]
+            for path in (*routes, "/ofrep/v1/evaluate/flags/checkout"):
                 assert web.post(path, json=asked, headers=headers).status_code == 401
         for headers in ({"x-api-key": key, "host": "worker.internal"}, {"authorization": f"bearer {key}"}):
             assert web.post("/v1/decide", json=asked, headers=headers).json()["recorded"]
