@@ -38,11 +38,12 @@ class Heeding:
                     self.valued[named, experiment.goal.metric] = experiment
         self.metrics = {metric for _, metric in self._heeded}
         by_visitor = (experiment for experiment in experiments.values() if experiment.attribution == "visitor")
-        self._visitor_goals = metric_hashes([experiment.goal.metric for experiment in by_visitor])
+        self._visitor_goals = metric_hashes(list({experiment.goal.metric for experiment in by_visitor}))
 
     def are_visitor_goals(self, metrics: Hashes | None) -> Flags:
         """Which of these metrics are the goal of an experiment that attributes by visitor."""
-        return np.isin(np.uint64(0) if metrics is None else metrics, self._visitor_goals)
+        found: Flags = np.equal.outer(0 if metrics is None else metrics, self._visitor_goals).any(axis=-1)
+        return found
 
     def read(self, events: Sequence[Conversion], numbers: Ints) -> Outcomes:
         metrics = [event.metric or NO_METRIC for event in events]

@@ -64,7 +64,7 @@ def match(
     `orders` are the people's past orders.
     """
     found = np.sort(table.with_keys(people.keys))  # so that of two equal rows, the one that came first stays
-    rows, (codes, decisions, values) = table.rows[found], table.sides.at(found)
+    rows, (codes, decisions, values) = table.rows.take(found), table.sides.at(found)
     # Copies with the same time may differ: which one counts must not depend on which came first.
     shown = rows["state"] < WAITING
     sums = codes @ _odd_numbers(codes.shape[1]), decisions @ _odd_numbers(decisions.shape[1])
@@ -83,7 +83,7 @@ def match(
         table.metric_delays,
         (groups[order], found[order], members[order], kinds[order]),
         (people.link_group, people.links),
-        (order_groups[past], orders[past], order_members[past]),
+        (order_groups[past], orders.take(past), order_members[past]),
         int(people.member.max(initial=0)) + 1,
         (lanes.rules, lanes.heeds, lanes.hold),
         watermark_ms,

@@ -35,11 +35,11 @@ class Orders(Remembered):
 
     def add(self, orders: Array) -> None:
         self._make_room(len(orders))
-        self._changed(self._put(orders[self._recent(orders["time_ms"])]))
+        self._changed(self._put(orders.compress(self._recent(orders["time_ms"]))))
 
     def of(self, keys: Hashes) -> Array:
         """The rows of these distinct keys."""
-        return self._rows[_with_keys(self._rows, self._heads, self._next, keys)] if self.size else self._rows[:0]
+        return self._rows.take(_with_keys(self._rows, self._heads, self._next, keys)) if self.size else self._rows[:0]
 
     def _put(self, orders: Array) -> Ints:
         changed = np.empty(len(orders), np.int64)

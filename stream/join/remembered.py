@@ -63,7 +63,7 @@ class Remembered(ABC):
 
     def restore(self, rows: Array) -> None:
         """Takes the journal's rows, in their order. Call `restored` after the last."""
-        rows = rows[self._recent(rows["time_ms"])]
+        rows = rows.compress(self._recent(rows["time_ms"]))
         if self.size + len(rows) > len(self._rows):
             self._rebuild(len(rows) + self.size // 2, forget=False)
         if len(rows):
@@ -83,7 +83,7 @@ class Remembered(ABC):
             self._rebuild(rows)
 
     def _changed(self, places: Ints) -> None:
-        self._state.unjournalled += self._rows[places].tobytes()
+        self._state.unjournalled += self._rows.take(places).tobytes()
         if len(self._state.unjournalled) > _UNJOURNALLED_BYTES:
             self._flush()
 

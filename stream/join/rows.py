@@ -162,6 +162,8 @@ def _filled(table: Array, first: int, values: Array) -> Array:
 
 def distinct(keys: Hashes) -> Hashes:
     """In order."""
+    if not len(keys):
+        return keys
     keys = np.sort(keys)
     return keys.compress(np.diff(keys, prepend=~keys[:1]) != 0)
 

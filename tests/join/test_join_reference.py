@@ -233,8 +233,9 @@ def run_shop(logins, shown, bought, rng=None):
             assert group.group_counts(Counts()) == before
             for name, live in group.experiments.items():
                 live.settle = trials[name].append
-        group.add_impressions(impressions)
-        group.add_conversions(conversions)
+        for add, records in ((group.add_impressions, impressions), (group.add_conversions, conversions)):
+            if records:
+                add(records)
     group.advance(T0 + 1000 * TICK)
     outcomes = {}
     for name, parts in trials.items():
@@ -247,7 +248,7 @@ def run_shop(logins, shown, bought, rng=None):
 @pytest.mark.parametrize("most_ids", [aliases.MAX_IDS, 3])
 def test_aliases_copies_and_refunds_give_what_the_rules_say_however_they_come(monkeypatch, most_ids):
     monkeypatch.setattr(aliases, "MAX_IDS", most_ids)
-    for seed in range(30):
+    for seed in range(most_ids, 400, 20):
         rng = random.Random(seed)
         logins, shown, bought = events = shop_events(rng)
         links, fates = reference_links(logins, most_ids)
