@@ -42,8 +42,7 @@ class Heeding:
 
     def are_visitor_goals(self, metrics: Hashes | None) -> Flags:
         """Which of these metrics are the goal of an experiment that attributes by visitor."""
-        found: Flags = np.equal.outer(0 if metrics is None else metrics, self._visitor_goals).any(axis=-1)
-        return found
+        return np.asarray(np.equal.outer(0 if metrics is None else metrics, self._visitor_goals).any(axis=-1))
 
     def read(self, events: Sequence[Conversion], numbers: Ints) -> Outcomes:
         metrics = [event.metric or NO_METRIC for event in events]

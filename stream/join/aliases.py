@@ -89,7 +89,7 @@ class Links(Remembered):
 
     def decide(self, before_ms: int) -> Hashes:
         """Decides the aliases dated before this, and returns keys whose links changed."""
-        decided_ms = self._counts.decided_ms
+        decided_ms, self._counts.decided_ms = self._counts.decided_ms, max(self._counts.decided_ms, before_ms)
         if not len(self._undecided) or not (count := int((self._rows["time_ms"][self._undecided] < before_ms).sum())):
             return np.zeros(0, np.uint64)
         self._make_room(count)  # each may show an id to be shared
@@ -103,7 +103,6 @@ class Links(Remembered):
         self._counts.refused += int((~linked).sum())
         self._counts.shared_ids += self.size - first
         self._changed(np.concatenate([due[order], cut, np.arange(first, self.size)]))
-        self._counts.decided_ms = max(decided_ms, before_ms)
         rows = np.concatenate([rows[linked != (rows["state"] == PROVISIONAL)], self._rows[cut]])
         return np.concatenate([rows["low"], rows["high"]])
 

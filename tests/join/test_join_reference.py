@@ -264,3 +264,32 @@ def test_aliases_copies_and_refunds_give_what_the_rules_say_however_they_come(mo
         assert counts.matched + counts.unmatched + counts.duplicate_conversions + counts.unheeded == len(bought)
         assert min(msgspec.structs.astuple(counts)) == 0
         assert run_shop(*events, rng) == (outcomes, counts), seed
+
+
+def test_with_stragglers_and_aliases_every_record_has_one_count_and_no_order_counts_twice(monkeypatch):
+    monkeypatch.setattr(aliases, "MAX_IDS", 4)
+    timing = {"window": f"{W * TICK}ms", "grace": f"{G * TICK}ms", "clock_skew": f"{TICK}ms"}
+    for seed in range(12):
+        rng = random.Random(seed)
+        logins, shown, bought = shop_events(rng)
+        group = Group(experiment(attribution="visitor", goal={"metric": "purchase", "value": True}, **timing))
+        orders = [
+            conversion(None, each["time"], visitor=each["visitor"], metric="purchase", value=2**n)
+            for n, each in enumerate(bought)
+        ]
+        events = [(time, "add_impressions", impression(1, time, visitor=id)) for time, id in shown]
+        events += [(time, "add_conversions", alias(*ids, time)) for time, *ids in logins]
+        events += [(each["time"], "add_conversions", order) for each, order in zip(bought, orders, strict=True)]
+        for arrival, add, record in sorted((time + rng.randint(0, 2 * W) * TICK, *rest) for time, *rest in events):
+            group.advance(arrival)
+            if rng.random() < 0.05:
+                before, after = group.restart()["page"], group.counts("page")
+                assert (after.open, after.open_converted) == (before.open, before.open_converted), seed
+            getattr(group, add)([record])
+        group.advance(T0 + 1000 * TICK)
+        counts = group.counts("page")
+        assert min(msgspec.structs.astuple(counts)) == 0, seed
+        assert counts.aliases + counts.duplicate_aliases + counts.refused_aliases == len(logins), seed
+        values = [page.trials.value for page in group.experiments["page"].log.pages(0) if page.trials.value is not None]
+        bits = np.concatenate([[], *values]).astype(np.int64)  # each order has a bit of its own
+        assert bits.sum() == np.bitwise_or.reduce(bits), seed
