@@ -27,6 +27,7 @@ Decoded: TypeAlias = tuple[str, Any]  # the full name of the record's type, and 
 _Deserializer: TypeAlias = Callable[[bytes, SerializationContext], Decoded]
 
 _NO_SUCH_SCHEMA = 40403
+_UNKNOWN_SCHEMA = "Schema Registry does not have its schema"
 _NUMBERS = ("timeout", "cache.capacity", "max.retries", "retries.wait.ms", "retries.max.wait.ms")
 # Schemas are found by their ids. With no subject, a deserializer asks the registry nothing else.
 _NO_SUBJECT = {"subject.name.strategy": lambda *_: None}
@@ -78,6 +79,8 @@ class Registry:
             raise Undecodable(f"not {format} in Schema Registry's framing ({type(error).__name__})") from None
 
     def _schema(self, schema_id: SchemaId, form: str | None = None) -> Schema:
+        if (schema_id.id or 0) >= 2**31:  # the registry would refuse it as it refuses a wrong address
+            raise Undecodable(_UNKNOWN_SCHEMA)
         if schema_id.id is None:
             schema: Schema = self._client.get_schema_by_guid(str(schema_id.guid), form)
         else:
@@ -137,7 +140,7 @@ def _registry_errors() -> Iterator[None]:
         yield
     except Exception as error:
         if isinstance(error, SchemaRegistryError) and error.error_code == _NO_SUCH_SCHEMA:
-            raise Undecodable("Schema Registry does not have its schema") from None
+            raise Undecodable(_UNKNOWN_SCHEMA) from None
         cause = " ".join(_without_logins(f"{type(error).__name__}: {error}").split())
         raise Unavailable(f"cannot get a schema from Schema Registry: {cause[:300]}") from None
 

@@ -112,7 +112,9 @@ def test_a_registry_that_is_away_is_never_the_records_fault(rules, registry):
     assert route(b"\0\0\0\0\x63\0\0") == [("wrong_format", "Schema Registry does not have its schema")]
     registry.fault = 0  # a schema that it has seen is not asked for again
     assert route(order)[0]["value"] == 5
-    assert [route(each)[0][0] for each in (order[:-3], order[:3], b"{}", b"")] == ["wrong_format"] * 4
+    assert [route(each)[0][0] for each in (order[:-3], order[:3], b"{}", b"", b"\0" + b"\xff" * 9)] == [
+        "wrong_format"
+    ] * 5
 
 
 def test_a_wrong_address_is_refused_without_its_password():

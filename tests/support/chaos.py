@@ -157,7 +157,8 @@ def run(site, broker, *, seed, impressions, kills, outages, seconds, pauses=1):
             leader.kill()
             learners[learners.index(leader)] = site.learner()
         elif fault == "outage":
-            relays[-1].ready()  # one that cannot reach Kafka at its start exits
+            for each in [*relays, *learners]:
+                each.ready()  # one that cannot reach Kafka at its start exits
             broker.stop()
             time.sleep(W / 1000)
             broker.start()
