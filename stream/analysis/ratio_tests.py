@@ -24,10 +24,14 @@ from stream.analysis.result import RatioTest
 from stream.analysis.score_test import ScoreTest, Variance
 from stream.analysis.tallies import Tallies
 from stream.arrays import Floats, Ints
+from stream.experiment.arm import Arm
 from stream.experiment.features import Group
 
 _DENSE_EVENTS = 50  # expected in every tested combination, for the likelihood ratio to be used
 _FEWEST_EVENTS, _EVENTS_PER_WEIGHT = 20, 3  # for any test
+# The bandit learns pairs and variants in a context, and stops showing those whose luck was bad before it evens out.
+# No formula gives what that adds to their statistics, so this is from simulation, for traffic that is all the bandit's.
+_ADDED_BY_BANDIT = 0.09
 _TOO_LARGE = RatioTest(None, note="too many combinations to test")
 
 
@@ -84,6 +88,9 @@ class _Tester:
         else:
             statistic, variance = score.statistic, score.trial_variance()
         statistic /= variance.mean * self._dispersion * score.design_effect(design, free, self._tallies)
+        if group != HIGHER:
+            rows = self._tallies.rows
+            statistic /= 1 + _ADDED_BY_BANDIT * float(np.average(rows.arm == Arm.BANDIT, weights=rows.impressions))
         p_value = float(chdtrc(freedom / variance.unevenness, statistic / variance.unevenness))
         return RatioTest(p_value, statistic, freedom)
 
