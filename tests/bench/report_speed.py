@@ -1,48 +1,68 @@
 """How long tables take to read, and reports to make.
 
-python -m tests.bench.report_speed
+python -m tests.bench.report_speed [large]
+
+`large` runs only the reports on 100 million trials, which take about 1 GB of the broker's disk.
 """
 
+import json
 import os
-import resource
+import subprocess
+import sys
 import tempfile
 import time
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
-from stream.analysis.analysis import analyse
+from stream import Learner
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
-from stream.records.trials import PERIOD_MS, Trials
-from stream.report.page import render_page
+from stream.experiment.goal import Goal
+from stream.hashing import GOLDEN_RATIO
+from stream.kafka.addressed import append
+from stream.leader.trial_store import DIRECTORY_SIZE, SEALED_ROWS
+from stream.records.pages import Page
+from stream.records.snapshot import TrialRecord
+from stream.records.trial_index import Address, TrialIndex, directory_record, key_of_record
+from stream.records.trials import Trials
 from stream.simulate.worlds import Effects, World, page
 from stream.tables.export import write_trials
 from stream.tables.table import read_table, write_table
-from tests.support.bandit_days import BanditDays, Scene
-from tests.support.tables import START_MS
+from tests.bench.backlog import broker_address, installed
+from tests.support.processes import COMMAND
+from tests.support.tables import DAY_MS, START_MS
 
+DAYS, VISITS = 90, 3
 SHOP, GRID, WIDE = page(2, 3, 2, 2, 2, devices=2), page(8, 8, 8, devices=3), page(*[8] * 10)
-WIDE_EFFECTS = Effects(variant=0.05, pair=0.012)
+WITH_VALUE, WIDE_EFFECTS = replace(SHOP, goal=Goal(value=True)), Effects(variant=0.05, pair=0.012)
 REPORTS = [
-    ("48 layouts, context", SHOP, Effects(), 10_000_000, 90),
-    ("3 slots of 8, context", GRID, Effects(), 10_000_000, 90),
-    ("10 slots of 8", WIDE, WIDE_EFFECTS, 200_000, 14),
-    ("10 slots of 8", WIDE, WIDE_EFFECTS, 1_500_000, 90),
+    ("48 layouts, context", SHOP, Effects(), 10_000_000),
+    ("48 layouts, context, a value", WITH_VALUE, Effects(), 10_000_000),
+    ("3 slots of 8, context", GRID, Effects(), 10_000_000),
+    ("10 slots of 8", WIDE, WIDE_EFFECTS, 1_500_000),
 ]
+LARGE_REPORTS = [(*case[:3], 100_000_000) for case in REPORTS[:2]]
 
 
-def outcomes(experiment, effects, count, days):
-    """One row each, in uniformly random layouts: a bandit's tallies have fewer distinct rows."""
+def trials(experiment, effects, count):
+    """Pages in order of time, of uniformly random layouts: a bandit's traffic has fewer distinct rows."""
     world, rng = World.drawn(experiment, effects, 0), np.random.default_rng(0)
-    for _ in range(count // 100_000):
-        codes = world.random_layouts(rng, world.contexts[world.arrivals(rng, 100_000)])
-        period = START_MS + PERIOD_MS * rng.integers(24 * days, size=len(codes))
-        arm = np.where(rng.random(len(codes)) < 0.05, Arm.HOLDOUT, Arm.BANDIT)
-        converted = (rng.random(len(codes)) < world.rates(codes)).astype(np.int64)
-        yield Trials(period, arm, codes, np.ones(len(codes), np.int64), converted)
+    for first in range(0, count, SEALED_ROWS):
+        size = min(SEALED_ROWS, count - first)
+        codes = world.contexts[world.arrivals(rng, size)]
+        for column, names in enumerate(experiment.slots.values()):
+            codes[:, column] = rng.integers(1, len(names) + 1, size)
+        time_ms = START_MS + ((first + np.arange(size)) * (DAYS * DAY_MS / count)).astype(np.int64)
+        arm = np.where(rng.random(size) < 0.05, Arm.HOLDOUT, Arm.BANDIT)
+        converted = (rng.random(size) < world.rates(codes)).astype(np.int64)
+        visitor = (rng.integers(count // VISITS, size=size, dtype=np.uint64) * GOLDEN_RATIO >> 32).astype(np.uint32) | 1
+        delay_ms = converted * rng.integers(60_000, size=size)
+        value = converted * rng.lognormal(3, 1, size).round(2) if experiment.goal.value else None
+        yield Trials(time_ms, arm, codes, np.ones(size, np.int64), converted, visitor, delay_ms, value=value)
 
 
 def timed(function, *arguments):
@@ -53,7 +73,7 @@ def timed(function, *arguments):
 def tables():
     print("| Table of 1,000,000 rows | MB | Write, CPU s | Read, CPU s |\n|---|---|---|---|")
     for name, experiment in (("48 layouts, context", SHOP), ("10 slots of 8", WIDE)):
-        catalog, parts = Catalog.of(experiment), list(outcomes(experiment, Effects(), 1_000_000, 30))
+        catalog, parts = Catalog.of(experiment), list(trials(experiment, Effects(), 1_000_000))
         rows = Trials.concatenated(parts)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "table.csv")
@@ -66,9 +86,9 @@ def tables():
 
 def exports():
     print("\n| Export of 10,000,000 trials | CSV, CPU s | Parquet, CPU s |\n|---|---|---|")
-    rng, (part,) = np.random.default_rng(0), outcomes(SHOP, Effects(), 100_000, 1)
-    visitor, delay_ms, snapshot, offset_ms = rng.integers([[2**32], [10**6], [10**5], [PERIOD_MS]], size=(4, len(part)))
-    part = replace(part, time_ms=part.time_ms + offset_ms, visitor=visitor, delay_ms=delay_ms, snapshot=snapshot)
+    rng, part = np.random.default_rng(0), Trials.concatenated(list(trials(SHOP, Effects(), 100_000)))
+    part = replace(part, time_ms=START_MS + rng.integers(DAY_MS, size=len(part)))
+    part = replace(part, snapshot=rng.integers(10**5, size=len(part)))
     for name, chances in (("48 layouts, context", None), ("With propensities that all differ", rng.random(len(part)))):
         pieces = [replace(part, propensity=chances)] * 100
         with open(os.devnull, "wb") as file:
@@ -76,25 +96,50 @@ def exports():
         print(f"| {name} | {seconds[0]:.1f} | {seconds[1]:.1f} |", flush=True)
 
 
-def report_row(name, experiment, tallies, days):
-    report, analysing = timed(analyse, experiment, Catalog.of(experiment), tallies)
-    _, drawing = timed(render_page, report)
-    sizes = f"{report.impressions:,} | {24 * days:,} | {len(tallies):,}"
-    print(f"| {name} | {sizes} | {analysing:.1f} | {drawing:.1f} |", flush=True)
+def store(settings, experiment, pages):
+    """Writes the pages to Kafka as a learner does, and publishes a snapshot that names them."""
+    sizes, addresses = Catalog.of(experiment).sizes, []
+
+    def written(records, rows, depth):
+        new = [Address.new(count, depth) for count in rows]
+        keys = (key_of_record(experiment.name, address.id) for address in new)
+        offsets = append(settings, settings.trials, zip(keys, records, strict=True))
+        return [replace(address, offset=offset) for address, offset in zip(new, offsets, strict=True)]
+
+    while batch := list(islice(pages, DIRECTORY_SIZE)):
+        members = written((Page(trials, sizes).to_bytes() for trials in batch), map(len, batch), 0)
+        addresses += written([directory_record(members)], [sum(map(len, batch))], 1)
+    snapshot = replace(Learner(experiment).snapshot(), trials=TrialRecord(TrialIndex(tuple(addresses))))
+    append(settings, settings.snapshots, [(experiment.name, snapshot.to_bytes())])
 
 
-def reports():
-    render_page(analyse(WIDE, Catalog.of(WIDE), Trials.empty(10)))  # imports and compiles
-    print("\n| Report | Outcomes | Hourly periods | Tally rows | Analysis, CPU s | Page, CPU s |\n" + "|---" * 6 + "|")
-    for name, experiment, effects, count, days in REPORTS:
-        report_row(name, experiment, Trials.merged(list(outcomes(experiment, effects, count, days))), days)
-    traffic = BanditDays(WIDE, WIDE_EFFECTS, Scene(), 0, per_day=50_000).live(20)
-    report_row("10 slots of 8, bandit's traffic", WIDE, traffic.tallies(), 20)
-    print(f"\nPeak memory, with making the data: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6:.1f} GB")
+def measured_report(site, name):
+    """The report, with the command's wall seconds and its use of resources."""
+    start, command = time.perf_counter(), [*COMMAND, "report", name, "--json"]
+    with subprocess.Popen(command, env=os.environ | site.variables, stdout=subprocess.PIPE) as child:
+        text, (_, _, usage) = child.stdout.read(), os.wait4(child.pid, 0)
+    return json.loads(text), time.perf_counter() - start, usage
+
+
+def reports(cases):
+    print("\n| `mvt-stream report` | Trials | Wall s | CPU s | Peak MB |\n" + "|---" * 5 + "|")
+    with broker_address() as address:
+        for name, experiment, effects, count in cases:
+            with installed(address, [experiment], partitions=1) as site:
+                store(site.settings, experiment, trials(experiment, effects, count))
+                # The first run may have to compile.
+                runs = [measured_report(site, experiment.name) for _ in range(1 if count > 10**7 else 2)]
+            report, seconds, usage = runs[-1]
+            assert report["impressions"] > 0.999 * count  # a few are over their visitor's cap
+            used = f"{seconds:.1f} | {usage.ru_utime + usage.ru_stime:.1f} | {usage.ru_maxrss / 1024:,.0f}"
+            print(f"| {name} | {count:,} | {used} |", flush=True)
 
 
 if __name__ == "__main__":
     with threadpool_limits(1):
-        tables()
-        exports()
-        reports()
+        if sys.argv[1:] == ["large"]:
+            reports(LARGE_REPORTS)
+        else:
+            tables()
+            exports()
+            reports(REPORTS)
