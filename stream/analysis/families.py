@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from stream.analysis.probit_likelihood import log_likelihood
 from stream.arrays import Array, Floats
-from stream.model.probit import log_likelihood
 from stream.records.trials import Trials
 
 REACH = 8.0

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg.lapack import dtrtrs
 
-from stream.analysis.likelihood import Expansion, Point, factorise
+from stream.analysis.factors import Factors
+from stream.analysis.likelihood import Expansion, Point
 from stream.arrays import Floats, Ints
 
 
@@ -28,10 +29,12 @@ class Further(NamedTuple):
 class Posterior:
     """Under one prior. Only the weights `free` can differ from zero."""
 
-    def __init__(self, near: Expansion, slope: Floats, height: float, dispersion: float, sd: Floats) -> None:
+    def __init__(
+        self, near: Expansion, slope: Floats, height: float, dispersion: float, sd: Floats, factors: Factors
+    ) -> None:
         self._near, self._slope, self._dispersion, self._sd = near, slope, dispersion, sd
-        self.free = free = np.flatnonzero(sd)
-        self._factor, _ = factorise(near.hessian.take(free, 0).take(free, 1), dispersion / sd[free] ** 2)
+        free, self._factor = factors.under(sd)
+        self.free = free
         self._half = self.whitened(slope[free])
         volume = np.log(self._factor.diagonal() * sd[free] / np.sqrt(dispersion)).sum()
         self.log_evidence = float((height + self._half @ self._half / 2) / dispersion - volume)
@@ -70,13 +73,14 @@ class Laplace:
 
     def __init__(self, near: Expansion, dispersion: float) -> None:
         self.near, self.dispersion = near, dispersion
+        self._factors = Factors(near.hessian, dispersion)
         weights = near.point.weights
         pull = near.hessian @ weights
         self._slope = near.gradient + pull
         self._height = float(near.value - near.gradient @ weights - pull @ weights / 2)
 
     def under(self, sd: Floats) -> Posterior:
-        return Posterior(self.near, self._slope, self._height, self.dispersion, sd)
+        return Posterior(self.near, self._slope, self._height, self.dispersion, sd, self._factors)
 
 
 def log_factors(score: Floats, information: Floats, sd: Floats) -> Floats:

@@ -28,6 +28,7 @@ _MEDIANS = 20.0
 _STANDARD_ERRORS = 0.5
 _REMEMBERED = 512  # orders that give the median
 _BATCH = 128
+_MOST_BATCHES = 300  # for a whole record; each costs about a millisecond
 _GUESSED_RATE = 0.03
 
 
@@ -107,7 +108,7 @@ def capped(trials: Trials) -> tuple[Trials, CappedValues]:
     rows = np.flatnonzero(has_order(trials))
     rows = rows[np.argsort(trials.time_ms[rows], kind="stable")]
     orders = as_orders(trials[rows])
-    units, in_one_unit = in_first_unit(Units.fresh(), orders)
+    units, in_one_unit = in_first_unit(Units.fresh(), orders, max(_BATCH, len(orders) // _MOST_BATCHES))
     in_one_unit *= units.to_commonest
     cap, under_cap = Cap.fresh().after(replace(orders, value=in_one_unit))
     values = np.zeros(len(trials))
@@ -116,11 +117,11 @@ def capped(trials: Trials) -> tuple[Trials, CappedValues]:
     return replace(trials, value=values), changed
 
 
-def in_first_unit(units: Units, orders: Trials) -> tuple[Units, Floats]:
+def in_first_unit(units: Units, orders: Trials, batch: int = _BATCH) -> tuple[Units, Floats]:
     """`Units.after` for any number of orders, in order of time. They go in batches that split no period of a table."""
     values, start = np.zeros(len(orders)), 0
     while start < len(orders):
-        end = int(np.searchsorted(orders.time_ms, orders.time_ms[min(start + _BATCH, len(orders)) - 1], "right"))
+        end = int(np.searchsorted(orders.time_ms, orders.time_ms[min(start + batch, len(orders)) - 1], "right"))
         units, values[start:end] = units.after(orders[start:end], orders[end : end + MARGIN])
         start = end
     return units, values

@@ -41,22 +41,6 @@ def derivatives(scores: Floats, trials: Floats, successes: Floats) -> tuple[Floa
 
 
 @kernel
-def log_likelihood(scores: Floats, trials: Floats, successes: Floats) -> tuple[float, Floats, Floats]:
-    """The log-likelihood of all rows, and their `derivatives`."""
-    total, slope, curvature = 0.0, np.empty(len(scores)), np.empty(len(scores))
-    for row in range(len(scores)):
-        score, won, lost = scores[row], successes[row], trials[row] - successes[row]
-        up, down = ratios(score)
-        likely, unlikely = (won, lost) if score > 0 else (lost, won)
-        # The two ratios give both logarithms without another error function, and do not underflow in the tails.
-        total -= likely * math.log1p(min(up, down) / max(up, down))
-        if unlikely:
-            total -= unlikely * (score * score / 2 + math.log(math.sqrt(2 * math.pi) * max(up, down)))
-        slope[row], curvature[row] = won * up - lost * down, won * up * (up + score) + lost * down * (down - score)
-    return total, slope, curvature
-
-
-@kernel
 def filter_outcomes(mean: Floats, variance: Floats, active: Array, converted: Flags) -> None:
     """Assumed-density filtering (Graepel et al. 2010), one outcome at a time and in place."""
     for row in range(len(active)):
