@@ -38,6 +38,10 @@ class Expansion(NamedTuple):
     def moved(self, weights: Floats) -> Point:
         return Point(weights, self.point.base + self.base_step - self.base_slope @ (weights - self.point.weights))
 
+    def factor(self, precision: Floats | float) -> tuple[Floats, bool]:
+        """Of the Hessian plus a prior's precision, with a ridge for weights that neither of them constrains."""
+        return factorise(self.hessian.copy(), precision + 1e-9 * (1 + self.hessian.diagonal()))
+
 
 class _Position(NamedTuple):
     """A point, its log likelihood, and each row's first and (negated) second derivative by its score."""
@@ -81,8 +85,7 @@ class Likelihood:
         here = self._at(start if isinstance(start, Point) else start.point)
         near = self._expand(here) if isinstance(start, Point) else start
         for _ in range(_MAX_HESSIANS):
-            # The ridge keeps the matrix invertible where neither the data nor the prior constrain a weight.
-            factor = factorise(near.hessian.copy(), precision + 1e-9 * (1 + near.hessian.diagonal()))
+            factor = near.factor(precision)
             # A Hessian costs many gradients, so it is kept for as long as the steps that it gives converge fast.
             local, last_gain = near, np.inf
             while True:
@@ -121,7 +124,11 @@ class Likelihood:
         return None
 
     def _expand(self, here: _Position) -> Expansion:
-        return self._expansion(here, *self._projected_products(here.curvature))
+        hessian, base_precision, base_slope = self._projected_products(here.curvature)
+        # Rounding errors grow with the diagonal before the bases were solved out, and must not make it indefinite.
+        whole = hessian.diagonal() + base_precision @ base_slope**2
+        np.fill_diagonal(hessian, hessian.diagonal() + 1e-12 * whole)
+        return self._expansion(here, hessian, base_precision, base_slope)
 
     def _with_curvature_of(self, near: Expansion, here: _Position) -> Expansion:
         return self._expansion(here, near.hessian, near.base_precision, near.base_slope)

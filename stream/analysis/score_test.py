@@ -12,7 +12,7 @@ from scipy.linalg import solve_triangular
 from stream.analysis.design import Design
 from stream.analysis.design_matrix import DesignMatrix
 from stream.analysis.families import Probit
-from stream.analysis.likelihood import Likelihood, Point, factorise
+from stream.analysis.likelihood import Likelihood, Point
 from stream.analysis.tallies import Tallies
 from stream.arrays import Floats, Ints
 from stream.grouping import group_rows, sums
@@ -36,7 +36,7 @@ class ScoreTest:
         self.means, self._gains = data.family.mean(scores), _gains(likelihood, scores)
         information = self._gains**2 * data.family.variance(data.impressions, self.means)
         self.near = near = likelihood.expansion(point, information)
-        factor, _ = factorise(near.hessian.copy(), 1e-9 * (1 + near.hessian.diagonal()))
+        factor, _ = near.factor(0.0)
         tested = solve_triangular(factor, near.gradient, lower=True, check_finite=False)[-freedom:]
         self.statistic = float(tested @ tested)
         axes = np.zeros((likelihood.size, min(freedom, _MAX_DIRECTIONS)))

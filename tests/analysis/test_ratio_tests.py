@@ -88,3 +88,35 @@ def test_p_values_of_true_nulls_are_near_uniform_on_thin_traffic(kind):
 @pytest.mark.parametrize("kind", [{}, {"visits": 6}, {"sigma": 1.0}], ids=["rate", "repeat visitors", "heavy tail"])
 def test_a_real_pair_is_found_on_thin_traffic(kind):
     assert thin_traffic(0, pair=0.5, **kind)["pairs"].p_value < 0.01
+
+
+@pytest.mark.parametrize("seed", [*range(24), 1185])  # the last has a Hessian that rounding made indefinite
+def test_any_ragged_table_gets_the_rank_of_its_design_and_a_p_value(seed):
+    rng = np.random.default_rng(seed)
+    experiment = replace(page(*rng.integers(1, 5, 3).tolist(), devices=2), goal=Goal(value=seed % 3 == 0))
+    cells = every_cell(experiment)
+    codes = cells[rng.integers(len(cells), size=rng.integers(2, 3 * len(cells)))]
+    codes[rng.random(len(codes)) < 0.1, 3] = 0
+    shown, score = 10 ** rng.integers(0, 8, len(codes)), rng.choice([0, 0, 0.3, -9, 9], 5)[codes[:, 0]]
+    rows = tally(rng, codes, shown, score, period=-rng.integers(1, 3, len(codes)))
+    rows = replace(rows, value=rows.conversions * rng.normal(5, 9, len(codes)))
+    fits = Fits.of(experiment, Catalog.of(experiment), Tallies.of([rows], 4))
+    if fits.goal is None:
+        assert analyse(experiment, Catalog.of(experiment), rows).tests["pairs"].note == "too little data"
+        return
+
+    def rank(terms):
+        data = fits.goal.outcomes
+        seen = data.cells[data.cell].astype(int)
+        numbers = [seen[:, term] @ 5 ** np.arange(len(term)) * seen[:, term].all(axis=1) for term in terms]
+        dummies = [number[:, None] == np.unique(number[number > 0]) for number in (data.period + 1, *numbers)]
+        return np.linalg.matrix_rank(np.hstack(dummies).astype(float))
+
+    mains, by_context, pairs = [[0], [1], [2], [3]], [[0, 3], [1, 3], [2, 3]], [[0, 1], [0, 2], [1, 2]]
+    whole, tests = rank(mains + pairs + by_context), fits.ratio_tests()
+    assert {name: test.degrees_of_freedom for name, test in tests.items()} == {
+        "pairs": whole - rank(mains + by_context),
+        "triples": rank([*mains, *pairs, *by_context, [0, 1, 2]]) - whole,
+        "context": whole - rank(mains + pairs),
+    }
+    assert all(test.note or 0 <= test.p_value <= 1 for test in tests.values())
