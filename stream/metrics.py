@@ -99,6 +99,9 @@ SET_ASIDE = _metric(
 WITHDRAWN = _metric(
     "variant_withdrawn", "gauge", "experiment slot variant metric", "1 while a variant is withdrawn by this guardrail."
 )
+HEALTH = _metric(
+    "health_level", "gauge", "experiment check", "What a health check found: 0 ok, 1 warning, 2 doubt or 3 fault."
+)
 COMMANDS_BLOCKED = _metric("commands_blocked", "gauge", "", "1 while commands wait behind one from a newer release.")
 RELEARNING = _metric("relearning", "gauge", "experiment", "1 while the posterior is behind the stored trials.")
 UNCONVERGED = _metric("unconverged_fits_total", "counter", "experiment", "Fits that stopped at their limit of steps.")

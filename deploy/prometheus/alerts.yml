@@ -159,6 +159,13 @@ groups:
         annotations:
           summary: No trial of {{ $labels.experiment }} converts.
 
+      - alert: MvtVerdictWithheld
+        expr: max by (experiment, check) (mvt_health_level) == 3
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: The data of {{ $labels.experiment }} fail the check {{ $labels.check }}, so it gets no verdict.
+
       # Below, variances are taken 5 times over: a visitor keeps their arm, and counts up to 5 times a day.
       - alert: MvtHoldoutShareOff
         expr: |

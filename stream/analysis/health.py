@@ -11,22 +11,21 @@ from stream.experiment.file import Experiment
 from stream.health import quality
 from stream.health.imbalance import MAX_PERIODS
 from stream.health.periods import Periods
-from stream.health.traffic import ArmCounts, holdout_share
+from stream.health.traffic import ASSUMED_REPEATS, ArmCounts, holdout_share
 from stream.records.health import Finding
 from stream.records.snapshot import Summary
 from stream.records.trials import PERIOD_MS, Trials
 
-_ASSUMED_REPEATS = 5.0  # for a table that does not name visitors
 _DUE_CONVERSIONS = 30
 
 
 def health_checks(
     experiment: Experiment, catalog: Catalog, tallies: Tallies, live: Summary | None, report: Report
 ) -> list[HealthCheck]:
-    """`report` has its `winner` and `value`, and the `decision` that it would have on healthy data."""
+    """`report` is finished but for these, and has the decision that it would have on healthy data."""
     findings = live.health if live and live.health else _of_table(experiment, catalog, tallies, report)
-    withholding = ("fault", "doubt") if report.winner or report.decision != "keep_going" else ("fault",)
-    return [HealthCheck(each.check, each.level == "ok", each.detail, each.level in withholding) for each in findings]
+    has_verdict = report.winner or report.decision != "keep_going"
+    return [HealthCheck(each.check, each.ok, each.detail, each.withholds(has_verdict=has_verdict)) for each in findings]
 
 
 def _of_table(experiment: Experiment, catalog: Catalog, tallies: Tallies, report: Report) -> list[Finding]:
@@ -82,7 +81,7 @@ def _holdout_share(experiment: Experiment, tallies: Tallies, periods: Ints, peri
 def _repeats(visits: Trials) -> float:
     """The mean, over trials, of how many trials their visitor has."""
     if visits.visitor is None or not len(visits):
-        return _ASSUMED_REPEATS
+        return ASSUMED_REPEATS
     counts = np.bincount(np.unique(visits.visitor, return_inverse=True)[1], visits.impressions)
     return float(counts @ counts / max(counts.sum(), 1))
 

@@ -13,9 +13,11 @@ from stream.experiment.spans import MAX_TIME_MS, format_span, format_time
 from stream.kafka.settings import Settings
 
 if TYPE_CHECKING:
+    from stream.records.health import Finding
     from stream.records.snapshot import Snapshot
     from stream.records.withdrawals import Withdrawal
 
+_CONSEQUENCES = {"fault": " withholds the verdict", "doubt": " may withhold the verdict", "warning": ""}
 _SPANS_SHOWN = 3
 _RULES_SHOWN = 8
 _SHARE_SHOWN = 0.05
@@ -123,6 +125,7 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
         "conversions_by_metric": {metric: summary.metrics_seen.get(metric, 0) for metric in heeded},
         "unheeded_metrics": {metric: n for metric, n in summary.metrics_seen.items() if metric not in heeded},
         "shared_ids": summary.shared_ids,
+        "health": [_finding(each) for each in summary.health],
         "set_aside": summary.set_aside,
         "notices": summary.notices,
         "relearned": summary.relearned,
@@ -132,6 +135,18 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
         "unknown_spans": [_span(*o[:2]) | {"cause": o[2], "detail": describe_outage(o)} for o in record.outages],
         "dropped_context": [{"key": k, "value": v, "count": count} for k, v, count in summary.dropped_context],
     }
+
+
+def _finding(finding: "Finding") -> dict[str, Any]:
+    """As in the report, but a doubt withholds nothing here, since only the report knows if there is a verdict."""
+    facts = {name: getattr(finding, name) for name in ("check", "ok", "detail", "level")}
+    return facts | {"withholds": finding.withholds(has_verdict=False)}
+
+
+def _health(findings: list[dict[str, Any]]) -> str:
+    failed = [each for level in _CONSEQUENCES for each in findings if each["level"] == level]
+    lines = [f"{each['check']}{_CONSEQUENCES[each['level']]}: {each['detail']}" for each in failed]
+    return "\n".join([f"{len(findings) - len(failed)} of {len(findings)} checks passed", *lines]) if findings else ""
 
 
 def _withdrawal(withdrawal: "Withdrawal") -> dict[str, Any]:
@@ -249,6 +264,7 @@ def _describe(facts: dict[str, Any]) -> str:
     lines = {
         "learner": "" if facts["learner_running"] else "not running: events and commands wait for `mvt-stream learn`",
         "set aside": facts["set_aside"] and f"{facts['set_aside']}\nafter mending the cause, run `mvt-stream relearn`",
+        "health": _health(facts["health"]),
         "commands": "\n".join(facts["notices"]),
         "withdrawn": _withdrawn(facts),
         "guardrails": _control_traffic(facts),

@@ -83,5 +83,5 @@ def _blame(suspect: Suspect, variant: str, seen: str, cure: str, share: float) -
         return f"{follow}. They could put it ahead. {cure} {harmless}"
     return (
         f"{seen}. If they are buyers who saw {variant}, it could be the best, "
-        f"and the traffic has not moved enough to tell. {cure} {harmless}"
+        f"and the data cannot rule that out. {cure} {harmless}"
     )

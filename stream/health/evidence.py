@@ -27,6 +27,7 @@ class Evidence:
 
     # A sample of the impressions that opened a trial
     sampled: Floats  # for each of BUCKETS groups of visitors
+    anonymous: Floats  # those that name no visitor
     arms: Floats  # the four counts of `ArmCounts`
     excess: Floats  # as in `Replays`, with a column for the holdout and then one for each variant
     variance: Floats
@@ -56,10 +57,11 @@ class Evidence:
         """In periods of this length, among them those of `more_ms`, and with room for new variants and columns."""
         own_ms = self.start_ms // step_ms * step_ms
         new = Evidence.zeros(np.union1d(own_ms, more_ms // step_ms * step_ms), variants, columns)
-        rows = new.start_ms.searchsorted(own_ms)
-        for name in COUNTS:
+        kept_ms, firsts = np.unique(own_ms, return_index=True)
+        rows = new.start_ms.searchsorted(kept_ms)
+        for name in COUNTS if len(rows) else ():
             old, counts = getattr(self, name), getattr(new, name)
-            np.add.at(counts if old.ndim == 1 else counts[:, : old.shape[1]], rows, old)
+            (counts if old.ndim == 1 else counts[:, : old.shape[1]])[rows] = np.add.reduceat(old, firsts)
         return new
 
     def touching(self, spans: Sequence[Span], step_ms: int) -> Flags:

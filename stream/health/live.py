@@ -11,7 +11,7 @@ from stream.health import quality
 from stream.health.events import lost_events
 from stream.health.evidence import Evidence
 from stream.health.periods import Periods
-from stream.health.traffic import ArmCounts, Replays, holdout_share, variant_traffic
+from stream.health.traffic import ASSUMED_REPEATS, ArmCounts, Replays, holdout_share, variant_traffic
 from stream.records.checkpoint import Outage
 from stream.records.counts import CappedValues, Counts
 from stream.records.health import Finding
@@ -41,8 +41,10 @@ def check_evidence(
     mismatches, by_chance = evidence.mismatches.sum(axis=0).tolist()
     known = ~evidence.touching([outage[:2] for outage in outages], step_ms)
     missing = dict(zip((column.name for column in columns), evidence.missing.sum(axis=0).tolist(), strict=True))
+    # An impression with no visitor may still have been decided for one, who keeps their arm. A replay goes by its id.
+    of_arms = repeats + (ASSUMED_REPEATS - 1) * evidence.anonymous.sum() / max(evidence.sampled.sum(), 1)
     return [
-        holdout_share(ArmCounts(*evidence.arms.T), periods, repeats, of_holdout),
+        holdout_share(ArmCounts(*evidence.arms.T), periods, of_arms, of_holdout.imbalance(repeats)),
         variant_traffic(of_variants, names, periods, repeats, (mismatches, by_chance)),
         *lost_events(experiment, evidence, periods, known, names, slots),
         _outages(definition, outages),

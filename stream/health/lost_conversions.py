@@ -10,25 +10,29 @@ from one variant, as when it makes its buyers log in. Two things tell the cases 
    traffic, which the bandit keeps moving. So the lost conversions of period t are taken to be Poisson, with a mean
    in proportion to (1 − f) × all traffic in t + f × the variant's traffic in t, each as a share of its total.
 
-If f is proven to be above 0, and is large enough to matter, that is a fault. If nearly all of them may still be the
-variant's, as when the split has hardly moved, that is a doubt.
+If f is proven to be above 0, and is large enough to matter, that is a fault. It is a doubt if the variant is clearly
+behind and "nearly all" fits better than "none", or if its share of the traffic is fixed, so that nothing can tell.
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from stream.arrays import Array, Floats, Ints
-from stream.records.health import Level
+from stream.arrays import Array, Flags, Floats, Ints
+from stream.records.health import LEVELS, Level
 
 _SHARES = np.linspace(0, 0.98, 50)  # the values of f that are tried
 _NEARLY_ALL = 0.9
-_LEAST_LOST = 30
+_LEAST_LOST = 5
+_LEAST_DOUBTED = 20  # fewer cannot show where they came from, however harmless they are
+_LEAST_FIXED = 100  # a bandit has moved its traffic long before this many are lost
 _LEAST_SHARE = 0.05  # of a variant's conversions; fewer do not matter, however close it is to the best
+_MARGIN = 2  # what a variant lacks is only an estimate, so a proven loss of half as much is a fault
 _ALPHA = 0.001
-_CLEARING_ODDS = 20
+_AMPLE = 1.25  # for a doubt, the lost ones must do more than just bring the variant level
+_CLEAR = 2.5  # standard errors
+_FIXED_SPREAD = 0.05  # of a variant's share of the traffic, relative to its mean
 
 
 class Outcomes(NamedTuple):
@@ -54,40 +58,56 @@ def find_suspect(lost: Floats, outcomes: Outcomes, slots: Ints, expected_share: 
     if total < _LEAST_LOST or not converted:
         return None
     unexplained = total - converted * expected_share / (1 - expected_share)
-    lacking = _lacking(outcomes, slots)
-    rivals = np.flatnonzero(lacking <= total)
+    lacking, behind = _lacking(outcomes, slots)
+    rivals = np.flatnonzero(lacking <= _MARGIN * total)
     periods = outcomes.trials > 0
     suspects = []
     for variant in rivals.tolist():
-        fit = _Fit(lost[periods], outcomes.trials[periods], outcomes.variant_trials[periods, variant])
-        matters = unexplained >= lacking[variant]
+        trials, own = outcomes.trials[periods], outcomes.variant_trials[periods, variant]
+        fit = _Fit(lost[periods], trials, own)
         if fit.is_proven(_ALPHA / len(slots)):
-            enough = matters and 2 * fit.share * total >= lacking[variant]  # twice, since f is only an estimate
+            enough = _MARGIN * min(fit.share * total, unexplained) >= lacking[variant]
             suspects.append(Suspect("fault" if enough else "warning", variant, fit.share))
-        elif matters and fit.may_be_nearly_all():
-            suspects.append(Suspect("doubt", variant, fit.share))
-    order: Sequence[Level] = ("warning", "doubt", "fault")
-    return max(suspects, key=lambda each: (order.index(each.level), each.share), default=None)
+        elif unexplained >= lacking[variant]:
+            could_overturn = behind[variant] and unexplained >= max(_AMPLE * lacking[variant], _LEAST_DOUBTED)
+            if _is_fixed(trials, own):
+                is_doubt = could_overturn or total >= _LEAST_FIXED
+            else:
+                is_doubt = could_overturn and fit.favours_nearly_all
+            if is_doubt:
+                suspects.append(Suspect("doubt", variant, fit.share))
+    return max(suspects, key=lambda each: (LEVELS.index(each.level), each.share), default=None)
 
 
-def _lacking(outcomes: Outcomes, slots: Ints) -> Floats:
-    """How many conversions each variant lacks to draw level. Infinite for a slot's best, and for one never shown.
+def _lacking(outcomes: Outcomes, slots: Ints) -> tuple[Floats, Flags]:
+    """How many conversions each variant lacks to draw level, and whether it is clearly behind.
 
-    Each variant is compared with what all traffic earned in its periods, since rates and the split both move.
+    That is infinite for a slot's best, and for one never shown. Each variant is compared with what all traffic earned
+    in its periods, since rates and the split both move.
     """
     size = max(outcomes.earned.sum() / outcomes.converted.sum(), 1e-300)
     own = outcomes.variant_earned.sum(axis=0) / size
     usual = outcomes.earned / np.maximum(outcomes.trials, 1) @ outcomes.variant_trials / size
-    ratio, surely = (each / np.maximum(usual, 1e-9) for each in (own, own - 2 * np.sqrt(own + 1)))
-    lacking = np.full(len(slots), np.inf)
+    ratio, surely = (each / np.maximum(usual, 1e-9) for each in (own, own - 2 * np.sqrt(np.abs(own) + 1)))
+    lacking, behind = np.full(len(slots), np.inf), np.zeros(len(slots), np.bool_)
     for slot in np.unique(slots):
         variants = np.flatnonzero((slots == slot) & (usual > 0))
         if len(variants):
             best = variants[surely[variants].argmax()]
             level = ratio[best] * usual[variants]
             lacking[variants] = np.maximum(level - own[variants], np.maximum(_LEAST_SHARE * level, _LEAST_LOST))
+            behind[variants] = level - own[variants] > _CLEAR * np.sqrt(
+                np.abs(level) * (1 + usual[variants] / usual[best])
+            )
             lacking[best] = np.inf
-    return lacking
+    return lacking, behind
+
+
+def _is_fixed(trials: Floats, own: Floats) -> bool:
+    """Whether a variant's share of the traffic hardly moves, beyond what chance does to it in each period."""
+    share = own.sum() / trials.sum()
+    variance = ((own - share * trials) ** 2 / trials - share * (1 - share)).sum() / trials.sum()
+    return bool(variance < (_FIXED_SPREAD * share) ** 2)
 
 
 class _Fit:
@@ -101,6 +121,7 @@ class _Fit:
         self.share = float(_SHARES[best])
         self._residuals = (lost - means[best]) / np.sqrt(means[best])
         self._freedom = len(lost) - 2
+        self.favours_nearly_all = bool(self._gains[_SHARES >= _NEARLY_ALL].max() > 0)
 
     def is_proven(self, alpha: float) -> bool:
         """Harmless ones have their own good days and seasons. So the gain must also stand out from the residuals."""
@@ -110,7 +131,3 @@ class _Fit:
         lagged = min(max(float(self._residuals[1:] @ self._residuals[:-1]) / squares, 0), 0.9)
         against_residuals = self._freedom / 2 * math.log1p(2 * gain / squares * (1 - lagged) / (1 + lagged))
         return min(gain, against_residuals) >= -math.log(alpha)
-
-    def may_be_nearly_all(self) -> bool:
-        spread = max(1.0, float(self._residuals @ self._residuals) / max(self._freedom, 1))
-        return bool(self._gains[_SHARES >= _NEARLY_ALL].max() / spread > -math.log(_CLEARING_ODDS))

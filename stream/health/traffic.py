@@ -16,6 +16,7 @@ from stream.health.periods import Periods
 from stream.records.health import Finding
 
 TWINS = 2  # decisions for made-up visitors that each replayed decision is compared with
+ASSUMED_REPEATS = 4.0  # where visitors are not named, so that it cannot be measured
 _EDITED_ODDS = 1.5
 _LEAST_MISMATCHES = 200
 _MISMATCH_SHARE = 0.7
@@ -41,8 +42,11 @@ class Replays(NamedTuple):
         return find_imbalance(self.excess, information * (repeats + 1 / TWINS), information)
 
 
-def holdout_share(arms: ArmCounts, periods: Periods, repeats: float, replays: Replays | None = None) -> Finding:
-    """`repeats` is the factor by which returning visitors raise the variance of a count."""
+def holdout_share(arms: ArmCounts, periods: Periods, repeats: float, replayed: Imbalance | None = None) -> Finding:
+    """`repeats` is the factor by which returning visitors raise the variance of a count.
+
+    `replayed` is what the replays found. They still hold after the share was edited, when `arms` allow a wide range.
+    """
     if not arms.most.any():
         return Finding("holdout_share", "ok", "There are no trials with an arm and a holdout to compare.")
     expected = np.clip(arms.held, arms.least, arms.most)
@@ -55,7 +59,7 @@ def holdout_share(arms: ArmCounts, periods: Periods, repeats: float, replays: Re
         )
         if periods.experiment is None and _looks_edited(found, len(arms.held)):
             return Finding("holdout_share", "warning", f"{seen} Unless its share was different then, leave those out.")
-    elif replays and (found := replays.imbalance(repeats)):
+    elif found := replayed:
         seen = f"The holdout has {_amount(found)} impressions than were chosen for it {periods.when(found.periods)}."
     else:
         share = arms.held.sum() / max(arms.named.sum(), 1)

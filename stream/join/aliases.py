@@ -62,6 +62,15 @@ class People(NamedTuple):
         places = np.searchsorted(self.keys, keys)
         return self.group[places], self.member[places]
 
+    def others(self, keys: Hashes) -> tuple[Ints, Hashes]:
+        """Every other key in the group of each of these, with the place of the one that it is for."""
+        order, groups = np.argsort(self.group), self.of(keys)[0]
+        first, end = (np.searchsorted(self.group[order], groups, side) for side in ("left", "right"))
+        source = np.repeat(np.arange(len(keys)), end - first)
+        found = self.keys[order[first[source] + np.arange(len(source)) - np.searchsorted(source, source)]]
+        other = found != keys[source]
+        return source[other], found[other]
+
 
 class Links(Remembered):
     def __init__(self, state: AliasesState, note: Callable[[Array], None]) -> None:

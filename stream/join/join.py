@@ -122,7 +122,7 @@ class Join:
             late |= batch.time_ms - self._lanes.rules[lane_of(rows["stamp"]), SKEW] < self._state.forgotten_ms
         on_time = np.flatnonzero(~late)
         self._add(*((rows[on_time], sides.at(on_time)) if late.any() else (rows, sides)))
-        return arrivals(late, self._table, self._lanes, is_slot)
+        return arrivals(late, self._table, self._lanes, is_slot, self._people)
 
     def add_conversions(self, batch: Conversions) -> Stragglers:
         self._refresh()

@@ -1,11 +1,14 @@
 """Tells which new impressions opened a trial, and finds the trials in which a reload showed another layout."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from stream.arrays import Array, Flags, Ints
-from stream.join.rows import CONVERTED, MIXED, OPEN, Rows, distinct, lane_of, time_of
+from stream.arrays import Array, Flags, Hashes, Ints
+from stream.jit import kernel
+from stream.join.aliases import People
+from stream.join.rows import CONVERTED, MIXED, OPEN, Rows, lane_of, time_of
 from stream.join.timing import EXPERIMENT, WINDOW, Lanes
 
 
@@ -13,50 +16,63 @@ class Arrivals(NamedTuple):
     """For each impression of a batch."""
 
     late: Flags
-    opened: Flags  # it is a trial, as far as the impressions so far can tell
+    opened: Flags  # it is a trial, as far as the events so far can tell
     mixed: Flags  # it is the first to show another layout than its trial
 
 
-def arrivals(late: Flags, table: Rows, lanes: Lanes, is_slot: Flags) -> Arrivals:
+def arrivals(late: Flags, table: Rows, lanes: Lanes, is_slot: Flags, people_of: Callable[[Hashes], People]) -> Arrivals:
     """Call it once those that were not late have been appended and matched. `is_slot` is by experiment and column."""
     count = len(late) - int(np.count_nonzero(late))
     first = table.size - count
-    is_trial = _is_trial(table.rows["state"][first : table.size])
-    if count == len(late) and is_trial.all():
-        return Arrivals(late, is_trial, np.zeros_like(late))
-    opened, mixed = np.zeros((2, len(late)), np.bool_)
-    on_time, reloads = np.flatnonzero(~late), np.flatnonzero(~is_trial)
-    opened[on_time] = is_trial
-    mixed[on_time[_mark_mixed(first + reloads, table, lanes, is_slot) - first]] = True
-    return Arrivals(late, opened, mixed)
+    states = table.rows["state"][first : table.size].copy()
+    is_trial, mixed = (states == OPEN) | (states == CONVERTED), np.zeros(count, np.bool_)
+
+    def compare(reloads: Ints, keys: Hashes) -> Flags:
+        tables = table.rows, table.sides.codes, lanes.rules, is_slot
+        return _mark_mixed(reloads, keys, table.chains(keys), *tables, first, mixed)
+
+    if not is_trial.all():
+        reloads = first + np.flatnonzero(~is_trial)
+        found = compare(reloads, table.rows["key"][reloads])
+        if not found.all():  # their trials are under another id of the same person
+            keys = table.rows["key"][reloads[~found]]
+            source, others = people_of(keys).others(keys)
+            compare(reloads[~found][source], others)
+    if count == len(late):
+        return Arrivals(late, is_trial, mixed)
+    spread = np.zeros((2, len(late)), np.bool_)
+    spread[:, ~late] = is_trial, mixed
+    return Arrivals(late, *spread)
 
 
-def _is_trial(states: Array) -> Flags:
-    is_trial: Flags = (states == OPEN) | (states == CONVERTED)
-    return is_trial
-
-
-def _mark_mixed(reloads: Ints, table: Rows, lanes: Lanes, is_slot: Flags) -> Ints:
-    """Marks the trials whose layout differs from one of these reloads', and returns one reload for each."""
-    rows, codes = table.rows, table.sides.codes
-    trials = table.with_keys(distinct(rows["key"][reloads]))
-    trials = trials[_is_trial(rows["state"][trials]) & (rows["flags"][trials] & MIXED == 0)]
-    if not len(trials):
-        return reloads[:0]
-    own, theirs = (_identities(rows, places, lanes) for places in (reloads, trials))
-    order = np.argsort(theirs)
-    trial = trials[order[theirs[order].searchsorted(own).clip(max=len(trials) - 1)]]
-    lane, age_ms = lane_of(rows["stamp"][trial]), time_of(rows["stamp"][reloads]) - time_of(rows["stamp"][trial])
-    belongs = (_identities(rows, trial, lanes) == own) & (age_ms >= 0) & (age_ms <= lanes.rules[lane, WINDOW])
-    width = min(codes.shape[1], is_slot.shape[1])
-    differs = (codes[reloads, :width] != codes[trial, :width]) & is_slot[lanes.rules[lane, EXPERIMENT], :width]
-    found = np.flatnonzero(belongs & differs.any(axis=1))
-    marked, one_each = np.unique(trial[found], return_index=True)
-    rows["flags"][marked] |= MIXED
-    return reloads[found[one_each]]
-
-
-def _identities(rows: Array, places: Ints, lanes: Lanes) -> Array:
-    """One number for each key and experiment. Keys are well mixed, so a sum will do."""
-    identities: Array = rows["key"][places] + lanes.rules[lane_of(rows["stamp"][places]), EXPERIMENT].astype(np.uint64)
-    return identities
+@kernel
+def _mark_mixed(
+    reloads: Ints,
+    keys: Hashes,
+    chains: Ints,
+    rows: Array,
+    codes: Array,
+    rules: Ints,
+    is_slot: Flags,
+    first: int,
+    mixed: Flags,
+) -> Flags:
+    """Looks for each reload's trial under its key, and returns whether it found it. `mixed` starts at row `first`."""
+    found = np.zeros(len(reloads), np.bool_)
+    for index, reload in enumerate(reloads):
+        stamp, at = rows[reload]["stamp"], chains[index]
+        experiment = rules[lane_of(stamp), EXPERIMENT]
+        while at >= 0:
+            row = rows[at]
+            lane, age_ms = lane_of(row["stamp"]), time_of(stamp) - time_of(row["stamp"])
+            is_trial = row["key"] == keys[index] and OPEN <= row["state"] <= CONVERTED
+            if is_trial and rules[lane, EXPERIMENT] == experiment and 0 <= age_ms <= rules[lane, WINDOW]:
+                found[index] = True
+                for column in range(min(codes.shape[1], is_slot.shape[1])):
+                    differs = is_slot[experiment, column] and codes[at, column] != codes[reload, column]
+                    if differs and not row["flags"] & MIXED:
+                        row["flags"] |= MIXED
+                        mixed[reload - first] = True
+                break
+            at = row["link"]
+    return found

@@ -113,6 +113,10 @@ class Rows:
             found = np.empty(count, np.int64)
         return found[:count]
 
+    def chains(self, keys: Hashes) -> Ints:
+        """For each key, the first row of its bucket or -1. The rest follow by `link`, among rows of other keys."""
+        return _chains(self._heads, keys)
+
     def next_stop(self, watermark_ms: int, blocks: int) -> int:
         """A watermark on the way to this one at which about so many blocks are due."""
         due = self._due[self._due < watermark_ms]
@@ -189,6 +193,11 @@ def _link(rows: Array, first: int, end: int, heads: Array, due: Ints, hold: Ints
         while other >= 0 and rows[other]["key"] != row["key"]:
             other = rows[other]["link"]
         shared[index] = other >= 0
+
+
+@kernel
+def _chains(heads: Array, keys: Hashes) -> Ints:
+    return np.array([np.int64(heads[bucket_of(key, len(heads))]) for key in keys])
 
 
 @kernel

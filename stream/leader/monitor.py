@@ -13,6 +13,7 @@ from stream.events.wire import Reason
 from stream.experiment.arm import Arm
 from stream.exposition import Sample, families
 from stream.records.counts import Counts
+from stream.records.health import LEVELS
 
 if TYPE_CHECKING:
     from stream.kafka.election import Election
@@ -125,6 +126,7 @@ def _of_experiments(leader: "Leader", highest: dict[str, int]) -> Iterator[Sampl
         yield metrics.UNCONVERGED, (name,), counters["unconverged"]
         yield metrics.RELEARNING, (name,), live.has_work
         yield metrics.SET_ASIDE, (name, "model"), live.fault is not None
+        yield from ((metrics.HEALTH, (name, each.check), LEVELS.index(each.level)) for each in live.findings)
         for each in live.guardrails.withdrawn:
             yield metrics.WITHDRAWN, (name, each.slot, each.variant, each.metric), 1
         if name in leader.publisher.published_ms:

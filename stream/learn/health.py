@@ -1,7 +1,7 @@
 """Gathers one experiment's evidence for the health checks, in a bounded space and a small share of the time.
 
 Counts are kept by period. Periods start at a minute, and are merged into longer ones whenever there are too many.
-Arms and variants are checked on a sample of the impressions: all of the first, then a share that falls with traffic.
+Arms and variants are checked on a sample of the impressions: all of them, for as long as that costs next to nothing.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream.arrays import Array, Codes, Floats, Ints, Packed
+from stream.arrays import Array, Codes, Flags, Floats, Ints, Packed
 from stream.decide.policy import Key
 from stream.errors import InputError
 from stream.events.arrays import Impressions
@@ -35,11 +35,12 @@ MAX_VARIANTS = 2_048  # later ones are not counted
 _MOST_CELLS = 8_192  # periods times variants
 _STEPS_MS = [minutes * 60_000 for minutes in (1, 5, 15, 60, 180, 360, 720, *(1440 << n for n in range(24)))]
 
-# The sample's allowance, for a small page. A decision costs more on a large one, which gets less.
+# How much is sampled. A decision costs more on a large page, which gets less of the first three.
 _FIRST_SAMPLES = 20_000
-_IMPRESSIONS_FOR_A_SAMPLE = 300
-_MS_FOR_A_SAMPLE = 4_000
-_SMALL_PAGE_WEIGHTS = 300
+_IMPRESSIONS_FOR_A_SAMPLE = 2_000
+_SAMPLES_A_SECOND = 500  # between snapshots that are dated, as on Kafka; about 0.3% of a core
+_MS_FOR_A_SAMPLE = 10_000  # of event time
+_SMALL_PAGE_WEIGHTS = 100
 _REPLAYED_AT_ONCE = 128
 _GROWTH = 1.02  # the checks are run again when any count has grown by this much, or a minute has passed
 
@@ -63,7 +64,8 @@ class HealthLog:
         if stored := state.evidence:
             counts = {name: stored[name].unpack(np.float64) for name in COUNTS}
             self._evidence = Evidence(stored["start_ms"].unpack(np.int64), **counts)
-        self._cap = VisitorCap()  # not stored: a restart lets a bot into the sample only a few more times
+        # Frequent visitors add more noise than evidence. This cap is given no times, so it never starts a new day.
+        self._cap = VisitorCap()
         self._checked: tuple[object, Floats, list[Finding]] | None = None
         self.redefine(definition)
 
@@ -92,16 +94,18 @@ class HealthLog:
         """The catalog's column and code of those that are counted."""
         return self._state.variants
 
-    def published(self, snapshot: Snapshot) -> None:
+    def published(self, snapshot: Snapshot, experiments: int) -> None:
+        """The group's `experiments` share the cost of sampling."""
+        if before := self._replayer.latest:
+            seconds = max(0, snapshot.origin.published_ms - before.origin.published_ms) / 1000
+            self._allow(seconds * _SAMPLES_A_SECOND / self._cost / experiments)
         self._replayer.latest = snapshot
 
     def arrived(self, arrived: Arrived, totals: Totals, experiments: int, watermark_ms: int) -> None:
-        """The group's `experiments` share the cost of sampling."""
         state, batch, on_time = self._state, arrived.batch, totals.received - totals.late
         if on_time:
             passed_ms = max(0, totals.last_ms - (state.latest_ms or totals.first_ms))
-            earned = on_time / _IMPRESSIONS_FOR_A_SAMPLE + passed_ms / _MS_FOR_A_SAMPLE
-            state.sampled = max(0.0, state.sampled - earned / self._cost)
+            self._allow(on_time / _IMPRESSIONS_FOR_A_SAMPLE / self._cost + passed_ms / _MS_FOR_A_SAMPLE)
             state.first_ms = min(state.first_ms or totals.first_ms, totals.first_ms)
             state.latest_ms = max(state.latest_ms, totals.last_ms)
             self._count_impressions(arrived, totals)
@@ -155,15 +159,19 @@ class HealthLog:
         self._state.evidence = stored | {"start_ms": Packed.of(self._evidence.start_ms)}
         return self._state
 
+    def _allow(self, samples: float) -> None:
+        self._state.sampled = max(0.0, self._state.sampled - samples)
+
     def _count_impressions(self, arrived: Arrived, totals: Totals) -> None:
         batch, arrivals, step_ms = arrived.batch, arrived.arrivals, self._state.step_ms
-        start_ms = self._evidence.start_ms
+        start_ms, on_time = self._evidence.start_ms, totals.received - totals.late
         if len(start_ms) and 0 <= totals.first_ms - start_ms[-1] <= totals.last_ms - start_ms[-1] < step_ms:
-            self._evidence.impressions[-1] += totals.received - totals.late
+            self._evidence.impressions[-1] += on_time
             self._evidence.opened[-1] += totals.opened
         else:
-            self._add("impressions", batch.time_ms[arrived.rows(totals.number, ~arrivals.late)])
-            self._add("opened", batch.time_ms[arrived.rows(totals.number, arrivals.opened)])
+            rows = slice(None) if on_time == len(batch.key) else arrived.rows(totals.number, ~arrivals.late)
+            period = self._periods(batch.time_ms[rows])
+            _count_opened(period, arrivals.opened[rows], self._evidence.impressions, self._evidence.opened)
         if totals.mixed:
             self._add("mixed", batch.time_ms[arrived.rows(totals.number, arrivals.mixed)])
         for column in self._keys.tolist() if totals.without_context else ():
@@ -177,13 +185,14 @@ class HealthLog:
             rows = np.sort(np.random.default_rng(int(batch.key[rows[0]])).choice(rows, room, replace=False))
         state.sampled += len(rows)
         visitors = np.broadcast_to(batch.visitor, batch.key.shape)[rows].astype(np.uint32)
-        admitted = self._cap.admitted(visitors, batch.time_ms[rows])
+        admitted = self._cap.admitted(visitors, np.zeros(len(rows), np.int64))
         rows, visitors = rows[admitted], visitors[admitted]
         time_ms, arm = batch.time_ms[rows], np.broadcast_to(batch.arm, batch.key.shape)[rows]
 
         period, evidence = self._periods(time_ms), self._evidence
         bucket = hash_rows([np.where(visitors > 0, visitors, batch.key[rows])]) % np.uint64(BUCKETS)
         np.add.at(evidence.sampled, (period, bucket), 1)
+        _count(period[visitors == 0], 1.0, evidence.anonymous)
         least, most = state.shares or (0.0, 0.0)
         if most and (named := arm != Arm.NONE).any():
             for column, counts in enumerate((named, arm == Arm.HOLDOUT, least * named, np.full(len(arm), most))):
@@ -227,7 +236,8 @@ class HealthLog:
     def _regroup(self, more_ms: Ints) -> None:
         state = self._state
         most = min(max(_MOST_CELLS // len(state.variants), 4), MAX_PERIODS)
-        times_ms = np.union1d(self._evidence.start_ms, more_ms // state.step_ms * state.step_ms)
+        more_ms = more_ms // state.step_ms * state.step_ms
+        times_ms = np.union1d(self._evidence.start_ms, more_ms[np.diff(more_ms, prepend=-1) != 0])
         longer = (step for step in _STEPS_MS if step >= state.step_ms)
         state.step_ms = next(step for step in longer if len(np.unique(times_ms // step)) <= most)
         self._evidence = self._evidence.regrouped(state.step_ms, times_ms, len(state.variants), len(self._places))
@@ -261,6 +271,13 @@ def _count(period: Ints, weight: float, counts: Floats) -> None:
 
 
 @kernel
+def _count_opened(period: Ints, is_trial: Flags, impressions: Floats, opened: Floats) -> None:
+    for row, at in enumerate(period):
+        impressions[at] += 1
+        opened[at] += is_trial[row]
+
+
+@kernel
 def _count_trials(
     period: Ints,
     codes: Codes,
@@ -274,15 +291,19 @@ def _count_trials(
     variant_trials: Floats,
     variant_earned: Floats,
 ) -> None:
-    for row, at in enumerate(period):
+    for row in range(np.uint64(len(period))):  # unsigned indexes spare numba a test for negative ones
+        at = np.uint64(period[row])
         trials[at] += 1
-        converted[at] += conversions[row]
-        all_earned[at] += earned[row]
+        has_outcome = conversions[row] != 0 or earned[row] != 0
+        if has_outcome:
+            converted[at] += conversions[row]
+            all_earned[at] += earned[row]
         for slot in slots:
-            place = places[slot, codes[row, slot]]
+            place = places[np.uint64(slot), codes[row, np.uint64(slot)]]
             if place >= 0:
-                variant_trials[at, place] += 1
-                variant_earned[at, place] += earned[row]
+                variant_trials[at, np.uint64(place)] += 1
+                if has_outcome:
+                    variant_earned[at, place] += earned[row]
 
 
 @kernel

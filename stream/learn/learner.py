@@ -164,6 +164,7 @@ def warm_up() -> None:
     events = [
         Impression(id=n, experiment="warm", time=time_ms, layout={"slot": "ab"[n % 2]}, visitor=n) for n in range(2100)
     ]
+    events.append(events[0])  # a reload
     conversions: list[Conversion | Alias] = [
         Conversion(impression=0, time=time_ms, metric=metric, value=1.0) for metric in (None, "error")
     ]

@@ -64,6 +64,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
         self.name, self.number, self.since_ms = self.definition.experiment.name, state.number, state.since_ms
         self.log = log
         self.capped_values: CappedValues | None = None  # as of the last posterior, if the goal has a value
+        self.findings: list[Finding] = []  # as of the last summary
         self._state, self._host = state, host
         self.guardrails = Guardrails(state.guardrails, partial(host.took_step, self.name))
         self.health = HealthLog(state.health, self.definition)
@@ -256,6 +257,10 @@ class LiveExperiment(Generic[AnyTrialLog]):
 
     def summary(self, counts: Counts, watermark_ms: int) -> Summary:
         trainer = self._trainer
+        self.findings = [
+            *self.health.findings(self._outages.found, watermark_ms),
+            check_caps(counts, self.capped_values),
+        ]
         weight_bytes = (20 if trainer.goal.value else 8) * trainer.features.size
         return Summary(
             counts=counts,
@@ -269,11 +274,8 @@ class LiveExperiment(Generic[AnyTrialLog]):
             set_aside=self.fault,
             capped_values=self.capped_values,
             by_metric=self.by_metric,
-            health=self.findings(counts, watermark_ms),
+            health=self.findings,
         )
-
-    def findings(self, counts: Counts, watermark_ms: int) -> list[Finding]:
-        return [*self.health.findings(self._outages.found, watermark_ms), check_caps(counts, self.capped_values)]
 
     def record(self) -> TrialRecord:
         return TrialRecord(self.log.index(), self.definition.ignored, tuple(self._outages.found))

@@ -252,7 +252,7 @@ class Pipeline(Generic[AnyTrialLog]):
                 withdrawn=live.guardrails.withdrawn,
                 control_traffic=live.guardrails.control_traffic,
             )
-            live.health.published(snapshot)
+            live.health.published(snapshot, len(self._by_name))
             yield snapshot
 
     def next_origin(self, definition: Definition, now_ms: int) -> Origin:

@@ -20,12 +20,20 @@ Check: TypeAlias = Literal[
 # A warning cannot change the verdict, and a fault can. A doubt is something that could change it, and that the data
 # cannot yet tell from a harmless cause. It withholds the verdict only once there is one to withhold.
 Level: TypeAlias = Literal["ok", "warning", "doubt", "fault"]
+LEVELS: tuple[Level, ...] = ("ok", "warning", "doubt", "fault")
 
 
 class Finding(msgspec.Struct, frozen=True):
     check: str
     level: Level
     detail: str  # what was seen and, unless it is ok, what to do
+
+    @property
+    def ok(self) -> bool:
+        return self.level == "ok"
+
+    def withholds(self, *, has_verdict: bool) -> bool:
+        return self.level == "fault" or (has_verdict and self.level == "doubt")
 
 
 class OpenCounts(msgspec.Struct, frozen=True):
@@ -44,4 +52,4 @@ class HealthState(msgspec.Struct):
     first_ms: int = 0  # of its impressions
     latest_ms: int = 0
     shares: tuple[float, float] | None = None  # the least and the most that the holdout has been meant to get
-    sampled: float = 0.0  # impressions that were sampled, less the allowance that traffic and time have earned
+    sampled: float = 0.0  # impressions that were sampled, less those that traffic and time have since allowed

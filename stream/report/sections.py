@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from stream.analysis.amounts import ASSUMED_SPREAD
-from stream.analysis.result import DelayCurve, GuardrailCheck, RatioTest, Report, VariantEffect
+from stream.analysis.result import DelayCurve, GuardrailCheck, Provisional, RatioTest, Report, VariantEffect
 from stream.analysis.verdict import CLEAR_P, percent
 from stream.experiment.durations import format_duration
 from stream.experiment.file import Layout
@@ -25,6 +25,7 @@ _STATUS = {
     "unknown": Shown("Cannot tell yet", tone="unsure"),
 }
 _ARMS = {"bandit": "Bandit", "holdout": "Holdout", "none": "No arm"}
+_PROVISIONAL_SHARE = 0.1  # open impressions for each settled one
 
 
 class Row(NamedTuple):
@@ -44,7 +45,7 @@ class Section(NamedTuple):
 
 def findings(report: Report) -> list[Section]:
     """What bears on the decision, most pressing first."""
-    found = [_variants(report), _arms(report), _health(report)]
+    found = [_variants(report), _arms(report), _provisional(report), _health(report)]
     if report.decision != "fix_data":
         found = [_plan(report), _guardrails(report), *found, _contexts(report)]
     return [section for section in found if section.rows or section.notes]
@@ -173,6 +174,42 @@ def _count_titles(report: Report) -> list[str]:
 
 def _counts(report: Report, impressions: int, conversions: int, value: float | None) -> list[Shown]:
     return [Shown(f"{impressions:,}"), Shown(f"{conversions:,}"), *[Shown(amount(value or 0))] * bool(report.value)]
+
+
+def _provisional(report: Report) -> Section:
+    """Once most trials have settled, the open ones add little, and get one line."""
+    title, figures = "Provisional", report.provisional
+    if figures is None:
+        return Section(title, "", [], [])
+    if figures.impressions < report.impressions * _PROVISIONAL_SHARE:
+        counts = (
+            f"{counted(figures.impressions, 'impression')} with {counted(figures.conversions, 'conversion')} so far"
+        )
+        return Section(title, "", [], [], [f"{counts} are in open windows, and not yet in the figures above."])
+
+    def row(name: str, group: str, impressions: int, conversions: int) -> Row:
+        rate = percent(conversions / impressions) if impressions else "–"
+        return Row(list(map(Shown, (name, f"{impressions:,}", f"{conversions:,}", rate))), group)
+
+    rows = [row(each.variant, each.slot, each.impressions, each.conversions) for each in figures.variants]
+    if any(each.arm != "none" for each in figures.arms):
+        rows += [row(_ARMS[each.arm], "Arms", each.impressions, each.conversions) for each in figures.arms]
+    about = "Raw counts from windows that are still open. Newer impressions have had less time to convert."
+    notes = [_provisional_leader(figures, report)] if report.decision != "fix_data" and figures.leader else []
+    return Section(title, about, ["Variant", "Impressions", "Conversions so far", "Rate so far"], rows, notes)
+
+
+def _provisional_leader(figures: Provisional, report: Report) -> str:
+    outcome = f"a rate of {percent(figures.leader_rate or 0)}"
+    if figures.leader_value is not None:
+        outcome = f"{amount(figures.leader_value)} in value per trial"
+    lift = ""
+    if figures.leader == report.control:
+        lift = "; that is today's page"
+    elif figures.lift_over_control is not None:
+        lift = f", {numbers.change(figures.lift_over_control)} on today's page"
+    leader = layout_text(figures.leader or {})
+    return f"The serving model favours {leader}, at {outcome}{lift}. This may be luck, and is no verdict."
 
 
 def _health(report: Report) -> Section:

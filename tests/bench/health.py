@@ -38,6 +38,7 @@ def healthy_site(seed):
     """Each habit comes in about a third of the sites."""
     rng = np.random.default_rng([seed, 1])
     has = dict(zip(Habits._fields, rng.random(len(Habits._fields)) < 0.35, strict=True))
+    has["monitor"] &= not has["anonymous"]  # a bot that cannot be capped, and that keeps its arm, is a fault
     sizes = {"loyal": 0.5, "stale_steps": 2, "excluded": 0.3, "outsiders": rng.choice([0.05, 0.25, 3])}
     habits = Habits(**{name: sizes.get(name, True) for name, on in has.items() if on})
     experiment = HELD if rng.random() < 0.5 else PAGE
@@ -64,21 +65,24 @@ def healthy_run(seed):
     return checks
 
 
-def days_to_catch(experiment, habits, faults, lift_b, seed):
+def faulty_run(experiment, habits, faults, lift_b, seed):
+    """The day on which it is caught, or else the last day's decision."""
     site = Site(experiment, habits, seed, lift_b=lift_b)
     site.faults = faults
-    return next((day + 1 for day in range(DAYS) if withheld(site.run(1))), None)
+    return next((day + 1 for day in range(DAYS) if withheld(site.run(1))), None) or site.report().decision
 
 
 def main(healthy=300, faulty=20):
-    runs = {seed: checks for seed in range(healthy) if (checks := healthy_run(seed))}
+    runs = {seed: checks for seed in range(1000, 1000 + healthy) if (checks := healthy_run(seed))}
     print(
         f"Healthy: withheld in {len(runs)} of {healthy}", dict(Counter(c for own in runs.values() for c in own)), runs
     )
-    print("\n| Fault | Caught | Median day |\n|---|---|---|")
+    print("\n| Fault | Caught | Median day | Missed, and given a verdict |\n|---|---|---|---|")
     for name, case in FAULTS.items() if faulty else ():
-        days = [day for seed in range(faulty) if (day := days_to_catch(*case, seed))]
-        print(f"| {name} | {len(days)} of {faulty} | {np.median(days) if days else ''} |", flush=True)
+        ends = [faulty_run(*case, seed) for seed in range(faulty)]
+        days = [end for end in ends if isinstance(end, int)]
+        misled = faulty - len(days) - ends.count("keep_going")
+        print(f"| {name} | {len(days)} of {faulty} | {np.median(days) if days else ''} | {misled} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ class Story:
     floods: object = 0
     set_aside: object = 0
     withdrawn: object = 0
+    health: object = 0
     blocked: object = 0
     trim_failures: object = 0
     unknown: object = 0  # 1 while trials settle as unknown
@@ -89,6 +90,7 @@ class Story:
             'gaps_total{source="flood",': total(self.floods),
             'set_aside{experiment="x",what="model",': value(self.set_aside),
             'variant_withdrawn{experiment="x",slot="s",variant="v",metric="m",': value(self.withdrawn),
+            'health_level{experiment="x",check="traffic",': value(self.health),
             "commands_blocked{": value(self.blocked),
             "journal_trim_failures_total{": total(self.trim_failures),
             'outcomes_total{experiment="x",outcome="unknown",': settled(visitors * value(self.unknown)),
@@ -174,6 +176,7 @@ STORIES = {
         withdrawn=at(30, 0, 1),
         leader=lambda now: np.select([now < 40, now < 42], [0, -1], 1),
     ),
+    "a doubt about the data, and then a fault": Story({"MvtVerdictWithheld": 36}, health=at(30, 2, 3)),
     "a command from a newer release": Story({"MvtCommandsBlocked": 37}, blocked=at(30, 0, 1)),
     "a journal that cannot be trimmed": Story({"MvtJournalNotTrimmed": 65}, trim_failures=at(30, 0, 6)),
     "a gap": Story({"MvtRecordsLost": 32}, gaps=at(30, 0, 1)),
