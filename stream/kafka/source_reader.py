@@ -28,7 +28,7 @@ _IF_MISSING = "correct `topic` in the sources file, or have it created"
 
 
 @dataclass
-class _Cursor:
+class Cursor:
     position: Position
     probes: deque[tuple[int, int]] = field(default_factory=deque)  # end offsets not reached yet, with their times
 
@@ -52,7 +52,7 @@ class SourceReader:
         self.prober = Prober(cluster, sorted({topic for topic, _ in keys}), _IF_MISSING)
         self._probe = probe = self.prober.ask()
         self.topic_ids = probe.ids
-        self._cursors: dict[PartitionKey, _Cursor] = {}
+        self._cursors: dict[PartitionKey, Cursor] = {}
         self._consumer = _consumer(self._settings, "error")
         try:
             self._assign(cluster, [key for key in keys if key in probe.ends])
@@ -115,7 +115,7 @@ class SourceReader:
             key = each.topic, each.partition
             stored = each.offset if each.metadata in (None, "", self.topic_ids[each.topic]) else -1
             start = max(starts[key], min(stored, ends[key]))
-            self._cursors[key] = _Cursor(Position(each.partition, start, start, truncated=stored > ends[key]))
+            self._cursors[key] = Cursor(Position(each.partition, start, start, truncated=stored > ends[key]))
         self._consumer.assign([TopicPartition(*key, cursor.position.start) for key, cursor in self._cursors.items()])
 
     def _apply_probe(self, probe: Probe) -> None:

@@ -80,7 +80,7 @@ class Shop:
 
 def stop(*services):
     for service in services:
-        service.process.terminate()
+        service.ready().process.terminate()
     for service in services:
         assert service.process.wait(60) == 0, service.log()
 

@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 from stream.kafka import markers
 from stream.kafka.markers import Position, ProgressMarker, Retirement
 from stream.kafka.progress import Partition, Progress, ProgressState, Topic
+from stream.kafka.source_reader import Cursor
 from stream.kafka.sources import Sources
 
 T = 1_800_000_000_000
@@ -115,6 +116,15 @@ def test_what_only_looks_like_ingests_is_left_to_the_reader():
         (markers.KEY_PREFIX + b"a/0/x/1", b"{}"),
     ):
         assert sources.is_event(TOPIC, key, value, T)
+
+
+def test_a_reader_that_is_always_far_behind_still_makes_progress_and_never_claims_too_much():
+    cursor = Cursor(Position(0, 0, 0))
+    for second in range(1, 20_000):  # one record comes each second
+        cursor.probed(second, T + 1000 * second)
+        cursor.reached(second - 3000)
+        assert cursor.position.time_ms <= T + 1000 * cursor.position.offset
+    assert cursor.position.time_ms > T + 1000 * (cursor.position.offset - 600)
 
 
 STEPS = st.tuples(st.integers(0, 2), st.sampled_from(["write"] * 5 + ["report", "store", "crash", "fail", "restart"]))
