@@ -30,6 +30,10 @@ class Probit(NamedTuple):
     def score(self, means: Floats) -> Floats:
         return np.asarray(ndtri(means))
 
+    def bend(self, mean: float) -> float:
+        """The mean's second derivative by the score, over its first."""
+        return -float(ndtri(mean))
+
     def variance(self, impressions: Floats, means: Floats) -> Floats:
         return impressions * means * (1 - means)
 
@@ -65,6 +69,9 @@ class Sinh(NamedTuple):
 
     def score(self, means: Floats) -> Floats:
         return np.arcsinh(means) / _LOG_PER_PROBIT
+
+    def bend(self, mean: float) -> float:
+        return _LOG_PER_PROBIT * mean / float(np.hypot(1, mean))
 
     def variance(self, impressions: Floats, means: Floats) -> Floats:
         return impressions * np.hypot(1, means)

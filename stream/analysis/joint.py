@@ -105,11 +105,20 @@ class Joint:
             weights = posterior.draws(np.hstack([noise, -noise]), explains @ large)
             weights[able] += large
             parts.append(weights)
-        weights = np.hstack(parts)
-        base, total = near.moved(weights.mean(axis=1)), near.base_precision.sum()
-        level = (near.base_precision @ near.base_slope / total) @ (base.weights[:, None] - weights)
-        level += rng.standard_normal(len(level)) * np.sqrt(self.dispersion.factor / total)
-        return Draws(np.ascontiguousarray(weights, np.float32), level, base.base)
+        weights = np.ascontiguousarray(np.hstack(parts), np.float32)
+        base = near.moved(weights.mean(axis=1, dtype=np.float64))
+        return Draws(weights, self._levels(weights, base.weights, rng), base.base)
+
+    def _levels(self, weights: Singles, mean: Floats, rng: np.random.Generator) -> Floats:
+        """The shift of the bases with which each draw of the weights explains the outcomes' total, and its noise."""
+        near, data = self.laplace.near, self.outcomes
+        total = near.base_precision.sum()
+        levels = (near.base_precision @ near.base_slope / total) @ (mean[:, None] - weights)
+        # The link bends, so a draw that spreads the rows' scores also moves their average rate.
+        away = weights - near.point.weights.astype(np.float32)[:, None]
+        spread = (away * (near.hessian.astype(np.float32) @ away)).sum(axis=0) / total
+        levels -= data.family.bend(data.totals.sum() / data.impressions.sum()) * spread / 2
+        return np.asarray(levels + rng.standard_normal(len(levels)) * np.sqrt(self.dispersion.factor / total))
 
     @cached_property
     def _noisy(self) -> Laplace:

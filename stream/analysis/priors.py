@@ -114,10 +114,10 @@ class Priors:
         return of_scales + math.log(_TESTING_LARGE / all_sets) + self._log_odds_of_large(setting)
 
     def _log_mass_of_scales(self, setting: Setting, masses: Masses) -> float:
-        return sum(
-            math.log(mass[index] / sum(mass[: len(scales)]))
-            for mass, scales, index in zip(masses.values(), self._scales, setting.scales, strict=True)
-        )
+        chance = 1.0
+        for mass, scales, index in zip(masses.values(), self._scales, setting.scales, strict=True):
+            chance *= mass[index] / sum(mass[: len(scales)])
+        return math.log(chance)
 
     def _log_odds_of_large(self, setting: Setting) -> float:
         return sum(self.large[place].log_odds for place, large in enumerate(setting.large) if large)
