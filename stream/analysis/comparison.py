@@ -77,6 +77,7 @@ class Comparison:
         others = self._ranked[(self._contenders[self._ranked] != self.best).any(axis=1)]
         candidates, means = self._contenders[self._advisable], self._compared.means[:, self._advisable]
         lift, gain = self._over_control(own)
+        largest = estimate(ratio(self._compared.by_context, self._reference) - 1)
         return replace(
             report,
             layouts_differ=differ,
@@ -87,7 +88,7 @@ class Comparison:
             best_value=estimate(own) if report.value else None,
             chance_best=float((self._contenders[winners] == self.best).all(axis=1).mean()),
             expected_loss=self._loss(own),
-            largest_lift=estimate(ratio(self._compared.by_context, self._reference) - 1).high,
+            largest_lift=max(largest.high, lift.high if lift else 0.0),
             lift_over_median=estimate(ratio(own, median) - 1),
             lift_over_runner_up=at_every_look(ratio(own, draws[others[0]]) - 1) if len(others) else None,
             lift_over_control=lift,

@@ -36,7 +36,9 @@ def plan_rules(audience: Audience, layouts: Codes, means: Floats) -> list[Rule]:
 
     offer(0)
     while waiting:
-        for child in heapq.heappop(waiting)[2][: MAX_CONTEXT_RULES - len(nodes)]:
+        _, number, (remainder, *children) = heapq.heappop(waiting)
+        nodes[number] = remainder
+        for child in children[: MAX_CONTEXT_RULES - len(nodes)]:
             nodes.append(child)
             offer(len(nodes) - 1)
     # A node comes after its parent, so in reverse the narrower rule is met first.
@@ -44,7 +46,7 @@ def plan_rules(audience: Audience, layouts: Codes, means: Floats) -> list[Rule]:
 
 
 def _best_split(node: _Node, contexts: Codes, earned: Floats) -> tuple[float, list[_Node]]:
-    """By one key, with the child that gains most first. Visitors who lack the key stay with the node."""
+    """By one key: the node itself, left with the visitors who lack the key; then its children, by gain."""
     own, codes = earned[node.rows], contexts[node.rows]
     keys = np.flatnonzero(codes.any(axis=0) & (node.context == 0))
     if not len(keys):
@@ -54,16 +56,15 @@ def _best_split(node: _Node, contexts: Codes, earned: Floats) -> tuple[float, li
     parts = np.ones(len(places)), places, np.arange(0, len(places) + 1, len(keys))
     totals = (csr_array(parts, shape=(len(own), size * len(keys))).T @ own).reshape(len(keys), size, -1)
     gains = totals.max(axis=2) - totals[:, :, node.layout]
-    best = int(gains[:, 1:].sum(axis=1).argmax())
-    children = []
+    best = int(gains.sum(axis=1).argmax())
+    chosen = np.where(gains[best] > 0, totals[best].argmax(axis=1), node.layout)
+    nodes = [node._replace(layout=int(chosen[0]))]
     for code in np.argsort(-gains[best], stable=True):
         if code and len(rows := node.rows[codes[:, keys[best]] == code]):
             context = node.context.copy()
             context[keys[best]] = code
-            children.append(
-                _Node(context, rows, int(totals[best, code].argmax() if gains[best, code] else node.layout))
-            )
-    return float(gains[best, 1:].sum()), children
+            nodes.append(_Node(context, rows, int(chosen[code])))
+    return float(gains[best].sum()), nodes
 
 
 def _needed(rules: list[Rule], contexts: Codes) -> list[Rule]:

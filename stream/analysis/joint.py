@@ -92,12 +92,12 @@ class Joint:
         priors, near, rng = self._priors, self.laplace.near, np.random.default_rng(0)
         settings = sorted(self._found)
         cumulative = np.cumsum(softmax([self._found[setting] for setting in settings]))
-        drawn = int(np.clip(_SEARCH_FLOPS // self.design.size**3, 2, _SETTINGS_DRAWN))
-        picks = np.searchsorted(cumulative, (np.arange(drawn) + 0.5) / drawn)
+        batches = int(np.clip(_SEARCH_FLOPS // self.design.size**3, 2, _SETTINGS_DRAWN))
+        picks = np.searchsorted(cumulative, (np.arange(batches) + 0.5) / batches)
         able = likeliest_large(priors, near.gradient, near.hessian.diagonal(), _MAX_LARGE_DRAWN)
         parts = []
         for pick, share in zip(*np.unique(picks, return_counts=True), strict=True):
-            posterior, count = self._noisy.under(priors.sd(settings[pick])), share * DRAWS // drawn // 2
+            posterior, count = self._noisy.under(priors.sd(settings[pick])), share * DRAWS // batches // 2
             further, explains = posterior.further(able)
             large = np.tile(draw_large_effects(further, priors.odds_of_large[able], count, rng), 2)
             # Each draw comes with its mirror image, so that sampling noise hardly moves their mean.
@@ -105,9 +105,9 @@ class Joint:
             weights = posterior.draws(np.hstack([noise, -noise]), explains @ large)
             weights[able] += large
             parts.append(weights)
-        weights = np.ascontiguousarray(np.hstack(parts), np.float32)
-        base = near.moved(weights.mean(axis=1, dtype=np.float64))
-        return Draws(weights, self._levels(weights, base.weights, rng), base.base)
+        drawn = np.ascontiguousarray(np.hstack(parts), np.float32)
+        base = near.moved(drawn.mean(axis=1, dtype=np.float64))
+        return Draws(drawn, self._levels(drawn, base.weights, rng), base.base)
 
     def _levels(self, weights: Singles, mean: Floats, rng: np.random.Generator) -> Floats:
         """The shift of the bases with which each draw of the weights explains the outcomes' total, and its noise."""

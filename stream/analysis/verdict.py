@@ -13,7 +13,7 @@ from stream.experiment.goal import Guardrail
 CONVINCING_BAYES_FACTOR = 20  # equal layouts reach it, at any look, in at most 5% of experiments
 SHIP_LOSS = 0.01  # the share of conversions, or of value, that shipping may be expected to lose
 # To stop with nothing found, a lift beyond this must be ruled out: the first with two layouts, and at most the second.
-_LIFT_WORTH_FINDING = 0.075, 0.2
+_LIFT_WORTH_FINDING = 0.1, 0.2
 CLEAR_P = 0.05
 
 _DAY_MS = 86_400_000

@@ -67,6 +67,16 @@ def test_contexts_that_prefer_different_layouts_are_shipped_their_own():
     assert rules == [({"device": "d1"}, SECOND, 0.3), ({}, FIRST, 0.7)]
 
 
+def test_visitors_who_lack_the_key_get_their_own_best_too():
+    experiment, cells = page(2, devices=1), np.array([[1, 1], [2, 1], [1, 0], [2, 0]], np.uint16)
+    report = report_on(experiment, exactly(cells, [35_000, 35_000, 15_000, 15_000], [0.06, 0.04, 0.04, 0.06]))
+    assert (report.decision, report.best) == ("ship_by_context", FIRST)
+    assert [(rule.context, rule.layout) for rule in report.context_plan.rules] == [
+        ({"device": "d0"}, FIRST),
+        ({}, SECOND),
+    ]
+
+
 def test_a_plan_names_only_the_keys_that_matter(rng):
     experiment = edited(page(3), context={f"key{k}": ["a", "b", "c"] for k in range(10)})
     codes = random_visitors(rng, experiment, 60_000)

@@ -22,16 +22,19 @@ from stream.experiment.goal import Goal
 from stream.simulate.worlds import Effects, page
 from tests.support.bandit_days import BanditDays, Scene
 
-DAYS, LAST_DAY = 14, 28
+DAYS, LOOKS = 14, (3, 7, 10, 14)
+SIZES = 1, 2, 1, 3  # successive runs have effects this many times the case's, so that many reach a verdict
 SHOP = page(2, 3, 2, 2, 2)
-WINNERS = "ship", "ship_by_context"
 
 
 class Case(NamedTuple):
     scene: Scene = Scene()
     page: Experiment = SHOP
     effects: Effects = Effects()
-    per_day: int = 3_000
+
+    def traffic(self, seed, size):
+        scaled = {name: size * getattr(self.effects, name) for name in ("variant", "pair", "variant_context")}
+        return BanditDays(self.page, self.effects._replace(**scaled), self.scene._replace(snapshot_hours=12), seed)
 
 
 CASES = {
@@ -46,7 +49,7 @@ CASES = {
         effects=Effects(0.1, context=0.08, variant_context=0.06),
     ),
     "A few large effects": Case(Scene(large_effects=3), page(40, 2), Effects(variant=0.01, pair=0)),
-    "Change of winner": Case(Scene(change_day=DAYS - 5), effects=Effects(variant=0.15)),
+    "Change of winner": Case(Scene(change_day=DAYS - 5), effects=Effects(variant=0.1)),
 }
 
 
@@ -65,7 +68,7 @@ class Truth:
         layouts = np.array([self.catalog.encode(layout) for layout in self.names])
         self.contexts, self.by_context = traffic.true_rewards(layouts, since_ms)
         self.rewards = self.by_context.mean(axis=0)
-        self.own = self.of(report.best)
+        self.own, self.best = self.of(report.best), self.by_context.max(axis=1).mean()
 
     def of(self, layout):
         return self.rewards[self.names.index(layout)]
@@ -79,7 +82,7 @@ class Truth:
         return served.mean()
 
     def loss(self, reward):
-        return 1 - reward / self.by_context.max(axis=1).mean()
+        return 1 - reward / self.best
 
     def loss_from_following(self):
         report = self.report
@@ -100,6 +103,7 @@ class Truth:
             "Variants' effects covered": np.mean(
                 [covers(v.effect, means[v.slot, v.variant] / self.rewards.mean() - 1) for v in report.variants]
             ),
+            "Largest lift covered": report.largest_lift + 1e-6 >= self.best / self.of(report.control) - 1,
             "Costs of swaps covered": np.mean(
                 [covers(v.swap, self.of(report.best | {v.slot: v.variant}) / own - 1) for v in swaps]
             ),
@@ -108,8 +112,7 @@ class Truth:
 
 def with_no_differences(case, seed):
     """Looks every day. A winner needs layouts to differ, so a whole report is made only then, and on the last day."""
-    effects = case.effects._replace(variant=0, pair=0, variant_context=0)
-    traffic = BanditDays(case.page, effects, case.scene._replace(large_effects=0, change_day=None), seed, case.per_day)
+    traffic = case._replace(scene=case.scene._replace(large_effects=0, change_day=None)).traffic(seed, 0)
     catalog, reports, changed = traffic.learner.catalog, [], False
     for day in range(1, DAYS + 1):
         tallies = Tallies.of([traffic.live().trials()], len(catalog.columns))
@@ -124,31 +127,24 @@ def with_no_differences(case, seed):
     }
 
 
-def with_differences(case, seed, last_day=LAST_DAY):
-    """Looks on day 3, and every day from day 7 until there is a verdict. After a change, from five days later."""
-    traffic = BanditDays(case.page, case.effects, case.scene, seed, case.per_day)
-    judged = [DAYS] if case.scene.change_day else [3, 7, DAYS]
-    first, looks, at_every_look, verdict = DAYS if case.scene.change_day else 7, [], [], {}
-    for day in range(1, last_day + 1):
-        if verdict and day > DAYS:
-            break
-        traffic.live()
-        if day not in judged and (verdict or day < first):
-            continue
-        truth = Truth(traffic, report := traffic.report())
+def with_differences(case, seed):
+    """The first verdict from day 7 on is followed. After a change, the one look is five days later."""
+    traffic, looks, at_every_look, loss = case.traffic(seed, SIZES[seed % len(SIZES)]), [], [], None
+    for day in LOOKS[-1:] if case.scene.change_day else LOOKS:
+        report = traffic.live(day - traffic.days).report()
+        truth = Truth(traffic, report)
         over_control = covers(report.lift_over_control, truth.own / truth.of(report.control) - 1)
         at_every_look.append([over_control, covers(report.holdout.lift, traffic.true_lift())])
-        if day in judged:
-            looks.append(truth.coverage() | {"Expected loss": report.expected_loss, "True loss": truth.loss(truth.own)})
-        if day >= first and not verdict and report.decision != "keep_going":
-            verdict = {"Loss from following the verdict": truth.loss_from_following()}
+        looks.append(truth.coverage() | {"Expected loss": report.expected_loss, "True loss": truth.loss(truth.own)})
+        if day >= 7 and loss is None and report.decision not in ("keep_going", "fix_data"):
+            loss = truth.loss_from_following()
     control, holdout = np.all(at_every_look, axis=0)
     return averaged(looks) | {
-        "Lift over the control covered at every look": control,
-        "Lift over the holdout covered at every look": holdout,
-        f"A verdict by day {last_day}": bool(verdict),
-        "Loss from following the verdict": np.nan,
-        **verdict,
+        "Lift over the control covered at all looks": control,
+        "Lift over the holdout covered at all looks": holdout,
+        "A change found": report.change is not None,
+        "A verdict": loss is not None,
+        "Loss from following the verdict": np.nan if loss is None else loss,
     }
 
 

@@ -68,7 +68,7 @@ class BanditDays:
         """In today's world, at the base rates of the traffic since then. Returns contexts, and a row for each."""
         trials = self.trials()
         trials = trials[trials.time_ms >= since_ms]
-        contexts = trials.codes[:: 1 + len(trials) // 6_000] if self.experiment.context else trials.codes[:1]
+        contexts = trials.codes if self.experiment.context else trials.codes[:1]
         contexts = contexts * [not column.is_slot for column in self.learner.catalog.columns]
         rows = (contexts[:, None] + layouts).reshape(-1, layouts.shape[1]).astype(np.uint16)
         shifts, counts = np.unique(self._shift(trials.period), return_counts=True)
