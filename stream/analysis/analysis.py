@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from stream.analysis.change import SUSPICIOUS
 from stream.analysis.comparison import Comparison
 from stream.analysis.design import Design
 from stream.analysis.fits import Fits
@@ -81,7 +80,7 @@ def analyse(
     standing = Standing(
         covered_ms=covered_ms(counted.tallies),
         least_ms=least_ms,
-        may_be_changing=now.change.log_bayes_factor >= math.log(SUSPICIOUS),
+        may_be_changing=now.changes is not None and now.changes.chance > 0.5,
         loss_of_reference=comparison.loss_of_reference,
         daily_impressions=daily_impressions(whole.tallies),
         layouts=math.prod(map(len, experiment.slots.values())),
@@ -94,8 +93,8 @@ def since_last_change(whole: Fits) -> tuple[Fits, int | None]:
     """The fits of the trials that hold now, and the period in which the last change came, if there was one."""
     now, since = whole, None
     for _ in range(_MAX_CHANGES):
-        if now.change.since is not None:
-            since = now.change.since
+        if now.changes and now.changes.since is not None:
+            since = now.changes.since
             now = whole.since(since)
     return now, since
 

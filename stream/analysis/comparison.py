@@ -29,7 +29,7 @@ class Comparison:
     def __init__(self, fits: Fits, withdrawn: Sequence[Withdrawal]) -> None:
         self._fits, self.layouts, self._guardrails = fits, fits.layouts, None
         if fits.experiment.guardrails:
-            rates = {name: Rates(joint) for name in fits.experiment.guardrails if (joint := fits.guardrail(name))}
+            rates = {name: fits.rates(joint) for name in fits.experiment.guardrails if (joint := fits.guardrail(name))}
             self._guardrails = Guardrails(fits.experiment, fits.layouts, rates, withdrawn)
             self.layouts = fits.layouts.restricted(self._guardrails.allows, self._guardrails.avoided)
         self._joint = fits.goal_without(self.layouts.retired)
@@ -43,7 +43,7 @@ class Comparison:
             layouts = layouts if self.layouts.control is None else np.vstack([self.layouts.control, layouts])
             self.best = layouts[self.layouts.having(layouts, self._unseen).argmin()]
             return
-        self._rates = rates_ = Rates(self._joint)
+        self._rates = rates_ = fits.rates(self._joint)
         weights = np.vstack([rates_.mean.T, rates_.weights.T])
         self._contenders = self.layouts.contenders(weights, rates_.audience, self._unseen)
         self._compared = rates_.compared(self._contenders)
@@ -107,7 +107,7 @@ class Comparison:
     def _of_rate(self) -> Rates | None:
         if not self._fits.values:
             return self._rates
-        return Rates(joint) if (joint := self._fits.rate()) else None
+        return self._fits.rates(joint) if (joint := self._fits.rate()) else None
 
     @cached_property
     def _effects(self) -> EffectEstimates:

@@ -1,6 +1,5 @@
 """The posteriors of one span of an experiment: of its goal, of the rate if the goal has a value, and of guardrails."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -8,11 +7,12 @@ import numpy as np
 from msgspec.structs import replace
 
 from stream.analysis.amounts import CountedValues, counted_values
-from stream.analysis.change import Changed, find_change, in_time_order
+from stream.analysis.change import Changes, in_time_order
 from stream.analysis.design import Design
 from stream.analysis.joint import Joint
 from stream.analysis.layouts import Layouts
 from stream.analysis.outcomes import Outcomes
+from stream.analysis.rates import Rates
 from stream.analysis.ratio_tests import ratio_tests
 from stream.analysis.result import RatioTest
 from stream.analysis.tallies import Tallies
@@ -89,8 +89,13 @@ class Fits:
         return ratio_tests(self.design, self._of_goal, self.tallies, self.goal.mode.weights, unnamed)
 
     @cached_property
-    def change(self) -> Changed:
-        return find_change(self.goal, bool(self.tallies.labels)) if self.goal else Changed(-math.inf, None)
+    def changes(self) -> Changes | None:
+        """Of the goal's effects."""
+        return Changes(self.goal, bool(self.tallies.labels)) if self.goal else None
+
+    def rates(self, joint: Joint) -> Rates:
+        changes = self.changes if joint is self.goal else None
+        return Rates(joint, (changes or Changes(joint, bool(self.tallies.labels))).draws())
 
     def _fit(self, outcomes: Outcomes, tallies: Tallies, retired: Flags, shrink_variants: bool = True) -> Joint | None:
         if not len(outcomes.cells):

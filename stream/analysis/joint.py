@@ -109,16 +109,24 @@ class Joint:
         base = near.moved(drawn.mean(axis=1, dtype=np.float64))
         return Draws(drawn, self._levels(drawn, base.weights, rng), base.base)
 
+    @cached_property
+    def period_shares(self) -> Floats:
+        """How much each period's base counts in a layout's rate over all the traffic."""
+        data = self.outcomes
+        scores = self.mode.base + np.average(self.likelihood.matrix.times(self.mode.weights), weights=data.traffic)
+        slopes = data.by_period(data.traffic) * (data.family.mean(scores + 0.01) - data.family.mean(scores) + 1e-12)
+        return np.asarray(slopes / slopes.sum())
+
     def _levels(self, weights: Singles, mean: Floats, rng: np.random.Generator) -> Floats:
-        """The shift of the bases with which each draw of the weights explains the outcomes' total, and its noise."""
-        near, data = self.laplace.near, self.outcomes
-        total = near.base_precision.sum()
-        levels = (near.base_precision @ near.base_slope / total) @ (mean[:, None] - weights)
+        """The shift of the bases with which each draw of the weights explains the outcomes, and its noise."""
+        near, data, shares = self.laplace.near, self.outcomes, self.period_shares
+        levels = (shares @ near.base_slope) @ (mean[:, None] - weights)
         # The link bends, so a draw that spreads the rows' scores also moves their average rate.
         away = weights - near.point.weights.astype(np.float32)[:, None]
-        spread = (away * (near.hessian.astype(np.float32) @ away)).sum(axis=0) / total
+        spread = (away * (near.hessian.astype(np.float32) @ away)).sum(axis=0) / near.base_precision.sum()
         levels -= data.family.bend(data.totals.sum() / data.impressions.sum()) * spread / 2
-        return np.asarray(levels + rng.standard_normal(len(levels)) * np.sqrt(self.dispersion.factor / total))
+        variance = self.dispersion.factor * shares**2 @ (1 / near.base_precision)
+        return np.asarray(levels + rng.standard_normal(len(levels)) * np.sqrt(variance))
 
     @cached_property
     def _noisy(self) -> Laplace:

@@ -44,8 +44,12 @@ class Posterior:
 
     def draws(self, noise: Floats, explained: Floats | float = 0.0) -> Floats:
         """Turns columns of standard normal noise into columns of weights. `explained` is from `further`."""
-        out = np.zeros((len(self._sd), noise.shape[1]))
-        out[self.free] = self._solve(self._half[:, None] - explained + noise * np.sqrt(self._dispersion), 1)
+        return self.moved_by(explained - self._half[:, None] - noise * np.sqrt(self._dispersion))
+
+    def moved_by(self, explained: Floats) -> Floats:
+        """How far the weights move once further effects explain this much. Takes and returns columns."""
+        out = np.zeros((len(self._sd), explained.shape[1]))
+        out[self.free] = -self._solve(explained, 1)
         return out
 
     def further(self, weights: Ints) -> tuple[Further, Floats]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from stream.analysis.audience import Audience
 from stream.analysis.families import REACH
-from stream.analysis.joint import Joint
+from stream.analysis.joint import Draws, Joint
 from stream.arrays import Array, Codes, Floats, Ints, Singles
 from stream.experiment.features import Group
 from stream.jit import fast_kernel
@@ -38,10 +38,10 @@ class Compared(NamedTuple):
 
 
 class Rates:
-    def __init__(self, joint: Joint) -> None:
+    def __init__(self, joint: Joint, draws: Draws) -> None:
         design, outcomes, family = joint.design, joint.outcomes, joint.outcomes.family
         self.design, self.family, self.ratio = design, family, family.ratio
-        self.weights, level, base = joint.draws
+        self.weights, level, base = draws
         self._level, self.mean = level.astype(np.float32), self.weights.mean(axis=1, keepdims=True)
         self._curve = family.curve(base, outcomes.by_period(outcomes.traffic), outcomes.all_traffic).astype(np.float32)
         in_context = np.flatnonzero(design.group_of == Group.VARIANT_CONTEXT)

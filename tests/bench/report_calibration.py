@@ -58,7 +58,7 @@ def covers(estimate, truth):
 
 
 class Truth:
-    """What a report's figures should have been."""
+    """What a report's figures should have been. Comparisons are held against the effects of today."""
 
     def __init__(self, traffic, report):
         self.report, self.catalog = report, traffic.learner.catalog
@@ -67,6 +67,7 @@ class Truth:
         since_ms = datetime.fromisoformat(report.change.since).timestamp() * 1000 if report.change else 0
         layouts = np.array([self.catalog.encode(layout) for layout in self.names])
         self.contexts, self.by_context = traffic.true_rewards(layouts, since_ms)
+        self.past = traffic.true_past_reward(self.catalog.encode(report.best), since_ms)
         self.rewards = self.by_context.mean(axis=0)
         self.own, self.best = self.of(report.best), self.by_context.max(axis=1).mean()
 
@@ -98,7 +99,7 @@ class Truth:
         }
         swaps = [each for each in report.variants if each.swap]
         return {
-            "Best rate or value covered": covers(report.best_value or report.best_rate, own),
+            "Best rate or value covered": covers(report.best_value or report.best_rate, self.past),
             "Lift over the median covered": covers(report.lift_over_median, own / np.median(self.rewards) - 1),
             "Variants' effects covered": np.mean(
                 [covers(v.effect, means[v.slot, v.variant] / self.rewards.mean() - 1) for v in report.variants]

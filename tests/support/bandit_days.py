@@ -38,7 +38,7 @@ class BanditDays:
         plain = {slot: names[0] for slot, names in experiment.slots.items()}
         self.experiment = msgspec.structs.replace(experiment, holdout=Holdout(0.1, plain))
         self.scene, self.per_day, self.rng = scene, per_day, np.random.default_rng([seed, 1])
-        self.world, self._later = (self._drawn(effects, np.random.default_rng([seed, k])) for k in (0, 2))
+        self.world, self._other = (self._drawn(effects, np.random.default_rng([seed, k])) for k in (0, 2))
         self.learner = Learner(self.experiment)
         self.days, self.parts, self.expected = 0, [], []
         self.loyal = self._people(2 * round(scene.loyal_share * per_day / DAILY_WEIGHT), scene.loyal_sd)
@@ -46,7 +46,7 @@ class BanditDays:
     def live(self, days=1):
         for _ in range(days):
             if self.days == self.scene.change_day:
-                self.world = self._later
+                self.world, self._other = self._other, self.world
             (seeds, contexts, taste, spread), hour = self._visits()
             time_ms = START_MS + self.days * DAY_MS + hour * PERIOD_MS
             for step in range(24 // self.scene.snapshot_hours):
@@ -67,13 +67,24 @@ class BanditDays:
     def true_rewards(self, layouts, since_ms=0):
         """In today's world, at the base rates of the traffic since then. Returns contexts, and a row for each."""
         trials = self.trials()
+        return self._rewards(self.world, layouts, trials[trials.time_ms >= since_ms])
+
+    def true_past_reward(self, layout, since_ms=0):
+        """Had all the traffic since then seen this layout, each trial in the world of its day."""
+        trials, total = self.trials(), 0.0
         trials = trials[trials.time_ms >= since_ms]
+        earlier = trials.time_ms < START_MS + (self.scene.change_day or 0) * DAY_MS
+        for world, rows in ((self._other, earlier), (self.world, ~earlier)):
+            total += rows.mean() * self._rewards(world, layout[None], trials[rows])[1].mean() if rows.any() else 0
+        return total
+
+    def _rewards(self, world, layouts, trials):
         contexts = trials.codes if self.experiment.context else trials.codes[:1]
         contexts = contexts * [not column.is_slot for column in self.learner.catalog.columns]
         rows = (contexts[:, None] + layouts).reshape(-1, layouts.shape[1]).astype(np.uint16)
         shifts, counts = np.unique(self._shift(trials.period), return_counts=True)
-        rates = ndtr(self.world.scores(rows)[:, None] + shifts) @ counts / counts.sum()
-        return contexts, (rates * self.world.order_values(rows)).reshape(len(contexts), -1)
+        rates = ndtr(world.scores(rows)[:, None] + shifts) @ counts / counts.sum()
+        return contexts, (rates * world.order_values(rows)).reshape(len(contexts), -1)
 
     def true_lift(self):
         """Of the layouts that the bandit showed over the holdout's, hour by hour."""
