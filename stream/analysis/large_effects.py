@@ -19,15 +19,14 @@ def find_large_effects(priors: Priors, place: int, further: Further) -> LargeEff
 
     `further` is for the group's members, under a prior that gives the group its smallest scale.
     """
-    members, (blocks, block_odds) = priors.members[place], priors.blocks(place)
+    members = priors.members[place]
     weight_odds = float(priors.odds_of_large[members[0]])
     alone = further.log_factors_alone(LARGE_WEIGHT_SD).max(axis=1) + math.log(weight_odds / len(LARGE_WEIGHT_SD))
     choices = [(alone[k], np.array([k]), LARGE_WEIGHT_SD, weight_odds) for k in np.flatnonzero(alone > 0)]
-    for size in {len(block) for block in blocks}:
-        alike = np.array([block for block in blocks if len(block) == size])
-        stacked = Further(further.score[alike], further.information[alike[:, :, None], alike[:, None, :]])
-        gains = stacked.log_factor(LARGE_BLOCK_SD).max(axis=1) + math.log(block_odds / len(LARGE_BLOCK_SD))
-        choices += [(gains[k], alike[k], LARGE_BLOCK_SD, block_odds) for k in np.flatnonzero(gains > 0)]
+    for block, odds in priors.blocks(place):
+        own = Further(further.score[block], further.information[np.ix_(block, block)])
+        if (gain := own.log_factor(LARGE_BLOCK_SD).max() + math.log(odds / len(LARGE_BLOCK_SD))) > 0:
+            choices.append((gain, block, LARGE_BLOCK_SD, odds))
     choices.sort(key=lambda choice: -choice[0])
 
     # What the effects that were kept explain: the information that is left is further's less taken × takenᵀ.

@@ -11,7 +11,7 @@ from stream.records.trials import Trials
 
 DAY_MS = 86_400_000
 MAX_PERIODS = 1_000
-MIN_PERIOD_CONVERSIONS = 10  # expected at the overall rate, so that joining does not look at a period's outcomes
+MIN_PERIOD_CONVERSIONS = 10  # expected, so that joining does not look at a period's own outcomes
 
 
 class Outcomes(NamedTuple):
@@ -34,8 +34,8 @@ class Outcomes(NamedTuple):
     def of(cls, tallies: Trials) -> "Outcomes":
         """For the rate. It leaves out periods in which nobody or everybody converted."""
         total = int(tallies.impressions.sum())
-        rate = tallies.conversions.sum() / max(total, 1)
-        period, starts = _joined_periods(tallies, min(rate, 1 - rate))
+        rarer = min(tallies.conversions, tallies.impressions - tallies.conversions, key=np.sum)
+        period, starts = _joined_periods(tallies, rarer)
         impressions, conversions = np.bincount(period, tallies.impressions), np.bincount(period, tallies.conversions)
         varied = (conversions > 0) & (conversions < impressions)
         rows, (shown, won) = _summed(tallies, period, starts, varied, tallies.impressions, tallies.conversions)
@@ -46,20 +46,19 @@ class Outcomes(NamedTuple):
     def of_values(cls, tallies: Trials, squares: Floats) -> "Outcomes":
         """`squares` has each row's sum of squared values. It leaves out periods with no value at all."""
         value, total = tallies.values, max(int(tallies.impressions.sum()), 1)
-        events = float(np.maximum(tallies.conversions, 1)[value != 0].sum())
-        period, starts = _joined_periods(tallies, events / total)
+        events = np.maximum(tallies.conversions, 1) * (value != 0)
+        period, starts = _joined_periods(tallies, events)
         gains, losses = value.clip(0).sum() / total, -value.clip(None, 0).sum() / total
         # Effects multiply if values have one sign, and add if gains and losses are of a size.
         unit = float(max(3 * np.sqrt(gains) * np.sqrt(losses), 0.02 * (gains + losses))) or 1.0
         columns = tallies.impressions, value / unit, squares / unit / unit
         rows, (shown, totals, squared) = _summed(tallies, period, starts, np.bincount(period, value != 0) > 0, *columns)
-        plain = cls(Sinh(unit), *rows, shown, shown, totals, squared, events, total)
+        plain = cls(Sinh(unit), *rows, shown, shown, totals, squared, float(events.sum()), total)
         dispersion = _dispersion_of_values(plain) if len(shown) else 1.0
         return plain._replace(impressions=shown / dispersion, totals=totals / dispersion, squares=squared / dispersion)
 
     def days(self) -> Ints:
-        """For each period, a number that those of one day share. A labelled period has its own."""
-        return np.unique(np.where(self.starts > 0, self.starts // DAY_MS, self.starts), return_inverse=True)[1]
+        return _days(self.starts)
 
     def by_period(self, values: Floats) -> Floats:
         return sums(self.period, values, len(self.starts))
@@ -68,14 +67,23 @@ class Outcomes(NamedTuple):
         return sums(self.cell, values, len(self.cells))
 
 
-def _joined_periods(tallies: Trials, rate: float) -> tuple[Ints, Ints]:
+def _days(periods: Ints) -> Ints:
+    """For each period, a number that those of one day share. A labelled period has its own."""
+    return np.unique(np.where(periods > 0, periods // DAY_MS, periods), return_inverse=True)[1]
+
+
+def _joined_periods(tallies: Trials, events: Array) -> tuple[Ints, Ints]:
     """Joins quiet periods to their neighbours, though never dated, labelled and undated ones to each other.
 
-    Returns each row's joined period, and where each of those starts. `rate` is that of the events that count.
+    Returns each row's joined period, and where each of those starts. `events` has each row's rarer outcomes.
     """
     periods, period = np.unique(tallies.period, return_inverse=True)
-    sizes = np.bincount(period, tallies.impressions)
-    least = MIN_PERIOD_CONVERSIONS / max(rate, 1e-12)
+    sizes = sums(period, tallies.impressions)
+    least = MIN_PERIOD_CONVERSIONS / max(events.sum() / max(sizes.sum(), 1), 1e-12)
+    # On a day with a much lower rate, periods of the usual size would often be empty, and so be left out.
+    day = _days(periods)
+    seen, due = sums(day, sums(period, events)) / MIN_PERIOD_CONVERSIONS, sums(day, sizes) / least
+    sizes = sizes * np.where((seen > 0) & (2 * (seen + 1) < due), 2 * (seen + 1) / due.clip(1), 1)[day]
     if len(periods) > MAX_PERIODS:
         least = max(least, sizes.sum() / MAX_PERIODS)
     opens = np.diff(np.sign(periods), prepend=2) != 0

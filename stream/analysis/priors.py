@@ -27,7 +27,7 @@ Masses: TypeAlias = Mapping[int, Sequence[int]]
 _FOR_ESTIMATES: Masses = {
     Group.VARIANT: (1, 2, 4, 10, 10, 5),
     Group.PAIR: (2, 1, 1, 3, 6, 6, 3),
-    Group.VARIANT_CONTEXT: (6, 2, 3, 3, 2),
+    Group.VARIANT_CONTEXT: (3, 2, 3, 3, 2),
     HIGHER: (20, 2, 1, 1),
 }
 # The Bayes factor is valid under any prior. This one favours variants' own effects, so it finds those soonest.
@@ -44,7 +44,7 @@ _WIDE_SCALE = 0.5  # leaves a variant's effect to its own data
 LARGE_WEIGHT_SD = np.array([0.12, 0.35])  # equally likely
 LARGE_BLOCK_SD = np.array([0.05, 0.18])
 # How many large weights a group is expected to have, and as many large blocks.
-_EXPECTED_LARGE = {Group.VARIANT: 0.4, Group.PAIR: 0.1, Group.VARIANT_CONTEXT: 0.2, HIGHER: 0.02}
+_EXPECTED_LARGE = {Group.VARIANT: 0.4, Group.PAIR: 0.1, Group.VARIANT_CONTEXT: 0.5, HIGHER: 0.02}
 _LIKELIEST_LARGE = 0.05  # the odds for any one
 _LARGEST_BLOCK = 400
 
@@ -131,16 +131,18 @@ class Priors:
                 yield changed(setting, place, index, not large)
                 yield changed(setting, place, 0, True)  # the large effects explain all that the scale did
 
-    def blocks(self, place: int) -> tuple[list[Ints], float]:
-        """The sets of a group's weights that may be large together, as indexes into its members; and their odds."""
+    def blocks(self, place: int) -> Iterator[tuple[Ints, float]]:
+        """Sets of a group's weights that may be large together, as indexes into its members, each with its odds."""
         design, own = self._design, self.members[place]
         term = np.searchsorted(design.starts, own, "right") - 1
-        blocks = [np.flatnonzero(term == each) for each in np.unique(term)]
-        if GROUPS[place] == Group.VARIANT_CONTEXT and len(blocks) > len(self._keys):
-            key = np.array([next((c for c in block if c in self._keys), -1) for block in design.blocks])[term]
-            blocks += [np.flatnonzero(key == each) for each in np.unique(key)]
-        blocks = [block for block in blocks if 2 < len(block) <= min(_LARGEST_BLOCK, len(own) - 1)]
-        return blocks, _odds(GROUPS[place], max(len(blocks), 1))
+        ways = [term]
+        if GROUPS[place] == Group.VARIANT_CONTEXT and len(self._keys) < len(np.unique(term)):
+            ways.append(np.array([next((c for c in block if c in self._keys), -1) for block in design.blocks])[term])
+        for set_of in ways:
+            sets = np.unique(set_of)
+            for block in (np.flatnonzero(set_of == each) for each in sets):
+                if 2 < len(block) <= min(_LARGEST_BLOCK, len(own) - 1):
+                    yield block, _odds(GROUPS[place], len(ways) * len(sets))
 
 
 def changed(setting: Setting, place: int, scale: int, large: bool) -> Setting:

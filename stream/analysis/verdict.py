@@ -9,6 +9,7 @@ from scipy.special import expit
 from stream.analysis.result import ContextPlan, Decision, Estimate, GuardrailCheck, Report, Wait
 from stream.experiment.durations import format_duration
 from stream.experiment.goal import Guardrail
+from stream.experiment.spans import spoken_time
 
 CONVINCING_BAYES_FACTOR = 20  # equal layouts reach it, at any look, in at most 5% of experiments
 SHIP_LOSS = 0.01  # the share of conversions, or of value, that shipping may be expected to lose
@@ -51,7 +52,7 @@ def judged(report: Report, standing: Standing) -> Report:
         sentences = [_advice(report, standing, decision)]
     if change := report.change:
         what = "Variants' effects" if change.best_before == report.best else "The best layout"
-        sentences.append(f"{what} changed, so this rests on the trials since {change.since}.")
+        sentences.append(f"{what} changed, so this rests on the trials since {spoken_time(change.since)}.")
     if report.passed_over:
         broken = " and ".join(check.metric for check in report.passed_over.guardrails if check.status == "breaks")
         reason = f"breaks the guardrail on {broken}" if broken else "has a variant that is ruled out"

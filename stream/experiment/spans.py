@@ -27,6 +27,15 @@ def format_time(time_ms: int) -> str:
     return f"{moment}.{time_ms % 1000:03}Z" if time_ms % 1000 else f"{moment}Z"
 
 
+def spoken_time(text: str) -> str:
+    """RFC 3339 as people read it. A period's label stays as it is."""
+    try:
+        moment = datetime.strptime(text, "%Y-%m-%dT%H:%M:%S%z")
+    except ValueError:
+        return text
+    return f"{moment.day} {moment:%b %Y, %H:%M} UTC"
+
+
 def format_span(start_ms: int, end_ms: int) -> str:
     if end_ms >= MAX_TIME_MS:
         return f"since {format_time(start_ms)}"

@@ -1,7 +1,6 @@
 """What the report leads with: the verdict, what to do about it, and the figures that it rests on."""
 
 import re
-from datetime import datetime
 from typing import NamedTuple
 
 from stream.analysis.result import Estimate, Report, Serving, Wait
@@ -9,6 +8,7 @@ from stream.analysis.verdict import percent
 from stream.experiment.file import Layout
 from stream.experiment.revisions import Ship
 from stream.experiment.shipping import ship_command
+from stream.experiment.spans import spoken_time
 from stream.report import numbers
 from stream.report.numbers import Shown, about, amount, counted, layout_text
 
@@ -222,7 +222,7 @@ def _shipped(report: Report) -> list[Remark]:
     if ship := advice(report):
         what += f" That is {'' if ship == _as_shipped(serving) else 'not '}what this report advises."
     text = f"{what} Trials since then are counted, but compare no layouts and do not move the verdict. To resume:"
-    title = f"Shipped since {_time(serving.shipped_since)}" if serving.shipped_since else "Shipped"
+    title = f"Shipped since {spoken_time(serving.shipped_since)}" if serving.shipped_since else "Shipped"
     return [Remark(title, text, f"mvt-stream ship {report.experiment} --undo")]
 
 
@@ -232,7 +232,7 @@ def _change(report: Report) -> list[Remark]:
     text = f"The estimates are from the {counted(change.impressions, 'impression')} since then."
     if change.best_before and change.best_before != report.best:
         text += f" Before that, the best layout was {layout_text(change.best_before)}."
-    return [Remark(f"Effects changed from {_time(change.since)}", text, tone="unsure")]
+    return [Remark(f"Effects changed from {spoken_time(change.since)}", text, tone="unsure")]
 
 
 def _leader(report: Report) -> list[Remark]:
@@ -244,12 +244,3 @@ def _leader(report: Report) -> list[Remark]:
         "This report judges settled trials, and shipping goes by it."
     )
     return [Remark("The status command names another leader", text)]
-
-
-def _time(text: str) -> str:
-    """RFC 3339 as people read it. A period's label stays as it is."""
-    try:
-        moment = datetime.strptime(text, "%Y-%m-%dT%H:%M:%S%z")
-    except ValueError:
-        return text
-    return f"{moment.day} {moment:%b %Y, %H:%M} UTC"

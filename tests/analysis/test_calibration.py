@@ -1,24 +1,45 @@
-"""A small seeded cut of tests/bench/report_calibration.py, on the hardest of its scenes."""
+"""A small seeded cut of tests/bench/report_calibration.py, and intervals that are looked at every day."""
 
 import numpy as np
 
+from stream.analysis.analysis import analyse
 from stream.analysis.lift import holdout_lift
 from stream.experiment.arm import Arm
+from stream.experiment.catalog import Catalog
 from stream.records.trials import Trials
-from tests.bench.report_calibration import SCENES, averaged, with_differences, with_no_differences
+from stream.simulate.worlds import page
+from tests.bench.report_calibration import CASES, averaged, with_differences, with_no_differences
+from tests.support.orders import shop
 
 
 def test_equal_layouts_seldom_differ_when_looked_at_daily():
-    runs = [with_no_differences(SCENES["Both"], seed) for seed in range(16)]
-    # At a true rate of 5%, four or more in 16 has a chance below 1%.
-    assert sum(run["Layouts differ, at any look"] for run in runs) < 4
+    """With the most extreme repeat visitors. At a false-winner rate of 15%, this would pass one time in seventy."""
+    case = CASES["Extreme repeat visitors"]._replace(page=page(3, 2))
+    runs = [with_no_differences(case, seed, days=8) for seed in range(60)]
+    assert sum(run["A winner, or layouts differ, at any look"] for run in runs) <= 3
+    assert sum(run["Best rate or value covered"] for run in runs) >= 54
 
 
-def test_intervals_cover_and_real_differences_are_found():
-    found = averaged([with_differences(SCENES["Both"], seed) for seed in range(24)])
-    # Two and a half standard errors below 95%, were a run's three looks only one.
-    assert min(share for name, share in found.items() if name.endswith("covered")) > 0.84
-    assert found["A winner by day 14"] > 0.8
+def test_intervals_cover_and_following_the_verdict_loses_little():
+    found = averaged([with_differences(CASES["Both"]._replace(page=page(3, 2, 2)), seed) for seed in range(24)])
+    assert min(share for name, share in found.items() if "covered" in name) > 0.87
+    assert found["A verdict"] > 0.15 and found["Loss from following the verdict"] < 0.015
+
+
+def test_the_lift_over_the_control_holds_at_every_look():
+    """Intervals for one look would miss at some look in about a quarter of these runs."""
+    experiment, rng, missed = shop({"v": ["a", "b"]}, goal={}), np.random.default_rng(0), 0
+    shown = np.cumsum(np.geomspace(500, 200_000, 12).astype(np.int64))
+    for _ in range(40):
+        won = np.cumsum(rng.binomial(np.diff(shown, prepend=0)[:, None], [0.05, 0.055]), axis=0)
+        tables = (
+            Trials.counted(np.zeros(2, int), np.array([[1], [2]], np.uint16), np.full(2, n), k)
+            for n, k in zip(shown, won, strict=True)
+        )
+        reports = [analyse(experiment, Catalog.of(experiment), table) for table in tables]
+        lifts = [report.lift_over_control for report in reports if report.best == {"v": "b"}]
+        missed += not all(lift.low <= 0.1 <= lift.high for lift in lifts)
+    assert missed <= 2
 
 
 def test_the_holdouts_interval_holds_at_every_look():

@@ -104,7 +104,8 @@ def test_a_new_winner_is_judged_from_when_it_took_over(rng):
     rows = days(rng, [[0.05, 0.033]] * 24 + [[0.033, 0.05]] * 6)
     report = report_on(PAIR, *rows)
     assert (report.decision, report.best, report.change.best_before) == ("ship", SECOND, FIRST)
-    assert report.change.since == "2027-01-25T00:00:00Z" in report.verdict and covers(report.best_rate, 0.05)
+    assert report.change.since == "2027-01-25T00:00:00Z" and "since 25 Jan 2027, 00:00 UTC" in report.verdict
+    assert covers(report.best_rate, 0.05)
     assert report.impressions == 600_000 == sum(variant.impressions for variant in report.variants)
     live = report_on(PAIR, *rows, live=True)
     assert (live.decision, live.best, live.wait.days) == ("keep_going", SECOND, 1)

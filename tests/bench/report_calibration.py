@@ -111,15 +111,15 @@ class Truth:
         }
 
 
-def with_no_differences(case, seed):
+def with_no_differences(case, seed, days=DAYS):
     """Looks every day. A winner needs layouts to differ, so a whole report is made only then, and on the last day."""
     traffic = case._replace(scene=case.scene._replace(large_effects=0, change_day=None)).traffic(seed, 0)
     catalog, reports, changed = traffic.learner.catalog, [], False
-    for day in range(1, DAYS + 1):
+    for day in range(1, days + 1):
         tallies = Tallies.of([traffic.live().trials()], len(catalog.columns))
         now, since = since_last_change(Fits.of(traffic.experiment, catalog, tallies))
         changed |= since is not None
-        if day == DAYS or now.goal.log_bayes_factor >= np.log(CONVINCING_BAYES_FACTOR):
+        if day == days or now.goal.log_bayes_factor >= np.log(CONVINCING_BAYES_FACTOR):
             reports.append(traffic.report())
     return {
         "A winner, or layouts differ, at any look": any(report.layouts_differ for report in reports),
@@ -150,7 +150,7 @@ def with_differences(case, seed):
 
 
 def averaged(rows):
-    return {name: np.ma.masked_invalid([float(row[name]) for row in rows]).mean() for name in rows[0]}
+    return {name: np.nanmean([row[name] for row in rows]) for name in rows[0]}
 
 
 def main(runs=300, first_seed=1_000, *wanted):
