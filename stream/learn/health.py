@@ -29,7 +29,7 @@ from stream.learn.visitor_cap import VisitorCap
 from stream.records.checkpoint import Outage
 from stream.records.health import Finding, HealthState
 from stream.records.snapshot import Snapshot
-from stream.records.trials import Trials
+from stream.records.trials import PERIOD_MS, Trials
 
 MAX_VARIANTS = 2_048  # later ones are not counted
 _MOST_CELLS = 8_192  # periods times variants
@@ -103,9 +103,12 @@ class HealthLog:
 
     def arrived(self, arrived: Arrived, totals: Totals, experiments: int, watermark_ms: int) -> None:
         state, batch, on_time = self._state, arrived.batch, totals.received - totals.late
+        # In a backlog, starting a period each minute would take a large group longer than reading its events.
+        if state.step_ms < (least_ms := min(experiments * _STEPS_MS[0], PERIOD_MS)):
+            self._regroup(np.zeros(0, np.int64), least_ms)
         if on_time:
             passed_ms = max(0, totals.last_ms - (state.latest_ms or totals.first_ms))
-            self._allow(on_time / _IMPRESSIONS_FOR_A_SAMPLE / self._cost + passed_ms / _MS_FOR_A_SAMPLE)
+            self._allow(on_time / _IMPRESSIONS_FOR_A_SAMPLE / self._cost + passed_ms / _MS_FOR_A_SAMPLE / experiments)
             state.first_ms = min(state.first_ms or totals.first_ms, totals.first_ms)
             state.latest_ms = max(state.latest_ms, totals.last_ms)
             self._count_impressions(arrived, totals)
@@ -233,12 +236,12 @@ class HealthLog:
             self._regroup(time_ms[period < 0])
         return period
 
-    def _regroup(self, more_ms: Ints) -> None:
+    def _regroup(self, more_ms: Ints, least_ms: int = 0) -> None:
         state = self._state
         most = min(max(_MOST_CELLS // len(state.variants), 4), MAX_PERIODS)
         more_ms = more_ms // state.step_ms * state.step_ms
         times_ms = np.union1d(self._evidence.start_ms, more_ms[np.diff(more_ms, prepend=-1) != 0])
-        longer = (step for step in _STEPS_MS if step >= state.step_ms)
+        longer = (step for step in _STEPS_MS if step >= max(state.step_ms, least_ms))
         state.step_ms = next(step for step in longer if len(np.unique(times_ms // step)) <= most)
         self._evidence = self._evidence.regrouped(state.step_ms, times_ms, len(state.variants), len(self._places))
 
