@@ -11,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -98,17 +97,23 @@ def exports():
 
 def store(settings, experiment, pages):
     """Writes the pages to Kafka as a learner does, and publishes a snapshot that names them."""
-    sizes, addresses = Catalog.of(experiment).sizes, []
+    sizes = Catalog.of(experiment).sizes
 
-    def written(records, rows, depth):
-        new = [Address.new(count, depth) for count in rows]
-        keys = (key_of_record(experiment.name, address.id) for address in new)
-        offsets = append(settings, settings.trials, zip(keys, records, strict=True))
+    def written(records, depth):
+        """Takes each record's number of trials and its bytes, and returns their addresses."""
+        new = []
+
+        def keyed():
+            for rows, data in records:
+                new.append(Address.new(rows, depth))
+                yield key_of_record(experiment.name, new[-1].id), data
+
+        offsets = append(settings, settings.trials, keyed())
         return [replace(address, offset=offset) for address, offset in zip(new, offsets, strict=True)]
 
-    while batch := list(islice(pages, DIRECTORY_SIZE)):
-        members = written((Page(trials, sizes).to_bytes() for trials in batch), map(len, batch), 0)
-        addresses += written([directory_record(members)], [sum(map(len, batch))], 1)
+    leaves = written(((len(page), Page(page, sizes).to_bytes()) for page in pages), 0)
+    groups = [leaves[start : start + DIRECTORY_SIZE] for start in range(0, len(leaves), DIRECTORY_SIZE)]
+    addresses = written(((sum(each.rows for each in group), directory_record(group)) for group in groups), 1)
     snapshot = replace(Learner(experiment).snapshot(), trials=TrialRecord(TrialIndex(tuple(addresses))))
     append(settings, settings.snapshots, [(experiment.name, snapshot.to_bytes())])
 
@@ -140,6 +145,6 @@ if __name__ == "__main__":
         if sys.argv[1:] == ["large"]:
             reports(LARGE_REPORTS)
         else:
+            reports(REPORTS)  # first, since a child's peak memory counts its parent's
             tables()
             exports()
-            reports(REPORTS)
