@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from stream.analysis.comparison import Comparison
+from stream.analysis.decision import Standing
 from stream.analysis.design import Design
 from stream.analysis.fits import Fits
 from stream.analysis.health import health_checks
@@ -14,7 +15,7 @@ from stream.analysis.pace import covered_ms, daily_impressions
 from stream.analysis.result import ArmCounts, Change, RatioTest, Report
 from stream.analysis.tallies import Tallies
 from stream.analysis.timeline import delay_curve, timeline
-from stream.analysis.verdict import Standing, judged
+from stream.analysis.verdict import judged
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Group
@@ -25,7 +26,7 @@ from stream.records.trials import Trials, period_text
 from stream.records.withdrawals import Withdrawal
 
 _MAX_CHANGES = 3
-_PAST_A_WEEKEND_MS = 3 * 86_400_000
+_PAST_A_WEEKEND_MS = 4 * 86_400_000
 
 
 def analyse(
@@ -49,6 +50,7 @@ def analyse(
         conversions=int(rows.conversions.sum()),
         best=comparison.layouts.named(comparison.best),
         control=experiment.control_layout,
+        holdout_share=experiment.holdout.share if experiment.holdout else 0.0,
         value=values.summary if values else None,
         arms=_arms(rows, experiment.goal.value),
         tests={"pairs": RatioTest(None, note="too little data")},
@@ -74,9 +76,9 @@ def analyse(
     report = replace(report, holdout=holdout)
 
     least_ms, counted = experiment.min_duration_ms(live=live is not None), whole
-    if since is not None and report.change and report.change.best_before != report.best:
-        # What looks like a new winner may be the weekend's, even in a table.
-        least_ms, counted = max(least_ms, min(_PAST_A_WEEKEND_MS, (covered_ms(whole.tallies) or 0) // 3)), now
+    if since is not None and report.change and (report.change.best_before != report.best or report.context_plan):
+        # What looks like a new winner may be a weekend's or a sale's, even in a table.
+        least_ms, counted = max(least_ms, min(_PAST_A_WEEKEND_MS, (covered_ms(whole.tallies) or 0) * 3 // 5)), now
     standing = Standing(
         covered_ms=covered_ms(counted.tallies),
         least_ms=least_ms,

@@ -17,6 +17,7 @@ from stream.arrays import Ints
 _CONVINCING_BAYES_FACTOR = 30.0
 _USUAL_DOUBT = 0.45  # data can seldom rule out a change on its last day
 _MAX_TIMES = 40
+_WEEK = 7  # days
 _SURE = 0.95  # that the trials which are kept came after the change
 _KINDS_DRAWN = 20
 
@@ -27,13 +28,27 @@ class Changes:
         self._times = times = joint.outcomes.starts[self._order]
         self._able = able = np.flatnonzero((times[1:] > 0) | (labels_in_order and times[-1] < 0)) + 1
         self._cuts = _evenly(able)
-        if len(able) and (days := (times[-1] - times[able[0]]) // DAY_MS) >= 3:
+        days = (times[-1] - times[able[0]]) // DAY_MS if len(able) else 0
+        if days >= 3:
             back = np.arange(1, days + 2, -(-days // _MAX_TIMES))
             self._cuts = np.intersect1d(np.searchsorted(times, times[-1] - back * DAY_MS, "right"), able)
         self._evidence = ChangeEvidence(joint, self._order, self._cuts) if len(self._cuts) else None
+        if self._evidence and _WEEK <= days <= _MAX_TIMES and self._is_weekly(self._evidence):
+            self._evidence = None
         self.log_bayes_factor = (
             float(np.logaddexp.reduce(self._evidence.log_weights, axis=None)) if self._evidence else -math.inf
         )
+
+    def _is_weekly(self, evidence: ChangeEvidence) -> bool:
+        """Whether the likeliest change is under a week old, and the same weekdays of earlier weeks were like it.
+
+        In a longer experiment such jumps are so many that they widen the test enough.
+        """
+        ends = self._times[np.r_[self._cuts, len(self._times)] - 1]
+        back = (self._times[-1] - ends + DAY_MS // 2) // DAY_MS  # for each span, whole days from the end
+        late = np.arange(len(back)) > softmax(evidence.log_weights).sum(axis=(1, 2, 3)).argmax()
+        alike = ~late & np.isin(back % _WEEK, back[late])
+        return bool(alike.any() and not (late | alike).all() and evidence.came_before(late, alike))
 
     @cached_property
     def since(self) -> int | None:

@@ -5,21 +5,22 @@ change in that layout looks like a step in the base rate. A sale is such a step 
 whether effects changed, but it says when they would have, and which way.
 """
 
-import math
-
 import numpy as np
 
+from stream.analysis.design import Design
 from stream.analysis.joint import Joint
 from stream.analysis.laplace import Further, Laplace, log_factors
-from stream.arrays import Array, Floats, Ints
+from stream.arrays import Array, Flags, Floats, Ints
 from stream.experiment.features import Group
 from stream.grouping import sums
 from stream.jit import kernel
 
 _CHANGE_SD = np.array([0.04, 0.12, 0.35])  # in probits
 _STEP_SD = 0.25  # of the base rate, if it takes a step, which is as likely as not
-_ONE_VARIANT = 0.3  # the chance that a change is of one variant alone
-_MAX_VARIANTS = 48  # those with the most traffic are followed
+_CONTEXT_SD = 0.2  # of a change in a context's own rate, which is no change of effects
+# The chances that a change is of one weight alone, of all variants, and of the variants within one key's values.
+_ALONE, _ALL_VARIANTS, _ONE_KEY = 0.3, 0.5, 0.2
+_MOST_FOLLOWED = {Group.VARIANT: 48, Group.VARIANT_CONTEXT: 128, Group.CONTEXT: 48}  # those with the most traffic
 _MAX_PRODUCTS = 2e8
 
 
@@ -27,57 +28,69 @@ class ChangeEvidence:
     """For a change at each of `cuts`, which are places in `order`, the periods in order of time.
 
     `log_weights` has prior mass times Bayes factor against no change. Its axes are: the cut; whether the base rate took
-    a step of its own; the one variant that changed or, last, all of them; and the size of the change.
+    a step of its own; the set of weights that changed; and the size of the change.
     """
 
     def __init__(self, joint: Joint, order: Ints, cuts: Ints) -> None:
-        design, data, near = joint.design, joint.outcomes, joint.laplace.near
-        variants = np.flatnonzero(design.group_of == Group.VARIANT)
-        self._followed = np.sort(variants[np.argsort(-near.hessian.diagonal()[variants], stable=True)[:_MAX_VARIANTS]])
+        design, near = joint.design, joint.laplace.near
         span = np.empty(len(order), np.int64)
         span[order] = np.searchsorted(cuts, np.arange(len(order)), "right")
-        # Leaving out weights that could mimic a change overstates its information, which errs towards finding none.
-        columns = len(design.sizes)
-        terms = len(design.blocks) if len(design.blocks) * len(data.cell) * columns < _MAX_PRODUCTS else columns
+        terms, followed = _affordable(joint)
+        group = design.group_of[followed]
+        tested = np.flatnonzero(group != Group.CONTEXT)
+        self._followed, group = followed[tested], group[tested]
         self._posterior = Laplace(near, 1.0).under(joint.sd * (np.arange(design.size) < design.starts[terms]))
-        score, products, shown, precision = _by_span(joint, terms, self._followed, span)
-        information = products[:, np.arange(len(self._followed)), self._followed]
+        score, products, shown, precision = _by_span(joint, terms, followed, span)
+        self._score, self._information, shown = score[:, tested], products[:, tested, self._followed], shown[:, tested]
         totals, bases = sums(span, precision), sums(span, precision * joint.mode.base)
-        dispersion = max(joint.dispersion.of_visitors, _unsteadiness(score, information, totals))
+        dispersion = np.full(len(tested), joint.dispersion.of_visitors)
+        for own in (group == each for each in np.unique(group)):
+            dispersion[own] = max(dispersion[own][0], _unsteadiness(self._score[:, own], self._information[:, own]))
 
         products, later = _after(products), _after(totals)
         shared = self._posterior.whitened(products[:, :, self._posterior.free].reshape(-1, len(self._posterior.free)).T)
-        self._shared = shared.T.reshape(len(cuts), len(self._followed), -1)
-        information = (products[:, :, self._followed] - self._shared @ self._shared.swapaxes(1, 2)) / dispersion
-        shares = _after(shown) / later[:, None]
-        # How far the level falls when a weight rises, and when a followed variant rises after a cut.
+        shared = shared.T.reshape(len(cuts), len(followed), -1)
+        further = Further(_after(score), products[:, :, followed] - shared @ shared.swapaxes(1, 2))
+        further, self._shared = further.given_the_rest(tested, _CONTEXT_SD), shared[:, tested]
+        # How far the level falls when a weight rises, and when a followed one rises after a cut.
         self._fall = joint.period_shares @ near.base_slope
         self._fall_after = _after(shown * (sums(span, joint.period_shares) / totals)[:, None])
 
         # The step that was seen is one more observation, of the change in the variants that were shown after it.
-        earlier = totals.sum() - later
+        earlier, shares = totals.sum() - later, _after(shown) / later[:, None]
         step = _after(bases) / later - (bases.sum() - _after(bases)) / earlier
-        noise = (1 / earlier + 1 / later) * max(1.0, _unsteadiness(bases[:, None], totals[:, None], totals))
+        noise = (1 / earlier + 1 / later) * max(1.0, _unsteadiness(bases[:, None], totals[:, None]))
         slopes = shares[:, None] / (noise[:, None] + [0, _STEP_SD**2])[:, :, None]
+        information = further.information / np.sqrt(np.outer(dispersion, dispersion))
         self._further = further = Further(
-            (_after(score) / dispersion)[:, None] + slopes * step[:, None, None],
+            (further.score / dispersion)[:, None] + slopes * step[:, None, None],
             information[:, None] + slopes[..., None] * shares[:, None, None],
         )
         of_step = log_factors(step / noise, 1 / noise, np.array([0, _STEP_SD]))
-        of_step -= np.logaddexp.reduce(of_step, axis=None)
-        alone = further.log_factors_alone(_CHANGE_SD) + math.log(_ONE_VARIANT / len(self._followed))
-        together = further.log_factor(_CHANGE_SD)[:, :, None] + math.log(1 - _ONE_VARIANT)
-        of_change = np.concatenate([alone, together], axis=2) - math.log(len(_CHANGE_SD))
-        self.log_weights: Floats = of_change + of_step[:, :, None, None]
+        self._sets, masses = _sets(design, self._followed)
+        together = [further.of(own).log_factor(_CHANGE_SD)[:, :, None] for own in self._sets[len(tested) :]]
+        of_change = np.concatenate([further.log_factors_alone(_CHANGE_SD), *together], axis=2)
+        of_change += np.log(masses / len(_CHANGE_SD))[:, None]
+        self.log_weights: Floats = of_change + (of_step - np.logaddexp.reduce(of_step, axis=None))[:, :, None, None]
+
+    def came_before(self, late: Flags, alike: Flags) -> bool:
+        """Whether the spans `alike` differ from all others in the same way as the `late` ones, and half as much."""
+        of_late, of_alike, of_others = (
+            self._score[spans].sum(axis=0) / self._information[spans].sum(axis=0).clip(1e-9)
+            for spans in (late, alike, ~late & ~alike)
+        )
+        weight = np.minimum(*(self._information[spans].sum(axis=0) for spans in (late, alike))) * (of_late - of_others)
+        return bool(weight @ (of_alike - of_others) > weight @ (of_late - of_others) / 2)
 
     def draws(self, kind: int, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
         """What a change adds to today's weights, and to the level. `kind` is a place in the flattened `log_weights`."""
-        cut, stepped, variant, size = map(int, np.unravel_index(kind, self.log_weights.shape))
-        changed = np.arange(len(self._followed)) if variant == len(self._followed) else np.array([variant])
-        sizes, axes = np.linalg.eigh(self._further.information[cut, stepped][np.ix_(changed, changed)])
+        cut, stepped, which, size = map(int, np.unravel_index(kind, self.log_weights.shape))
+        changed = self._sets[which]
+        score, information = (each[cut, stepped] for each in self._further.of(changed))
+        sizes, axes = np.linalg.eigh(information)
         variances = 1 / (sizes.clip(0) + _CHANGE_SD[size] ** -2)
-        mean = variances * (self._further.score[cut, stepped, changed] @ axes)
-        change = axes @ (mean[:, None] + np.sqrt(variances)[:, None] * rng.standard_normal((len(changed), count)))
+        noise = np.sqrt(variances)[:, None] * rng.standard_normal((len(changed), count))
+        change = axes @ ((variances * (score @ axes))[:, None] + noise)
         # The fit had spread the change over all the time, so the weights before it move the other way.
         weights = self._posterior.moved_by(self._shared[cut, changed].T @ change)
         level = -self._fall @ weights - self._fall_after[cut, changed] @ change
@@ -85,8 +98,33 @@ class ChangeEvidence:
         return weights, level
 
 
+def _affordable(joint: Joint) -> tuple[int, Ints]:
+    """How many of the design's blocks are allowed for, and which weights are followed.
+
+    With very many distinct rows it is only the variants' and contexts' own weights. Leaving out weights that could
+    mimic a change overstates its information, which errs towards finding none.
+    """
+    design, rows, information = joint.design, len(joint.outcomes.cell), joint.laplace.near.hessian.diagonal()
+    followed_blocks = np.isin(design.group_of[design.starts[:-1]], list(_MOST_FOLLOWED)).sum()
+    terms = len(design.blocks) if rows * followed_blocks * len(design.blocks) < _MAX_PRODUCTS else len(design.sizes)
+    followed = []
+    for group, most in _MOST_FOLLOWED.items():
+        own = np.flatnonzero(design.group_of[: design.starts[terms]] == group)
+        followed.append(own[np.argsort(-information[own], stable=True)[:most]])
+    return terms, np.sort(np.concatenate(followed))
+
+
+def _sets(design: Design, followed: Ints) -> tuple[list[Ints], Floats]:
+    """The sets of followed weights that may change together, beginning with each alone, and their prior masses."""
+    key = design.key_of[followed]
+    keys = np.unique(key[key >= 0])
+    sets = [*np.arange(len(followed))[:, None], *(np.flatnonzero(key == each) for each in (-1, *keys))]
+    masses = np.array([_ALONE / len(followed)] * len(followed) + [_ALL_VARIANTS] + [_ONE_KEY / len(keys) for _ in keys])
+    return sets, masses / masses.sum()
+
+
 def _by_span(joint: Joint, terms: int, followed: Ints, span: Ints) -> tuple[Floats, Floats, Floats, Floats]:
-    """For each span, the followed variants' gradient, rows of the Hessian and total curvature, then the bases'."""
+    """For each span, the followed weights' gradient, rows of the Hessian and total curvature, then the bases'."""
     design, data, spans = joint.design, joint.outcomes, int(span.max()) + 1
     place, size = np.full(design.size, -1), int(design.starts[terms])
     place[followed] = np.arange(len(followed))
@@ -108,14 +146,14 @@ def _after(by_span: Floats) -> Floats:
     return np.cumsum(by_span[::-1], axis=0)[-2::-1]
 
 
-def _unsteadiness(score: Floats, information: Floats, totals: Floats) -> float:
+def _unsteadiness(score: Floats, information: Floats) -> float:
     """How much more effects jump from one span to the next than chance allows, apart from the largest jump.
 
     Effects that come and go, as at weekends, then widen the test. One lasting change does not.
     """
     if len(score) < 4:
         return 1.0
-    information = np.maximum(information, 1e-9 * totals[:, None] + 1e-12)
+    information = np.maximum(information, 1e-9 * information.max() + 1e-12)
     jumps = np.diff(score / information, axis=0)
     precision = 1 / (1 / information[1:] + 1 / information[:-1])
     counts = precision / (precision + 10)  # a variant with few conversions in a span tells little
@@ -139,7 +177,7 @@ def _add_rows(
     products: Floats,
     cross: Floats,
 ) -> None:
-    """For each span, the followed variants' gradient and their rows of X'WX; for each period, the sums of WX."""
+    """For each span, the followed weights' gradient and their rows of X'WX; for each period, the sums of WX."""
     for row in range(len(cell)):
         weights, own, amount = active[cell[row]], span[period[row]], curvature[row]
         for weight in weights:

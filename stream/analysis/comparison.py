@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from stream.analysis.audience import Audience
 from stream.analysis.context_plan import plan_rules
+from stream.analysis.decision import CLEAR_P, CONVINCING_BAYES_FACTOR
 from stream.analysis.effects import EffectEstimates
 from stream.analysis.families import Sinh
 from stream.analysis.fits import Fits
@@ -16,8 +17,7 @@ from stream.analysis.guardrails import Guardrails
 from stream.analysis.intervals import at_every_look, estimate, gain_at_every_look
 from stream.analysis.rates import Rates, Rule, first_match
 from stream.analysis.result import ContextPlan, ContextRule, Estimate, PairEffect, PassedOver, Report
-from stream.analysis.verdict import CLEAR_P, CONVINCING_BAYES_FACTOR
-from stream.arrays import Flags, Floats
+from stream.arrays import Floats
 from stream.grouping import sums
 from stream.records.trials import Trials
 from stream.records.withdrawals import Withdrawal
@@ -33,11 +33,7 @@ class Comparison:
             self._guardrails = Guardrails(fits.experiment, fits.layouts, rates, withdrawn)
             self.layouts = fits.layouts.restricted(self._guardrails.allows, self._guardrails.avoided)
         self._joint = fits.goal_without(self.layouts.retired)
-        rows = fits.tallies.rows
-        shown = [
-            sums(codes, rows.impressions, n + 1)[1:] for codes, n in zip(rows.codes.T, fits.design.sizes, strict=True)
-        ]
-        self._unseen: Flags = np.concatenate(shown) == 0
+        self._unseen = fits.unseen
         if self._joint is None:
             layouts = self.layouts.typical
             layouts = layouts if self.layouts.control is None else np.vstack([self.layouts.control, layouts])
@@ -77,6 +73,11 @@ class Comparison:
         others = self._ranked[(self._contenders[self._ranked] != self.best).any(axis=1)]
         candidates, means = self._contenders[self._advisable], self._compared.means[:, self._advisable]
         lift, gain = self._over_control(own)
+        plan = self._plan(plan_rules(self._declared_audience(), candidates, means), own) if differ else None
+        notes = self._notes(own, median, self._reference)
+        if plan and (broken := " and ".join(each.metric for each in plan.guardrails if each.status == "breaks")):
+            plan, self._compared = None, self._compared._replace(by_context=draws.max(axis=0))
+            notes.append(f"A layout for each context would do better on the goal, but break the guardrail on {broken}.")
         largest = estimate(ratio(self._compared.by_context, self._reference) - 1)
         return replace(
             report,
@@ -93,11 +94,11 @@ class Comparison:
             lift_over_runner_up=at_every_look(ratio(own, draws[others[0]]) - 1) if len(others) else None,
             lift_over_control=lift,
             gain_over_control=gain,
-            context_plan=self._plan(plan_rules(self._declared_audience(), candidates, means), own) if differ else None,
+            context_plan=plan,
             passed_over=self._passed_over(),
             variants=self._effects.variants(self.best, self._contenders[winners], rows),
             by_context=self._effects.by_context(self.best, candidates, means, rows),
-            notes=self._notes(own, median, self._reference),
+            notes=notes,
         )
 
     def pairs(self, report: Report) -> list[PairEffect]:

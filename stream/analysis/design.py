@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from itertools import combinations
 
 import numpy as np
@@ -82,6 +83,12 @@ class Design:
         """For each row and block, the weight that is on, or -1. With `blocks`, only for that many of the first."""
         by_column = np.array(codes.T, np.uint16, order="C")
         return weights_on(by_column, np.array(self.sizes), self.block_columns[:blocks], self.starts).T.copy()
+
+    @cached_property
+    def key_of(self) -> Ints:
+        """For each weight, the column of the context key that it needs, or -1."""
+        keys = [next((c for c in block if not self.catalog.columns[c].is_slot), -1) for block in self.blocks]
+        return np.repeat(keys, np.diff(self.starts))
 
     def needs(self, marked: Flags) -> Flags:
         """Which weights need one of the marked levels."""

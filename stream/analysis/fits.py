@@ -20,6 +20,7 @@ from stream.arrays import Flags, Ints
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
 from stream.experiment.spans import Span
+from stream.grouping import sums
 from stream.records.trials import PERIOD_MS, Trials
 
 
@@ -33,7 +34,10 @@ class Fits:
         self._of_rate = Outcomes.of(tallies.rows)
         self._of_goal = Outcomes.of_values(tallies.rows, values.squares) if values else self._of_rate
         self.design = Design.largest(catalog, max(len(self._of_rate.cells), len(self._of_goal.cells)))
-        self.layouts = Layouts(experiment, self.design)
+        rows, sizes = tallies.rows, self.design.sizes
+        shown = [sums(codes, rows.impressions, size + 1)[1:] for codes, size in zip(rows.codes.T, sizes, strict=True)]
+        self.unseen: Flags = np.concatenate(shown) == 0  # for each level
+        self.layouts = Layouts.seen(experiment, self.design, self.unseen)
 
     @classmethod
     def of(cls, experiment: Experiment, catalog: Catalog, tallies: Tallies) -> "Fits":

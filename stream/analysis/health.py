@@ -4,10 +4,11 @@ import numpy as np
 
 from stream.analysis.result import HealthCheck, Report
 from stream.analysis.tallies import Tallies
-from stream.arrays import Array, Floats, Ints
+from stream.arrays import Array, Flags, Floats, Ints
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
+from stream.grouping import sums
 from stream.health import quality
 from stream.health.imbalance import MAX_PERIODS
 from stream.health.periods import Periods
@@ -24,6 +25,7 @@ def health_checks(
 ) -> list[HealthCheck]:
     """`report` is finished but for these, and has the decision that it would have on healthy data."""
     findings = live.health if live and live.health else _of_table(experiment, catalog, tallies, report)
+    findings = [*findings, _silent_variant(experiment, catalog, tallies, live is not None)]
     has_verdict = report.winner or report.decision != "keep_going"
     return [HealthCheck(each.check, each.ok, each.detail, each.withholds(has_verdict=has_verdict)) for each in findings]
 
@@ -91,7 +93,45 @@ def _no_conversions(tallies: Tallies, periods: Ints, period: Ints) -> Finding:
     shown = np.bincount(period, rows.impressions, len(periods))
     silent = np.bincount(period, rows.heard_from, len(periods)) == 0
     rate = rows.conversions.sum() / max(shown.sum(), 1)
-    edges = np.flatnonzero(np.diff(np.r_[False, silent, False])).reshape(-1, 2).tolist()
     when = Periods(periods, _ends(periods), labels=tallies.labels).when
-    spans = [when(slice(*run)) for run in edges if rate * shown[slice(*run)].sum() >= _DUE_CONVERSIONS]
+    spans = [when(run) for run in _runs(silent) if rate * shown[run].sum() >= _DUE_CONVERSIONS]
     return quality.no_conversions(spans, "Those rows lower every rate. Unless nobody could convert, leave them out.")
+
+
+def _silent_variant(experiment: Experiment, catalog: Catalog, tallies: Tallies, live: bool) -> Finding:
+    """Conversions that are lost for one variant alone would pass for a change of winner."""
+    rows, most = tallies.rows, (float(_DUE_CONVERSIONS), "", slice(0))
+    periods, period = _in_order(rows)
+    heard = np.maximum(rows.conversions, rows.heard_from)
+    all_shown, all_heard = (sums(period, each, len(periods)) for each in (rows.impressions, heard))
+    for column, codes in zip(catalog.columns, catalog.padded(rows.codes).T, strict=True):
+        if column.name not in experiment.slots:
+            continue
+        place, size = codes.astype(np.int64) * len(periods) + period, len(column.values) + 1
+        shown, won = (sums(place, each, size * len(periods)).reshape(size, -1) for each in (rows.impressions, heard))
+        # At the others' rate in the same period, or at its own overall rate if that is lower. If it has never
+        # converted, it may just be poor, so it is taken to do a quarter as well as they do.
+        of_others = (all_heard - won) / (all_shown - shown).clip(1)
+        own = won.sum(axis=1, keepdims=True) / shown.sum(axis=1, keepdims=True).clip(1)
+        due = shown * np.where(own > 0, np.minimum(own, of_others), of_others / 4)
+        for name in experiment.slots[column.name]:
+            code = column.codes[name]
+            if (due[code] @ (won[code] == 0)) > most[0]:
+                runs = ((due[code, run].sum(), f"{column.name}={name}", run) for run in _runs(won[code] == 0))
+                most = max(most, *runs, key=lambda each: each[0])
+    count, variant, run = most
+    if not variant:
+        return Finding("silent_variant", "ok", "No variant lacks its conversions while others have theirs.")
+    is_dated = live and periods[run.start] > 0
+    when = Periods(periods, _ends(periods), experiment.name if is_dated else None, tallies.labels)
+    return Finding(
+        "silent_variant",
+        "fault",
+        f"{variant} has no conversions {when.when(run)}, where {count:,.0f} or more were due and other variants had "
+        "theirs. If it cannot convert, take it out of the experiment. "
+        f"If its conversions were lost, {when.remedy(run)}.",
+    )
+
+
+def _runs(marked: Flags) -> list[slice]:
+    return [slice(*edges) for edges in np.flatnonzero(np.diff(np.r_[False, marked, False])).reshape(-1, 2).tolist()]

@@ -16,6 +16,17 @@ class Further(NamedTuple):
     score: Floats
     information: Floats
 
+    def of(self, some: Ints) -> "Further":
+        """With the other effects at zero."""
+        return Further(self.score[..., some], self.information[..., some[:, None], some])
+
+    def given_the_rest(self, some: Ints, sd: float) -> "Further":
+        """With the other effects integrated out, under a prior with this standard deviation."""
+        rest, own = np.setdiff1d(np.arange(self.score.shape[-1]), some), self.of(some)
+        others, between = self.of(rest), self.information[..., rest[:, None], some]
+        slopes = np.linalg.solve(others.information + np.eye(len(rest)) / sd**2, between).swapaxes(-1, -2)
+        return Further(own.score - (slopes @ others.score[..., None])[..., 0], own.information - slopes @ between)
+
     def log_factor(self, sd: Floats) -> Floats:
         """For each standard deviation, the Bayes factor of effects that all have it, against none."""
         sizes, axes = np.linalg.eigh(self.information)

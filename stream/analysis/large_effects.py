@@ -24,8 +24,7 @@ def find_large_effects(priors: Priors, place: int, further: Further) -> LargeEff
     alone = further.log_factors_alone(LARGE_WEIGHT_SD).max(axis=1) + math.log(weight_odds / len(LARGE_WEIGHT_SD))
     choices = [(alone[k], np.array([k]), LARGE_WEIGHT_SD, weight_odds) for k in np.flatnonzero(alone > 0)]
     for block, odds in priors.blocks(place):
-        own = Further(further.score[block], further.information[np.ix_(block, block)])
-        if (gain := own.log_factor(LARGE_BLOCK_SD).max() + math.log(odds / len(LARGE_BLOCK_SD))) > 0:
+        if (gain := further.of(block).log_factor(LARGE_BLOCK_SD).max() + math.log(odds / len(LARGE_BLOCK_SD))) > 0:
             choices.append((gain, block, LARGE_BLOCK_SD, odds))
     choices.sort(key=lambda choice: -choice[0])
 

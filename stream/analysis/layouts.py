@@ -10,6 +10,7 @@ from stream.analysis.audience import Audience
 from stream.analysis.design import Design
 from stream.arrays import Codes, Flags, Singles
 from stream.decide.search import Search, best_layouts
+from stream.errors import InputError
 from stream.experiment.allowed import allowed_layouts, coded_rules, forbidden
 from stream.experiment.file import Experiment, Layout
 
@@ -33,6 +34,21 @@ class Layouts:
         self.typical = self._all() if self._listed else self._sample()
         self.control = None if experiment.control_layout is None else catalog.encode(experiment.control_layout)
         self._allows: Callable[[Codes], Flags] | None = None
+
+    @classmethod
+    def seen(cls, experiment: Experiment, design: Design, unseen: Flags) -> "Layouts":
+        """Without the variants that nobody saw, since nothing can be said of them, unless that leaves no layout.
+
+        The variants of the control and the holdout stay.
+        """
+        every, holdout = cls(experiment, design), experiment.holdout
+        gone = {(s, name) for s, names in experiment.slots.items() for name in names if unseen[every.level(s, name)]}
+        for layout in (experiment.control, holdout and holdout.layout):
+            gone -= set(layout.items() if layout else ())
+        try:
+            return cls(experiment.without(gone, holdout), design) if gone else every
+        except InputError:
+            return every
 
     def restricted(self, allows: Callable[[Codes], Flags], avoided: Flags) -> "Layouts":
         """Only the layouts that `allows` passes, as it must the control. The `avoided` variants count as retired."""

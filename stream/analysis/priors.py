@@ -16,7 +16,7 @@ from stream.experiment.features import Group
 
 # On the probit scale, where 0.04 moves a rate of 3% by a tenth.
 _SCALES = {
-    Group.VARIANT: (0.005, 0.015, 0.04, 0.1, 0.3, 1.0),
+    Group.VARIANT: (0.002, 0.005, 0.015, 0.04, 0.1, 0.3, 1.0),
     Group.PAIR: (0.0, 0.006, 0.012, 0.024, 0.05, 0.12, 0.4),
     Group.VARIANT_CONTEXT: (0.0, 0.012, 0.035, 0.1, 0.35),
     HIGHER: (0.0, 0.03, 0.1, 0.4),
@@ -25,20 +25,20 @@ GROUPS = tuple(_SCALES)
 Masses: TypeAlias = Mapping[int, Sequence[int]]
 # Each scale's prior mass. Leaning to small scales would shrink real effects too far for the intervals to cover.
 _FOR_ESTIMATES: Masses = {
-    Group.VARIANT: (1, 2, 4, 10, 10, 5),
+    Group.VARIANT: (1, 1, 2, 4, 10, 10, 5),
     Group.PAIR: (2, 1, 1, 3, 6, 6, 3),
     Group.VARIANT_CONTEXT: (3, 2, 3, 3, 2),
     HIGHER: (20, 2, 1, 1),
 }
 # The Bayes factor is valid under any prior. This one favours variants' own effects, so it finds those soonest.
 _FOR_TESTING: Masses = {
-    Group.VARIANT: (1, 1, 2, 2, 1, 1),
+    Group.VARIANT: (1, 1, 1, 2, 2, 1, 1),
     Group.PAIR: (6, 1, 1, 1, 1, 1, 1),
     Group.VARIANT_CONTEXT: (8, 1, 1, 1, 1),
     HIGHER: (9, 1, 1, 1),
 }
 _TESTING_LARGE = 0.25  # its chance that there are large effects
-_FIRST_GUESS = (3, 2, 1, 0)
+_FIRST_GUESS = (4, 2, 1, 0)
 _WIDE_SCALE = 0.5  # leaves a variant's effect to its own data
 
 LARGE_WEIGHT_SD = np.array([0.12, 0.35])  # equally likely
@@ -72,12 +72,14 @@ class Priors:
         retired_sd = np.where(design.group_of == Group.VARIANT, _WIDE_SCALE, 0.05)
         self.fixed: Floats = np.where(design.group_of == Group.CONTEXT, 1.0, retired_sd * design.needs(retired))
         self.members = [np.flatnonzero((design.group_of == group) & (self.fixed == 0)) for group in GROUPS]
-        self._keys = [index for index, column in enumerate(design.catalog.columns) if not column.is_slot]
+        keys = sum(not column.is_slot for column in design.catalog.columns)
         self._scales = [
             np.array(_SCALES[g] if len(own) else [0.0]) for g, own in zip(GROUPS, self.members, strict=True)
         ]
         # Visitors differ as much, whether thirty keys describe them or one.
-        self._scales[GROUPS.index(Group.VARIANT_CONTEXT)] /= math.sqrt(max(len(self._keys), 1))
+        self._scales[GROUPS.index(Group.VARIANT_CONTEXT)] /= math.sqrt(max(keys, 1))
+        # The first scale is tried only beside large effects. The other variants then matter little, even together.
+        self._scales[0][0] /= len(design.sizes) - keys
         if not shrink_variants:
             self._scales[0] = np.array([_WIDE_SCALE])
         self.large: dict[int, LargeEffects] = {}  # by a group's place in `GROUPS`
@@ -122,22 +124,22 @@ class Priors:
     def _log_odds_of_large(self, setting: Setting) -> float:
         return sum(self.large[place].log_odds for place, large in enumerate(setting.large) if large)
 
-    def neighbours(self, setting: Setting) -> Iterator[Setting]:
+    def neighbours(self, setting: Setting) -> list[Setting]:
+        near = []
         for place, (index, large) in enumerate(zip(*setting, strict=True)):
-            for other in sorted({0 if place else index, index - 1, index + 1} - {index}):
-                if 0 <= other < len(self._scales[place]):
-                    yield changed(setting, place, other, large)
+            others = sorted({0 if place else index, index - 1, index + 1} - {index})
+            near += [changed(setting, place, other, large) for other in others if 0 <= other < len(self._scales[place])]
             if place in self.large:
-                yield changed(setting, place, index, not large)
-                yield changed(setting, place, 0, True)  # the large effects explain all that the scale did
+                # In the second, the large effects explain all that the scale did.
+                near += [changed(setting, place, index, not large), changed(setting, place, 0, True)]
+        return [each for each in near if each.scales[0] or each.large[0] or len(self._scales[0]) == 1]
 
     def blocks(self, place: int) -> Iterator[tuple[Ints, float]]:
         """Sets of a group's weights that may be large together, as indexes into its members, each with its odds."""
         design, own = self._design, self.members[place]
         term = np.searchsorted(design.starts, own, "right") - 1
-        ways = [term]
-        if GROUPS[place] == Group.VARIANT_CONTEXT and len(self._keys) < len(np.unique(term)):
-            ways.append(np.array([next((c for c in block if c in self._keys), -1) for block in design.blocks])[term])
+        key = design.key_of[own]
+        ways = [term, key] if key.max() >= 0 and len(np.unique(key)) < len(np.unique(term)) else [term]
         for set_of in ways:
             sets = np.unique(set_of)
             for block in (np.flatnonzero(set_of == each) for each in sets):

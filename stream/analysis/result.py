@@ -236,6 +236,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     lift_over_control: Estimate | None = None  # it holds at every look, as does the gain
     gain_over_control: Estimate | None = None  # in value for each trial
     arms: list[ArmCounts] = []
+    holdout_share: float = 0.0  # as the experiment sets it
     holdout: HoldoutLift | None = None
     value: ValueSummary | None = None  # if the goal has a value
     guardrails: list[GuardrailCheck] = []  # for `best`

@@ -5,7 +5,7 @@ import re
 import shlex
 import tomllib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -137,6 +137,12 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
     def other_metrics(self) -> tuple[str, ...]:
         """Its signals and guardrails. The goal's metric is among them only if it has a guardrail."""
         return tuple(dict.fromkeys([*self.goal.signals, *self.guardrails]))
+
+    def without(self, gone: Set[tuple[str, str]], holdout: Holdout | None) -> "Experiment":
+        """With these slots' variants and their rules taken out, and this holdout. Raises InputError."""
+        slots = {slot: [name for name in names if (slot, name) not in gone] for slot, names in self.slots.items()}
+        forbid = [rule for rule in self.forbid if gone.isdisjoint(rule.items())]
+        return msgspec.structs.replace(self, slots=slots, forbid=forbid, holdout=holdout)
 
     def forbids(self, layout: Mapping[str, str]) -> bool:
         return any(rule.items() <= layout.items() for rule in self.forbid)

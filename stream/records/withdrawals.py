@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from typing import Annotated
 
 import msgspec
-from msgspec.structs import replace
 
 from stream.arrays import Packed
 from stream.experiment.file import Experiment, Holdout, spell
@@ -76,6 +75,4 @@ def as_served(experiment: Experiment, withdrawn: Iterable[Withdrawal]) -> Experi
     if holdout and holdout.layout:
         layout = {slot: control[slot] if (slot, name) in gone else name for slot, name in holdout.layout.items()}
         holdout = Holdout(holdout.share, control if experiment.forbids(layout) else layout)
-    slots = {slot: [name for name in names if (slot, name) not in gone] for slot, names in experiment.slots.items()}
-    forbid = [rule for rule in experiment.forbid if gone.isdisjoint(rule.items())]
-    return replace(experiment, slots=slots, forbid=forbid, holdout=holdout)
+    return experiment.without(gone, holdout)

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
 from stream.analysis.amounts import ASSUMED_SPREAD
+from stream.analysis.decision import CLEAR_P
 from stream.analysis.result import DelayCurve, GuardrailCheck, Provisional, RatioTest, Report, VariantEffect
-from stream.analysis.verdict import CLEAR_P, percent
+from stream.analysis.verdict import percent
 from stream.experiment.durations import format_duration
 from stream.experiment.file import Layout
 from stream.report import numbers

@@ -19,6 +19,7 @@ _CHECKS = {
     "late": "late events",
     "rejected": "rejected events",
     "no_conversions": "gaps in conversions",
+    "silent_variant": "gaps in one variant's conversions",
     "several_layouts": "visitors who saw several layouts",
     "context": "missing context",
     "capped": "capped visitors and values",
@@ -165,6 +166,8 @@ def _against_holdout(report: Report) -> Figure:
     title, holdout = "Earned so far over the holdout", report.holdout
     if holdout is None and any(each.arm == "holdout" and each.impressions for each in report.arms):
         return Figure(title, Shown("–", "no period has both the bandit and the holdout"))
+    if holdout is None and report.holdout_share:
+        return Figure(title, Shown("–", "no trial is the holdout's"), "Give each impression's arm.", lacking=True)
     if holdout is None:
         how = "Add [holdout] with share = 0.05 to the experiment file, and send each impression's arm."
         return Figure(title, Shown("No holdout"), how, lacking=True)

@@ -127,10 +127,38 @@ def test_a_lead_that_grows_does_not_start_the_week_again(rng):
     assert (report.decision, report.best, report.change.best_before) == ("ship", SECOND, SECOND)
 
 
-@pytest.mark.parametrize("weeks", [1, 2, 4])
-def test_the_weekends_favourite_is_not_shipped_on_monday(rng, weeks):
-    report = report_on(PAIR, *days(rng, ([[0.05, 0.035]] * 5 + [[0.035, 0.05]] * 2) * weeks))
+@pytest.mark.parametrize("weeks", [1, 2, 4, 8])
+@pytest.mark.parametrize("weekend", [2, 3])
+def test_the_weekends_favourite_is_not_shipped_on_monday(rng, weeks, weekend):
+    report = report_on(PAIR, *days(rng, ([[0.065, 0.05]] * (7 - weekend) + [[0.04, 0.05]] * weekend) * weeks, 20_000))
     assert report.decision == "keep_going" or report.best == FIRST
+    assert weeks == 1 or report.change is None
+
+
+def test_contexts_that_swap_their_favourites_get_the_new_ones(rng):
+    experiment = page(2, devices=2)
+    rates = [[0.06, 0.04, 0.04, 0.06]] * 25 + [[0.04, 0.06, 0.06, 0.04]] * 5
+    report = report_on(experiment, *days(rng, rates, cells=every_cell(experiment)))
+    assert report.decision == "ship_by_context" and report.change.since == "2027-01-26T00:00:00Z"
+    assert {entry.value: entry.best for entry in report.by_context} == {"d0": SECOND, "d1": FIRST}
+
+
+def test_a_context_whose_own_rate_moves_is_no_change(rng):
+    experiment = page(2, devices=2)
+    rates = [[0.06, 0.04, 0.04, 0.06]] * 9 + [[0.034, 0.04, 0.0215, 0.06]] * 5
+    shown = np.array([19_000, 1_000, 1_000, 19_000])
+    report = report_on(experiment, *days(rng, rates, shown, every_cell(experiment)))
+    assert report.change is None and [entry.best for entry in report.by_context] == [FIRST, SECOND]
+
+
+@pytest.mark.parametrize("silent", [slice(11, 14), slice(5, 6), slice(0, 14)])
+def test_conversions_lost_for_one_variant_are_no_new_winner(rng, silent):
+    rows = days(rng, [[0.06, 0.05]] * 14)
+    assert report_on(PAIR, *rows).decision == "ship"
+    for day in rows[silent]:
+        day.conversions[0] = 0
+    report = report_on(PAIR, *rows)
+    assert report.decision == "fix_data" and "slot0=v0 has no conversions from" in report.verdict
 
 
 def test_a_taste_that_follows_the_hour_is_no_change(rng):
@@ -208,6 +236,16 @@ def test_seven_days_are_a_week(rng):
     assert [report_on(PAIR, *rows[:count], live=True).decision for count in (6, 7)] == ["keep_going", "ship"]
 
 
+def test_weekly_rows_and_a_launch_day_cover_the_time_that_they_do(rng):
+    weekly = [exactly(BOTH, 20_000, [0.05, 0.06], START_MS + week * 7 * DAY_MS) for week in range(3)]
+    assert [report_on(edited(PAIR, min_duration=each), *weekly).decision for each in ("21d", "22d")] == [
+        "ship",
+        "keep_going",
+    ]
+    launch = [exactly(BOTH, 500_000 if day == 0 else 1_000, [0.05, 0.06], START_MS + day * DAY_MS) for day in range(7)]
+    assert report_on(PAIR, *launch, live=True).decision == "ship"
+
+
 @pytest.mark.parametrize("sizes", [(3,), (3,) * 7], ids=["listed", "climbed"])
 def test_a_variant_that_nobody_saw_is_never_the_best(sizes):
     experiment = page(*sizes)
@@ -217,7 +255,37 @@ def test_a_variant_that_nobody_saw_is_never_the_best(sizes):
         cells = cells[cells[:, 0] != 1 + seed % 3]
         report = report_on(experiment, tally(rng, cells, 3_000 // len(cells), base=0.1))
         assert report.unseen == [("slot0", f"v{seed % 3}")] and report.best["slot0"] != f"v{seed % 3}"
-        assert report.decision == "keep_going" and f"Nobody has seen slot0=v{seed % 3}" in report.verdict
+        assert f"Nobody has seen slot0=v{seed % 3}" in report.verdict
+
+
+def test_a_variant_that_nobody_saw_holds_up_no_verdict():
+    assert report_on(page(3), exactly(BOTH, 50_000, [0.05, 0.075])).decision == "ship"
+
+
+def test_a_plan_that_breaks_a_guardrail_is_not_offered():
+    experiment = edited(page(2, devices=2), control=FIRST, guardrails={"error": {"at_most": "+20%"}})
+    cells, shown = every_cell(experiment), np.full(4, 150_000)
+    errors = np.rint(shown * np.array([0.01, 0.01, 0.02, 0.002])).astype(np.int64)
+    rates = [0.05, 0.05, 0.06, 0.035]
+    rows = [
+        replace(exactly(cells, count, rates), metrics=np.full(4, bit, np.uint32), observed=np.ones(4, np.uint32))
+        for bit, count in ((1, errors), (0, shown - errors))
+    ]
+    report = report_on(experiment, *rows)
+    assert (report.decision, report.context_plan) == ("keep_control", None)
+    assert any("break the guardrail on error" in note for note in report.notes)
+
+
+def test_slots_that_do_not_matter_hold_up_no_verdict(rng):
+    experiment = page(5, 5, 5, 5)
+    cells = every_cell(experiment)
+    report = report_on(experiment, tally(rng, cells, 3_000, 0.15 * (cells[:, 0] == 2)))
+    assert (report.decision, report.best["slot0"]) == ("ship", "v1")
+
+
+def test_an_unlucky_start_is_not_called_no_difference():
+    report = report_on(edited(PAIR, control=FIRST), exactly(BOTH, 10_000, [0.05, 0.0475]))
+    assert report.largest_lift < 0.1 and report.decision == "keep_going"
 
 
 def test_visitors_who_return_count_once_for_what_they_repeat(rng):

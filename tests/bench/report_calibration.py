@@ -14,9 +14,9 @@ from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
 from stream.analysis.analysis import since_last_change
+from stream.analysis.decision import CONVINCING_BAYES_FACTOR
 from stream.analysis.fits import Fits
 from stream.analysis.tallies import Tallies
-from stream.analysis.verdict import CONVINCING_BAYES_FACTOR
 from stream.experiment.file import Experiment
 from stream.experiment.goal import Goal
 from stream.simulate.worlds import Effects, page
@@ -43,7 +43,7 @@ CASES = {
     "Heavy repeat visitors": Case(Scene(loyal_share=0.3)),
     "Both": Case(Scene(moving=True, loyal_share=0.3)),
     "Extreme repeat visitors": Case(Scene(loyal_share=0.5, loyal_sd=1.0)),
-    "Heavy-tailed values": Case(Scene(variation=3.0), replace(page(3, 2, 2), goal=Goal(value=True)), Effects(0.1)),
+    "Heavy-tailed values": Case(Scene(variation=3.0), replace(page(3, 2, 2), goal=Goal(value=True)), Effects(0.3)),
     "Ten context keys": Case(
         page=replace(page(3, 2), context={f"key{k}": ["a", "b", "c"] for k in range(10)}),
         effects=Effects(0.1, context=0.08, variant_context=0.06),
