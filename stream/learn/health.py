@@ -214,7 +214,7 @@ class HealthLog:
             return
         period, evidence = self._periods(sample.time_ms), self._evidence
         places = self._places[self._slots, codes[:, :, self._slots]]
-        columns = np.dstack([np.where(held, 0, -1), np.where(places < 0, -1, places + 1)]).astype(np.int64)
+        columns = np.dstack([np.where(held, 0, -1), np.where(places < 0, -1, places + 1)]).astype(np.int64, order="C")
         _count_replays(period, columns, evidence.excess, evidence.variance)
         differ = (codes[:, :, self._slots] != sample.codes[:, self._slots]).sum(axis=2)
         for column, counts in enumerate((differ[0], differ[1:].mean(axis=0))):
