@@ -1,8 +1,8 @@
-"""Seeded traffic with repeats, disorder, bad records and wrong clocks, through kills, outages and a pause.
+"""Seeded traffic with logins, repeats, disorder, bad records and wrong clocks, through kills, outages and a pause.
 
 `python -m tests.support.chaos` does the full run; with `--brokers 3`, one of three is killed first and left dead.
-One experiment's impressions and another's conversions go by way of a shop's own topic and two instances of ingest.
-The tally is kept apart from the product's code.
+One experiment's impressions and aliases, and another's orders, go by way of a shop's own topic and two instances of
+ingest. The tally is kept apart from the product's code.
 """
 
 import argparse
@@ -23,7 +23,7 @@ from stream.control.read import read_summed
 from stream.kafka.log import Log
 from stream.records.snapshot import read_record
 from tests.support.broker import Broker
-from tests.support.events import SLOTS, conversion, impression, reference_counts
+from tests.support.events import SLOTS, alias, conversion, impression, reference_counts
 from tests.support.processes import Site, until
 from tests.support.shop_events import create_source
 from tests.support.three_brokers import ThreeBrokers
@@ -47,7 +47,13 @@ topic = "SHOP"
 when = { kind = "order" }
 metric = "purchase"
 fields = { impression = "body.impression", time = "body.time", value = "body.value", id = "body.id" }
+
+[[aliases]]
+topic = "SHOP"
+when = { kind = "login" }
+fields = { visitor = "body.visitor", alias = "body.alias", time = "body.time" }
 """
+RELAYED = {b"view": b'"experiment": "visits"', b"order": b'"metric": "purchase"', b"login": b'"alias": '}
 
 
 class Traffic(threading.Thread):
@@ -90,6 +96,12 @@ class Traffic(threading.Thread):
             done_at = at + rng.choice([-G - 1, -G, W, W + 1, *(rng.randrange(W) for _ in range(6))])
             self.converted[name].append((key, done_at))
             record = conversion(key, done_at) if name == "page" else conversion(None, done_at, visitor=key)
+            if name == "visits" and key != "monitor" and rng.random() < 0.5:
+                # They logged in a minute ago. The alias may arrive before or after the purchase.
+                record = conversion(None, done_at, visitor=f"user of {key}")
+                self.due.append(
+                    (at + rng.randrange(800), settings.conversions, alias(f"user of {key}", key, at - 60_000))
+                )
             # Dated before its impression, it is sent at once and is still within the grace of what it converts.
             self.due.append((max(at, done_at) + rng.randrange(800), settings.conversions, record))
         if rng.random() < 0.003:
@@ -117,7 +129,7 @@ class Traffic(threading.Thread):
 
     def _send(self, topic, record, usable=True):
         sent = topic, record
-        for kind, mark in ((b"view", b'"experiment": "visits"'), (b"order", b'"metric": "purchase"')):
+        for kind, mark in RELAYED.items():
             if usable and mark in record:
                 sent = self.source, b'{"kind": "%b", "body": %b}' % (kind, record)
         self.rng.choice(self.producers).produce(*sent, partition=self.rng.randrange(4))
