@@ -64,7 +64,10 @@ class SourcesFile(NamedTuple):
 def _rules(file: Mapping[str, Any]) -> Iterator[tuple[Rule, Mapping[str, Any]]]:
     for kind, tables in file.items():
         if kind not in FIELDS:
-            raise InputError(f"{kind[:60]!r} is not a kind of rule; {suggest(kind, FIELDS)}")
+            hint = suggest(kind, FIELDS)
+            if kind in _KEYS:
+                hint = f"give it in each rule, as `{kind} = …` below [[conversions]], [[impressions]] or [[aliases]]"
+            raise InputError(f"{kind[:60]!r} is not a kind of rule; {hint}")
         if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
             raise InputError(f"{kind}: start each rule with [[{kind}]], in double brackets")
     if (count := sum(map(len, file.values()))) > MAX_RULES:
@@ -185,7 +188,10 @@ def _fields(kind: Kind, table: Mapping[str, Any]) -> dict[str, Field]:
 def _field_name(kind: Kind, key: str, entry: Path) -> str:
     name = ".".join(entry)
     if entry[0] not in FIELDS[kind]:
-        raise InputError(f"{key}.{name[:60]}: is not a field of {kind}; {suggest(entry[0], FIELDS[kind])}")
+        hint = suggest(entry[0], FIELDS[kind])
+        if entry[0] in (*_KEYS, *_MORE_KEYS[kind]):  # in TOML, all that follows a table's header belongs to that table
+            hint = f"move it out of `{key}`, to just below [[{kind}]]"
+        raise InputError(f"{key}.{name[:60]}: is not a field of {kind}; {hint}")
     if len(entry) > 1 and entry[0] not in TABLES:
         raise InputError(f'{key}.{name[:60]}: `{entry[0]}` has no parts; write {entry[0]} = "…"')
     return name

@@ -36,6 +36,10 @@ MISTAKES = {
     RULE + 'metric = ["a.b"]': "conversions[1].metric: give it once, as a name in quotes",
     RULE + 'constants = { id = "1" }': "conversions[1].constants.id: cannot be one fixed value",
     RULE + 'constants = { value = "$5" }': "conversions[1].constants.value: not a number",
+    TOPIC
+    + "[conversions.fields]\nfactor = -1": "fields.factor: is not a field of conversions; move it out of `fields`",
+    TOPIC + "[fields]": "'fields' is not a kind of rule; give it in each rule",
+    'topic = "t"\n' + RULE: "'topic' is not a kind of rule; give it in each rule",
     RULE * 201: "has 201 rules; keep to 200",
     TOPIC + 'fields = { visitor = "v" }\nfactor = -1': "conversions[1].factor: has nothing to multiply",
     TOPIC + 'fields = { time = "t" }': "conversions[1].fields: has no `visitor` or `impression`; add its path",
