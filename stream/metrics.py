@@ -58,7 +58,7 @@ CONVERSIONS = _metric(
 ALIASES = _metric("aliases_total", "counter", "fate", "Aliases: linked, duplicate or refused.")
 SHARED_IDS = _metric("shared_ids_total", "counter", "", "Times that a visitor id was found to be shared by a crowd.")
 REMEMBERED = _metric("remembered", "gauge", "kind", "Aliases and past orders that the learner holds.")
-DEAD_LETTERS = _metric("dead_letters_total", "counter", "reason", "Records that could not be used.")
+DEAD_LETTERS = _metric("dead_letters_total", "counter", "reason", "Records that the learner could not use.")
 FOREIGN = _metric("foreign_records_total", "counter", "", "Records of experiments that this group does not have.")
 OUTCOMES = _metric(
     "outcomes_total", "counter", "experiment outcome", "Settled impressions: converted, unconverted or unknown."

@@ -8,6 +8,7 @@ from stream.errors import InputError, suggest
 from stream.kafka.cluster import Cluster
 from stream.kafka.connect import Denied, translating_errors
 from stream.kafka.markers import Retirement
+from stream.kafka.membership import is_being_read
 from stream.kafka.probe import now_ms
 from stream.kafka.relay_writer import RelayWriter
 from stream.kafka.settings import Settings
@@ -30,6 +31,9 @@ def retire(cluster: Cluster, topic: str, *, keep_trials: bool, by: str, reason: 
     if topic not in known:
         hint = suggest(topic, sorted(known)) if known else "`status` lists none"
         raise InputError(f"no learner waits for a source called {topic!r}; {hint}")
+    # The source would be back within a second, but open trials would have become unknown, or closed too early.
+    if is_being_read(cluster, topic):
+        raise InputError(f"`ingest` is still reading {topic}; stop it, or restart it without that topic's rules, first")
     marker = Retirement(topic, _end_offsets(cluster, topic), keep_trials, by, reason)
     with closing(RelayWriter(settings, lambda: False)) as writer, translating_errors(settings, f"retire {topic}"):
         cluster.check_may_write([settings.impressions, settings.conversions])

@@ -48,7 +48,7 @@ def preview(topic: str, router: Router, messages: Iterable[Message]) -> Preview:
     for message in messages:
         outcomes = router.route(message)
         found.records[fate_of(outcomes)] += 1
-        for _, rule, outcome in outcomes:
+        for _, rule, outcome, _ in outcomes:
             result = Result(message.partition() or 0, message.offset() or 0, rule.name if rule else None)
             if isinstance(outcome, BadEvent):
                 result.dead_letter = str(outcome)

@@ -99,13 +99,16 @@ class Relay:
 
     def _write(self, topic: str, stream: bytes, record: Message, outcomes: Sequence[Outcome]) -> None:
         self._monitor.records[topic, fate_of(outcomes)] += 1
-        for number, rule, result in outcomes:
+        for number, rule, result, note in outcomes:
+            target = self._target(rule) if rule else min(self._targets[topic])
+            sequence = markers.sequence_of(record.offset() or 0, number)
+            if note:
+                self._writer.put_event(target, stream, sequence, note, is_note=True)
             if isinstance(result, BadEvent):
                 detail = f"{rule.name}: {result}" if rule else str(result)
                 self._dead_letters.add(record, result.reason, detail, rule.name if rule else "")
             elif rule and result:
-                sequence = markers.sequence_of(record.offset() or 0, number)
-                self._writer.put_event(self._target(rule), stream, sequence, result)
+                self._writer.put_event(target, stream, sequence, result)
                 self._monitor.events[topic, rule.name] += 1
 
     def _route_once_registry_answers(self, topic: str, record: Message) -> Sequence[Outcome] | None:

@@ -1,11 +1,13 @@
 """Applies one topic's rules to its records. No Kafka and no clock: the relay and the dry run both use it."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Literal, NamedTuple, TypeAlias
 
 import msgspec
 
+from stream.events.notes import PAST_ORDERS_MS, PastOrder, Rejection
 from stream.events.wire import MAX_EVENT_BYTES, BadEvent
 from stream.ingest.formats import Formats, Record
 from stream.ingest.paths import Path, lookup
@@ -26,6 +28,7 @@ class Outcome(NamedTuple):
     number: int  # the rule's place among its topic's
     rule: Rule | None  # None for a record that could not be decoded
     result: bytes | BadEvent | None  # an event; or why there is none; or None if it is too old to be wanted
+    note: bytes | None = None  # what the learner is told in place of an event
 
 
 class Router:
@@ -56,7 +59,7 @@ class Router:
                 return ()
             record = self.format.read(value, skimmed)
         except BadEvent as error:
-            return [Outcome(0, None, error)]
+            return [Outcome(0, None, error, _encode(Rejection(message.timestamp()[1])))]
         kafka_ms = message.timestamp()[1]
         return [outcome for number, rule in matched if (outcome := self._apply(number, rule, record, kafka_ms))]
 
@@ -73,17 +76,26 @@ class Router:
         return [(number, rule) for number, rule in enumerate(self.rules) if rule.accepts(by_path)]
 
     def _apply(self, number: int, rule: Rule, record: Record, kafka_ms: int) -> Outcome | None:
+        time_ms = kafka_ms
         try:
             time_ms = rule.time_ms(record, kafka_ms)
             if time_ms < self.since_ms and rule.kind != "aliases":
-                return Outcome(number, rule, None)
+                return Outcome(number, rule, None, self._past_order(rule, record, time_ms))
             if (event := rule.event(record, time_ms)) is None:
                 return None
             if len(encoded := _encode(event)) > MAX_EVENT_BYTES:
                 raise BadEvent("too_large", f"the event would be larger than {MAX_EVENT_BYTES:,} bytes")
         except BadEvent as error:
-            return Outcome(number, rule, error)
+            return Outcome(number, rule, error, _encode(rule.rejection(record, time_ms)))
         return Outcome(number, rule, encoded)
+
+    def _past_order(self, rule: Rule, record: Record, time_ms: int) -> bytes | None:
+        """A note for an old record that could still be refunded or repeated."""
+        if rule.kind == "conversions" and time_ms >= self.since_ms - PAST_ORDERS_MS:
+            with suppress(BadEvent):
+                if (event := rule.event(record, time_ms)) and "visitor" in event and event.keys() & {"id", "value"}:
+                    return _encode(PastOrder(msgspec.Raw(_encode(event))))
+        return None
 
 
 def fate_of(outcomes: Sequence[Outcome]) -> Fate:

@@ -7,7 +7,8 @@ from decimal import Decimal
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from stream.events.ids import canonical
-from stream.events.wire import BadEvent, as_propensity, as_snapshot
+from stream.events.notes import Rejection
+from stream.events.wire import MAX_ID_LENGTH, BadEvent, as_propensity, as_snapshot
 from stream.ingest import values
 from stream.ingest.paths import Path, lookup, spell_path
 
@@ -99,6 +100,12 @@ class Rule:
         self._check_complete(event)
         # The learner would take a refund of nothing for an order of nothing, which converts.
         return None if self.factor < 0 and event["value"] == 0 else event
+
+    def rejection(self, record: object, time_ms: int) -> Rejection:
+        """Says whom a record that this rule cannot use was meant for, as far as can be told."""
+        found = (self.fields[name].find(record) if name in self.fields else None for name in ("experiment", "metric"))
+        experiment, metric = (text and text[:MAX_ID_LENGTH] for text in map(values.as_text, found))
+        return Rejection(time_ms, self.kind, experiment, metric)
 
     def _read(self, name: str, found: object) -> object:
         if name == "value":

@@ -143,6 +143,13 @@ class Join:
             self._limit_spare_rows()
         return stragglers
 
+    def remember_orders(self, batch: Conversions) -> None:
+        """For orders that count for no trial, but that explain their copies and refunds."""
+        self._refresh()
+        orders = conversion_rows(batch, self._lanes, keep_values=False)[2]
+        self._orders.add(orders)
+        self._match(orders["key"], self._table.size)
+
     def add_aliases(self, batch: Aliases) -> None:
         self._refresh()
         open_from_ms = self._state.watermark_ms - self._lanes.longest_grace_ms

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
-from confluent_kafka.admin import AdminClient, ConfigResource, NewTopic, OffsetSpec  # type: ignore[attr-defined]
+from confluent_kafka.admin import AdminClient, ConfigResource, MemberDescription, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 
 from stream.errors import Unavailable
 from stream.kafka.connect import Denied, check_consumer_properties, client, explain, is_denied, translating_errors
@@ -182,6 +182,14 @@ class Cluster:
 
     def client_ids(self, group: str) -> list[str]:
         """One for each member of the consumer group."""
+        return [member.client_id for member in self._members(group)]
+
+    def assigned_topics(self, group: str) -> set[str]:
+        """Those of which some member of the consumer group has a partition."""
+        assignments = (member.assignment for member in self._members(group) if member.assignment)
+        return {each.topic for assignment in assignments for each in assignment.topic_partitions}
+
+    def _members(self, group: str) -> list[MemberDescription]:
         deadline, seconds = time.monotonic() + _ADMINISTER_SECONDS, 2.0
         while True:
             # librdkafka aborts the process if this request times out and its coordinator is found afterwards. So
@@ -192,7 +200,7 @@ class Cluster:
                 self._group_admin, seconds = None, min(2 * seconds, _ADMINISTER_SECONDS / 2)
             elif _is_final(_error_of(answer)) or time.monotonic() > deadline:
                 with translating_errors(self.settings, f"describe group {group}", f"Describe on group {group}"):
-                    return [member.client_id for member in answer.result().members]
+                    return list(answer.result().members)
             else:
                 time.sleep(0.2)
             if self._group_admin is None and time.monotonic() > deadline - seconds / 2:

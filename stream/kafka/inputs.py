@@ -37,7 +37,7 @@ class _Read(NamedTuple):
     messages: list[Message]
     partitions: Ints
     append_ms: Ints
-    events: Flags  # the others are ingest's markers, and what it wrote twice
+    events: Flags  # the others are ingest's markers and notes, and what it wrote twice
 
 
 class Batch(NamedTuple):

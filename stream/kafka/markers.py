@@ -4,6 +4,7 @@ Ingest writes everything to the first partition of an input topic, so the learne
 
 - Each event's key says which source record it came from, so that the learner can skip what is written again after a
   crash. Transactions would do that too, but sending a consumer's offsets with one can hang for good.
+- A note stands in for an event, and is skipped in the same way if it is written again (see events/notes.py).
 - A progress marker says how far a source has been read. It is written only once Kafka has all the events that it
   covers, so the learner has read those by the time it reads the marker.
 - A retirement says that nothing more is to be expected from a source.
@@ -15,6 +16,7 @@ import msgspec
 
 KEY_PREFIX = b"mvt-ingest/"
 MARKER_KEY = KEY_PREFIX + b"marker"
+NOTE_SUFFIX = b"/note"  # after an event's key
 EVENTS_PER_RECORD = 1_000
 MAX_PARTITIONS = 2_000  # of one source
 
@@ -79,7 +81,7 @@ def event_key(stream: bytes, previous: int, sequence: int) -> bytes:
 def origin_of(key: bytes) -> Origin | None:
     """None unless `event_key` could have made it."""
     try:
-        stream, previous, sequence = key.rsplit(b"/", 2)
+        stream, previous, sequence = key.removesuffix(NOTE_SUFFIX).rsplit(b"/", 2)
         origin = Origin(stream, int(previous), int(sequence))
     except ValueError:
         return None

@@ -5,6 +5,7 @@ Two may both read a partition for a moment. That is safe: the learner skips what
 
 import logging
 import threading
+import time
 from collections.abc import Collection
 from contextlib import suppress
 
@@ -13,7 +14,7 @@ from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, To
 from stream.errors import InputError
 from stream.kafka.cluster import Cluster
 from stream.kafka.connect import client, explain
-from stream.kafka.election import member_of_group, unlike_member
+from stream.kafka.election import SESSION_MS, member_of_group, unlike_member
 from stream.kafka.progress import PartitionKey
 from stream.kafka.settings import Settings
 
@@ -94,6 +95,16 @@ def check_same_rules(cluster: Cluster, digest: str, stop: threading.Event) -> No
             f"group {group} is running another sources file, or other options; "
             "stop those instances first, and keep all rules in one file"
         )
+
+
+def is_being_read(cluster: Cluster, topic: str) -> bool:
+    """Whether an instance has a partition of it. One that was killed stays listed for a while, so this waits."""
+    deadline = time.monotonic() + 2 * SESSION_MS / 1000
+    while topic in cluster.assigned_topics(cluster.settings.ingest_group):
+        if time.monotonic() > deadline:
+            return True
+        time.sleep(0.5)
+    return False
 
 
 def _keys(partitions: list[TopicPartition]) -> set[PartitionKey]:

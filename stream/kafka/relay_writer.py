@@ -40,11 +40,11 @@ class RelayWriter:
         }
         self._failures, self._producer = failures, client(Producer, settings, own)
 
-    def put_event(self, topic: str, stream: bytes, sequence: int, event: bytes) -> None:
+    def put_event(self, topic: str, stream: bytes, sequence: int, event: bytes, *, is_note: bool = False) -> None:
         """The first event of a stream must come after a marker that has its partition's position."""
         key = markers.event_key(stream, self._last.get((topic, stream), -1), sequence)
         self._last[topic, stream] = sequence
-        self.put(topic, key, event)
+        self.put(topic, key + markers.NOTE_SUFFIX if is_note else key, event)
 
     def put_marker(self, topic: str, marker: markers.Marker) -> None:
         self.put(topic, markers.MARKER_KEY, msgspec.json.encode(marker))

@@ -53,6 +53,7 @@ class SourceReader:
         self._probe = probe = self.prober.ask()
         self.topic_ids = probe.ids
         self._cursors: dict[PartitionKey, Cursor] = {}
+        self._unlisted = set(keys) - probe.ends.keys()  # brokers learn of a new partition at different moments
         self._consumer = _consumer(self._settings, "error")
         try:
             self._assign(cluster, [key for key in keys if key in probe.ends])
@@ -122,6 +123,8 @@ class SourceReader:
         for topic, id in probe.ids.items():
             if id != self.topic_ids[topic]:
                 raise Unavailable(f"topic {topic} was recreated")
+        if listed := self._unlisted & probe.ends.keys():
+            raise Unavailable(f"topic {min(listed)[0]} has a new partition")
         self._probe = probe
         for key, cursor in self._cursors.items():
             cursor.probed(probe.ends.get(key, 2**63), probe.time_ms)

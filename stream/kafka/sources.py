@@ -15,6 +15,7 @@ from stream.kafka.progress import Progress, Source, SourcePartition
 log = logging.getLogger(__name__)
 
 _USUAL_DELAY_MS = 5_000  # markers come every second
+_FIRST_READ_MS = 3_600_000
 
 
 class Standing(NamedTuple):
@@ -34,11 +35,12 @@ class Sources:
     def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._retired: list[Retired] = []
+        self._notes: list[bytes | None] = []
         self._streams: dict[tuple[str, bytes], SourcePartition] = {}  # by input topic too
         self._index_streams()
 
     def is_event(self, topic: str, key: bytes, value: bytes | None, append_ms: int) -> bool:
-        """Takes a record with one of ingest's keys, in the order of its partition. False for a marker or a copy."""
+        """Takes a record with one of ingest's keys, in its partition's order. False for a marker, note or copy."""
         if key == markers.MARKER_KEY:
             match markers.read_marker(value):
                 case ProgressMarker() as marker:
@@ -48,15 +50,22 @@ class Sources:
                 case None:
                     return True  # and so it becomes a dead letter
             return False
-        origin = markers.origin_of(key)
-        if origin is None or (partition := self._streams.get((topic, origin.stream))) is None:
+        if (origin := markers.origin_of(key)) is None:
             return True
-        if origin.sequence <= partition.sequence:
-            return False
-        # If the event before it failed to reach Kafka, that one will be written again and must not look like a copy.
-        if origin.previous <= partition.sequence:
-            partition.sequence = origin.sequence
-        return True
+        if (partition := self._streams.get((topic, origin.stream))) is not None:
+            if origin.sequence <= partition.sequence:
+                return False
+            # If the event before it failed to reach Kafka, it will be written again and must not look like a copy.
+            if origin.previous <= partition.sequence:
+                partition.sequence = origin.sequence
+        if is_note := key.endswith(markers.NOTE_SUFFIX):
+            self._notes.append(value)
+        return not is_note
+
+    def take_notes(self) -> list[bytes | None]:
+        """Those that have come since the last call, without copies."""
+        notes, self._notes = self._notes, []
+        return notes
 
     def standings(self) -> list[Standing]:
         least_ms: dict[str, int] = {}
@@ -100,8 +109,10 @@ class Sources:
 
     def _move(self, topic: str, source: Source, position: Position, append_ms: int) -> None:
         partition, place = source.partitions[position.partition], f"{source.topic}[{position.partition}]"
-        # Old records that expire while a new source is first being read are no loss.
-        if partition.seen_ms and (position.truncated or position.start > partition.offset):
+        # Old records that expire while a new source is first being read are no loss. But if that reading was broken
+        # off for long, what has expired may have come since.
+        is_new = not partition.seen_ms and append_ms < source.first_heard_ms + _FIRST_READ_MS
+        if not is_new and (position.truncated or position.start > partition.offset):
             self._note_gap(topic, f"{place} was read to offset {partition.offset}, but goes on from {position.start}")
             partition.lost = True
         if position.truncated:

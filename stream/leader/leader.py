@@ -170,6 +170,8 @@ class Leader:
                 self._dead_letters.add(batch.messages[index], error.reason, str(error))
             self.inputs.done(batch, reading.time_ms)
             records += len(batch.values)
+        if notes := self.inputs.sources.take_notes():
+            pipeline.add_notes(notes)
         while progress.losses:
             topic, from_ms, to_ms = progress.losses.pop()
             if topic == self._settings.conversions:

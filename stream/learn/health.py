@@ -145,6 +145,12 @@ class HealthLog:
         """Their own times may be what is wrong with them."""
         self._add_now(f"rejected_{kind}", count, now_ms)
 
+    def rejected_by_ingest(self, kind: Kind, time_ms: Sequence[int], began_ms: int) -> None:
+        """Ingest may be far behind, so each has its own time. Those from before the experiment began are left out."""
+        first_ms, latest_ms = min(self._state.first_ms or began_ms, began_ms), self._state.latest_ms or began_ms
+        own = [min(each, latest_ms) for each in time_ms if each >= first_ms]
+        self._add(f"rejected_{kind}", np.array(own, np.int64))
+
     def findings(self, outages: Sequence[Outage], watermark_ms: int) -> list[Finding]:
         evidence, state = self._evidence, self._state
         totals = np.array([np.abs(getattr(evidence, name)).sum() for name in COUNTS])

@@ -40,6 +40,14 @@ class Intake:
         batch, reading = self._current().conversions(records, append_ms)
         return batch, self._counted(reading)
 
+    def past_orders(self, records: Sequence[bytes]) -> Conversions:
+        """These are in no count."""
+        return self._current().conversions(records, None)[0]
+
+    def count_rejected_by_ingest(self, count: int) -> None:
+        """Apart from the learner's own reasons, since ingest has its own metric and alert for them."""
+        self._state.rejected["ingest"] = self._state.rejected.get("ingest", 0) + count
+
     def lack_context(self, codes: Codes, numbers: Ints) -> Flags:
         return self._current().lack_context(codes, numbers)
 

@@ -6,13 +6,15 @@ Each stage hands its result to the next. An impression waits in the join until `
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Generic, NamedTuple
+from itertools import product
+from typing import Generic, NamedTuple, get_args
 
 import numpy as np
 from msgspec.structs import replace
 
 from stream.arrays import Ints
 from stream.events.arrays import Conversions, Impressions
+from stream.events.notes import PastOrder, Rejection, read_notes
 from stream.events.reader import Reading
 from stream.experiment.revisions import Apply, Command, Definition, Import, Relearn, Restore, Ship, carry_out
 from stream.join.join import Join, OpenTrials
@@ -22,7 +24,7 @@ from stream.learn.arrived import Arrived, Ids
 from stream.learn.intake import Intake
 from stream.learn.live import Host, LiveExperiment
 from stream.learn.open_counts import OpenCounter
-from stream.learn.rejections import Kind, whose_rejected
+from stream.learn.rejections import Kind, rejection_times, whose_rejected
 from stream.learn.trial_log import AnyTrialLog
 from stream.records.checkpoint import ExperimentState, GroupState, TrainerState
 from stream.records.counts import Counts
@@ -115,6 +117,19 @@ class Pipeline(Generic[AnyTrialLog]):
         self.join_conversions(batch)
         self._count_rejected("conversions", records, reading)
         return self._noted(reading)
+
+    def add_notes(self, records: Sequence[bytes | None]) -> None:
+        """Takes what ingest says of the records that it did not relay."""
+        notes = read_notes(records)
+        if orders := [bytes(note.event) for note in notes if isinstance(note, PastOrder)]:
+            self._join.remember_orders(self._intake.past_orders(orders))
+        if rejections := [note for note in notes if isinstance(note, Rejection)]:
+            self._intake.count_rejected_by_ingest(len(rejections))
+            for (name, live), kind in product(self._by_name.items(), get_args(Kind)):
+                if time_ms := rejection_times(kind, rejections, live.definition.experiment):
+                    live.health.rejected_by_ingest(kind, time_ms, max(live.definition.started_ms, live.since_ms))
+                    self._changes.to_store.add(name)
+        self._changes.to_publish.update(self._by_name)
 
     def join_impressions(self, batch: Impressions, ids: Ids | None = None) -> None:
         if not len(batch.key):

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from stream.events import wire
+from stream.events.notes import Rejection
 from stream.experiment.file import Experiment
 from stream.experiment.goal import NO_METRIC
 
@@ -27,13 +28,29 @@ _ADDRESS = msgspec.json.Decoder(_Address)
 def whose_rejected(
     kind: Kind, records: Sequence[bytes | None], experiments: Mapping[str, Experiment]
 ) -> dict[str, float]:
-    """About how many were for each experiment. A conversion counts for those whose goal it could have converted."""
+    """About how many were for each experiment."""
     counts: dict[str, float] = {}
     for (named, metric), count in _addresses(records).items():
         for name, experiment in experiments.items():
-            if named == name if kind == "impressions" else named in (name, None) and metric == experiment.goal.metric:
+            if _is_for(experiment, kind, named, metric):
                 counts[name] = counts.get(name, 0.0) + count
     return counts
+
+
+def rejection_times(kind: Kind, rejections: Sequence[Rejection], experiment: Experiment) -> list[int]:
+    """Of those of ingest's dead letters that were for this experiment."""
+    return [
+        each.time_ms
+        for each in rejections
+        if each.kind == kind and _is_for(experiment, kind, each.experiment, each.metric or NO_METRIC)
+    ]
+
+
+def _is_for(experiment: Experiment, kind: Kind, named: str | None, metric: str) -> bool:
+    """A conversion counts for the experiments whose goal it could have converted."""
+    if kind == "impressions":
+        return named == experiment.name
+    return named in (experiment.name, None) and metric == experiment.goal.metric
 
 
 def _addresses(records: Sequence[bytes | None]) -> dict[tuple[str | None, str], float]:

@@ -4,10 +4,14 @@ import json
 import random
 from collections import Counter
 
+import pytest
 from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
 
 from stream import Admin, Client
 from stream.control.read import read_summed
+from stream.errors import InputError
+from stream.kafka import membership
+from stream.kafka.cluster import reach
 from stream.kafka.dead_letters import summarise
 from stream.kafka.log import Log
 from tests.support.processes import until
@@ -58,6 +62,9 @@ class Shop:
         self.send(segment("page", shown_ms, visitor))
         if number % 4 == 1:
             self.send(segment("identify", shown_ms + rng.randrange(W), visitor, user))
+        if number % 8 == 0:  # its order is from before the experiment, so it counts for no trial
+            self.send(segment("Order Refunded", shown_ms + 1, None, user, order_id=f"old{number}", total=9))
+            self.conversions += 1
         # They logged in weeks ago; just now; as they bought; or never.
         ids = [(None, user), ("null", user), (visitor, user), (visitor, "undefined")][number % 4]
         for order in range(rng.choice([0, 0, 1, 1, 2])):
@@ -85,7 +92,7 @@ def stop(*services):
         assert service.process.wait(60) == 0, service.log()
 
 
-def test_segment_events_drive_a_revenue_experiment(site, registry):
+def test_segment_events_drive_a_revenue_experiment(site, registry, monkeypatch):
     shop, learner = Shop(site, registry), running(site, PAGE)
     file = example_file(site, shop.events)
     file.write_text(file.read_text() + TILLS % shop.tills)
@@ -112,7 +119,7 @@ def test_segment_events_drive_a_revenue_experiment(site, registry):
     registry.fault = None
 
     totals = {"converted": len(shop.buyers), "unconverted": VISITORS - len(shop.buyers), "value": shop.value.total()}
-    snapshot = counted(site, open=0, late=0, late_conversions=0, unknown=0, rejected=0, **totals)
+    snapshot = counted(site, open=0, late=0, late_conversions=0, unknown=0, rejected=1, **totals)
     counts = snapshot.counts
     assert counts.duplicate_conversions == shop.copies
     assert counts.matched + counts.waiting + counts.unmatched == shop.conversions
@@ -122,6 +129,10 @@ def test_segment_events_drive_a_revenue_experiment(site, registry):
         assert trials.value[trials.codes[:, 0] == code].sum() == expected
     assert [(cause.reason, cause.count) for cause in summarise(site.settings, 1)] == [("wrong_format", 1)]
 
+    with monkeypatch.context() as patch, pytest.raises(InputError, match="still reading"):
+        patch.setattr(membership, "SESSION_MS", 0)
+        until(lambda: shop.events in reach(site.settings).assigned_topics(site.settings.ingest_group))
+        Admin(site.settings).retire(shop.events)
     stop(*pair)
     retired_sources_let_windows_close(site, shop)
 

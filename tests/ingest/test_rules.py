@@ -43,10 +43,11 @@ def test_segment(rules):
         purchase("u", "17", -20),
         alias("u", "a"),
     ]
-    assert route(segment("identify", T0, "a", 42)) == [alias("42", "a")]
+    for kind in ("identify", "page", "screen"):  # a login may be older than the topic's retention
+        assert route(segment(kind, T0, "a", 42)) == [alias("42", "a")]
     assert route({"type": "alias", "previousId": "old", "userId": "u", "timestamp": iso(T0)}) == [alias("u", "old")]
     for nothing in (
-        segment("page", T0, "a", "u"),
+        segment("page", T0, "a"),
         segment("identify", T0, "a"),
         segment("identify", T0, "u", "u"),
         None,

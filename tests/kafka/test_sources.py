@@ -88,6 +88,14 @@ def test_records_that_expired_unread_are_a_gap_unless_the_source_is_new():
     assert learner.progress.losses == [(TOPIC, T, T + 9000)]
 
 
+def test_records_that_expired_during_a_long_break_in_the_first_reading_are_a_gap():
+    learner, week = Learner(), 7 * 86_400_000
+    learner.report(None, offset=10)
+    learner.probe(week)
+    learner.report(week, start=500, offset=600)
+    assert learner.progress.losses == [(TOPIC, T, T + week)]
+
+
 def test_offsets_that_are_used_again_are_no_copies():
     for change, gaps in (({"id": "y"}, 1), ({"truncated": True}, 1), ({"edition": "b"}, 0)):
         learner = Learner()
@@ -106,6 +114,16 @@ def test_a_retired_source_lets_go_and_what_it_left_unread_is_lost():
         assert learner.mark(Retirement("shop", ends, complete, "me")) == 9000
         assert learner.progress.losses == [(TOPIC, T, T + 9000)] * lost
         assert [retired.lost for retired in learner.sources.take_retired()] == [lost]
+
+
+def test_a_note_is_no_event_and_is_taken_once():
+    learner, stream = Learner(), markers.stream_of("a", 0)
+    learner.report(0)
+    for _ in range(2):
+        key = markers.event_key(stream, -1, markers.sequence_of(5)) + markers.NOTE_SUFFIX
+        assert not learner.sources.is_event(TOPIC, key, b"note", T)
+    assert [learner.sources.take_notes() for _ in range(2)] == [[b"note"], []]
+    assert [learner.takes(6, markers.sequence_of(5)) for _ in range(2)] == [True, False]
 
 
 def test_what_only_looks_like_ingests_is_left_to_the_reader():
