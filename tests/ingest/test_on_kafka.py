@@ -3,17 +3,20 @@
 import json
 import random
 from collections import Counter
+from contextlib import closing
 
 import pytest
 from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
+from confluent_kafka.admin import NewPartitions
 
 from stream import Admin, Client
 from stream.control.read import read_summed
-from stream.errors import InputError
+from stream.errors import InputError, Unavailable
 from stream.kafka import membership
 from stream.kafka.cluster import reach
 from stream.kafka.dead_letters import summarise
 from stream.kafka.log import Log
+from stream.kafka.source_reader import SourceReader
 from tests.support.processes import until
 from tests.support.registry import avro_order
 from tests.support.shop_events import create_source, example_file, segment
@@ -135,6 +138,17 @@ def test_segment_events_drive_a_revenue_experiment(site, registry, monkeypatch):
         Admin(site.settings).retire(shop.events)
     stop(*pair)
     retired_sources_let_windows_close(site, shop)
+
+
+def test_a_partition_that_is_assigned_before_it_is_listed_restarts_the_reader(site):
+    """Or nobody would read it, and it would hold the watermark."""
+    topic, client = create_source(site, partitions=1), admin(site)
+    with closing(SourceReader(reach(site.settings), [(topic, 0), (topic, 1)])) as reader:
+        assert not list(reader.poll())
+        client.create_partitions([NewPartitions(topic, 2)])[topic].result()
+        until(lambda: any((topic, 1) in probe.ends for probe in list(reader.prober.probes)))
+        with pytest.raises(Unavailable, match="has a new partition"):
+            list(reader.poll())
 
 
 def a_dry_run_shows_the_history(site, shop, file):
