@@ -61,7 +61,8 @@ $(BIN)/python:
 	@touch $@
 
 .venv/.test: $(INPUTS) | $(BIN)/python
-	$(PIP) --editable '.[test]'
+	$(PIP) uv
+	$(UV) pip install --python $(BIN)/python --constraint deploy/constraints.txt --compile-bytecode --editable '.[test]'
 	@touch $@
 
 .venv/.peers: $(INPUTS) | $(BIN)/python
