@@ -13,7 +13,7 @@ demo: .venv/.product
 
 # The processes already fill the cores, and idle BLAS threads would spin on them.
 test: .venv/.test
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 --dist worksteal
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.test
 	$(BIN)/ruff check .

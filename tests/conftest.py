@@ -12,6 +12,26 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+SLOWEST_FILES = [
+    "kafka/test_faults.py",
+    "kafka/test_cluster.py",
+    "demo/test_demo.py",
+    "kafka/test_commands.py",
+    "kafka/test_isolation.py",
+    "deploy/test_stack.py",
+    "report/test_commands.py",
+    "kafka/test_security.py",
+    "project/test_docs.py",
+    "worker/test_worker.py",
+]
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that the run does not end with one process waiting on Kafka and the rest idle."""
+    rank = {f"tests/{name}": index for index, name in enumerate(SLOWEST_FILES)}
+    items.sort(key=lambda item: rank.get(item.nodeid.partition("::")[0], len(rank)))
+
+
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport():
     report = yield

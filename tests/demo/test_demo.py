@@ -67,8 +67,10 @@ def test_it_simulates_the_users_own_page_and_says_how(tmp_path):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_an_interrupted_demo_leaves_no_process(tmp_path, how):
-    demo, processes = start(tmp_path)
+    # A run in a shell's background would otherwise hand on its order to ignore Ctrl-C.
+    demo, processes = start(tmp_path, command=["env", "--default-signal=INT", *COMMAND])
     until(lambda: processes() == 3)
     demo.send_signal(how)
     assert "Traceback" not in demo.communicate(timeout=60)[1]
+    assert demo.returncode == (130 if how == signal.SIGINT else -how)
     until(lambda: processes() == 0, 10)

@@ -90,7 +90,8 @@ def test_a_bad_hour_is_taken_out_and_put_back_through_a_restart(site, monkeypatc
     send(site, [record for _, record in shown], [record for _, record in orders])
     learner = site.learner()
     before = counted(site, converted=len(orders), open=0)
-    assert site.json("report", "page")["best"]["image"] == "none"
+    images = [each for each in site.json("report", "page")["variants"] if each["slot"] == "image"]
+    assert max(images, key=lambda each: each["conversions"])["variant"] == "none"
 
     def without(span):
         clean = Learner(Experiment.from_dict({"name": "page", "window": "5s", "grace": "1s", "slots": SLOTS}))
