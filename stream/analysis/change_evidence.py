@@ -21,6 +21,7 @@ _CONTEXT_SD = 0.2  # of a change in a context's own rate, which is no change of 
 # The chances that a change is of one weight alone, of all variants, and of the variants within one key's values.
 _ALONE, _ALL_VARIANTS, _ONE_KEY = 0.3, 0.5, 0.2
 _MOST_FOLLOWED = {Group.VARIANT: 48, Group.VARIANT_CONTEXT: 128, Group.CONTEXT: 48}  # those with the most traffic
+_CLEAR_ECHO = 3.5  # standard errors, which count a slot of two variants twice
 _MAX_PRODUCTS = 2e8
 
 
@@ -74,13 +75,13 @@ class ChangeEvidence:
         self.log_weights: Floats = of_change + (of_step - np.logaddexp.reduce(of_step, axis=None))[:, :, None, None]
 
     def came_before(self, late: Flags, alike: Flags) -> bool:
-        """Whether the spans `alike` differ from all others in the same way as the `late` ones, and half as much."""
-        of_late, of_alike, of_others = (
-            self._score[spans].sum(axis=0) / self._information[spans].sum(axis=0).clip(1e-9)
-            for spans in (late, alike, ~late & ~alike)
-        )
-        weight = np.minimum(*(self._information[spans].sum(axis=0) for spans in (late, alike))) * (of_late - of_others)
-        return bool(weight @ (of_alike - of_others) > weight @ (of_late - of_others) / 2)
+        """Whether the spans `alike` clearly differ from all others as the `late` ones do, and at least half as much."""
+        spans = late, alike, ~late & ~alike
+        variances = np.array([1 / self._information[each].sum(axis=0).clip(1e-9) for each in spans])
+        of_late, of_alike, of_others = variances * [self._score[each].sum(axis=0) for each in spans]
+        weight = (of_late - of_others) / variances.sum(axis=0)
+        noise = np.sqrt(weight**2 @ variances[1:].sum(axis=0))
+        return bool(weight @ (of_alike - of_others) > max(weight @ (of_late - of_others) / 2, _CLEAR_ECHO * noise))
 
     def draws(self, kind: int, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
         """What a change adds to today's weights, and to the level. `kind` is a place in the flattened `log_weights`."""

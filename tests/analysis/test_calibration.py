@@ -26,6 +26,12 @@ def test_intervals_cover_and_following_the_verdict_loses_little():
     assert found["A verdict"] > 0.15 and found["Loss from following the verdict"] < 0.015
 
 
+def test_a_change_on_a_bandits_traffic_is_not_taken_for_a_weekly_pattern():
+    """In this run the other weekdays have few trials of some variants, and their noise looks like a pattern."""
+    report = CASES["Change of winner"].traffic(7, 3).live(14).report()
+    assert "2027-01-09T12" < report.change.since < "2027-01-11"
+
+
 def test_the_lift_over_the_control_holds_at_every_look():
     """Intervals for one look would miss at some look in about a quarter of these runs."""
     experiment, rng, missed = shop({"v": ["a", "b"]}, goal={}), np.random.default_rng(0), 0
