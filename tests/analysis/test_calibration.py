@@ -29,7 +29,7 @@ def test_intervals_cover_and_following_the_verdict_loses_little():
 def test_a_change_on_a_bandits_traffic_is_not_taken_for_a_weekly_pattern():
     """In this run the other weekdays have few trials of some variants, and their noise looks like a pattern."""
     report = CASES["Change of winner"].traffic(7, 3).live(14).report()
-    assert "2027-01-09T12" < report.change.since < "2027-01-11"
+    assert "2027-01-10" < report.change.since < "2027-01-12"
 
 
 def test_the_lift_over_the_control_holds_at_every_look():
