@@ -28,7 +28,12 @@ class Fits:
     """Each fit is made when it is first asked for, and is None if no period can set one layout against another."""
 
     def __init__(
-        self, experiment: Experiment, catalog: Catalog, tallies: Tallies, values: CountedValues | None
+        self,
+        experiment: Experiment,
+        catalog: Catalog,
+        tallies: Tallies,
+        values: CountedValues | None,
+        never_seen: Flags | None = None,
     ) -> None:
         self.experiment, self.tallies, self.values = experiment, tallies, values
         self._of_rate = Outcomes.of(tallies.rows)
@@ -37,7 +42,9 @@ class Fits:
         rows, sizes = tallies.rows, self.design.sizes
         shown = [sums(codes, rows.impressions, size + 1)[1:] for codes, size in zip(rows.codes.T, sizes, strict=True)]
         self.unseen: Flags = np.concatenate(shown) == 0  # for each level
-        self.layouts = Layouts.seen(experiment, self.design, self.unseen)
+        # A variant that was seen only before a change may be the new best, so it stays among the layouts.
+        self._never_seen = self.unseen if never_seen is None else never_seen
+        self.layouts = Layouts.seen(experiment, self.design, self._never_seen)
 
     @classmethod
     def of(cls, experiment: Experiment, catalog: Catalog, tallies: Tallies) -> "Fits":
@@ -111,7 +118,7 @@ class Fits:
         values = self.values and self.values._replace(
             tallies=tallies.rows, squares=self.values.squares[wanted(self.tallies.rows.period)]
         )
-        return Fits(self.experiment, self.design.catalog, tallies, values)
+        return Fits(self.experiment, self.design.catalog, tallies, values, self._never_seen)
 
 
 def _mapped(tallies: Tallies, change: Callable[[Trials], Trials]) -> Tallies:

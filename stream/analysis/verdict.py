@@ -29,6 +29,8 @@ def judged(report: Report, standing: Standing) -> Report:
         (slot, variant), more = report.unseen[0], len(report.unseen) - 1
         others, when = f" or {more:,} more" * bool(more), " since then" * bool(report.change)
         sentences += [f"Nobody has seen {slot}={variant}{others}{when}."] * bool(report.impressions)
+        if report.change and decision == "keep_going":
+            sentences.append("Take what is no longer shown out of the experiment.")
     if report.passed_over:
         broken = " and ".join(check.metric for check in report.passed_over.guardrails if check.status == "breaks")
         reason = f"breaks the guardrail on {broken}" if broken else "has a variant that is ruled out"

@@ -262,6 +262,14 @@ def test_a_variant_that_nobody_saw_holds_up_no_verdict():
     assert report_on(page(3), exactly(BOTH, 50_000, [0.05, 0.075])).decision == "ship"
 
 
+def test_a_variant_that_was_seen_only_before_a_change_may_be_the_new_best(rng):
+    experiment = page(3)
+    before = days(rng, [[0.05, 0.04, 0.03]] * 9, cells=every_cell(experiment))
+    after = days(rng, [[0.04, 0.05]] * 14)[9:]
+    report = report_on(experiment, *before, *after)
+    assert (report.decision, report.best) == ("keep_going", SECOND) and "slot0=v2 since then" in report.verdict
+
+
 def test_a_plan_that_breaks_a_guardrail_is_not_offered():
     experiment = edited(page(2, devices=2), control=FIRST, guardrails={"error": {"at_most": "+20%"}})
     cells, shown = every_cell(experiment), np.full(4, 150_000)
