@@ -2,11 +2,13 @@
 
 import fcntl
 import os
+import random
 import shutil
 import signal
 import socket
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -57,9 +59,23 @@ def classpath(artifact="kafka_2.13"):
 
 
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    """One that no other test is given while this process lives, even if nothing listens on it for minutes.
+
+    So it lies below the ports that the system hands out by itself, and a lock on a file reserves it.
+    """
+    folder = Path(tempfile.gettempdir(), f"mvt-stream-ports-{os.getuid()}")
+    folder.mkdir(exist_ok=True)
+    while True:
+        port = random.SystemRandom().randrange(20_000, 32_000)
+        lock = os.open(folder / str(port), os.O_CREAT | os.O_WRONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            with socket.socket() as probe:
+                probe.bind(("127.0.0.1", port))
+        except OSError:
+            os.close(lock)
+        else:
+            return port
 
 
 class Broker:
