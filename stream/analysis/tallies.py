@@ -22,20 +22,38 @@ class Tallies(NamedTuple):
     @classmethod
     def of(cls, pages: Iterable[Trials], columns: int) -> "Tallies":
         """Holds one page at a time. The result does not depend on how the trials are cut into pages."""
-        parts, rows, most = [Trials.empty(columns)], 0, _UNMERGED_ROWS
-        sample, span_ms = VisitorSample(columns), None
+        tallier = Tallier(columns)
         for page in pages:
-            if len(dated := page.time_ms[page.time_ms > 0]):
-                times = [int(dated.min()), int(dated.max()), *(span_ms or ())]
-                span_ms = min(times), max(times)
-            sample.add(page)
-            parts.append(page.by_period())
-            if (rows := rows + len(parts[-1])) > most:
-                parts = [Trials.concatenated(parts)]  # frees the pages before the sums need memory
-                parts = [parts.pop().compacted()]
-                rows, most = len(parts[0]), max(most, 2 * len(parts[0]))
-        parts = [Trials.concatenated(parts)]
-        return cls(Trials.merged(parts), sample.visits(), sample.share, span_ms)
+            tallier.add(page)
+        return tallier.tallies()
+
+
+class Tallier:
+    """Sums trials as they come. More may be added after `tallies` has been called."""
+
+    def __init__(self, columns: int) -> None:
+        self._parts, self._rows, self._most = [Trials.empty(columns)], 0, _UNMERGED_ROWS
+        self._sample = VisitorSample(columns)
+        self._span_ms: tuple[int, int] | None = None
+
+    def add(self, page: Trials) -> None:
+        if len(dated := page.time_ms[page.time_ms > 0]):
+            times = [int(dated.min()), int(dated.max()), *(self._span_ms or ())]
+            self._span_ms = min(times), max(times)
+        self._sample.add(page)
+        self._parts.append(page.by_period())
+        self._rows += len(self._parts[-1])
+        if self._rows > self._most:
+            self._parts = [Trials.concatenated(self._parts)]  # frees the pages before the sums need memory
+            self._parts = [self._parts.pop().compacted()]
+            self._rows = len(self._parts[0])
+            self._most = max(self._most, 2 * self._rows)
+
+    def tallies(self) -> Tallies:
+        self._parts = [Trials.concatenated(self._parts)]
+        self._parts = [Trials.merged(self._parts)]
+        self._rows = len(self._parts[0])
+        return Tallies(self._parts[0], self._sample.visits(), self._sample.share, self._span_ms)
 
 
 class VisitorSample:
@@ -58,7 +76,8 @@ class VisitorSample:
                 self._rows = len(self._parts[0])
 
     def visits(self) -> Trials:
-        return Trials.concatenated(self._parts)
+        self._parts = [Trials.concatenated(self._parts)]
+        return self._parts[0]
 
     def _below_limit(self, trials: Trials) -> Trials:
         assert trials.visitor is not None

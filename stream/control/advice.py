@@ -5,6 +5,7 @@ from msgspec.structs import replace
 from stream.analysis.analysis import analyse
 from stream.analysis.provisional import provisional
 from stream.analysis.result import Report, Serving
+from stream.analysis.tallies import Tallies
 from stream.control.read import tally_trials
 from stream.decide.policy import Policy
 from stream.errors import InputError
@@ -16,8 +17,9 @@ from stream.records.snapshot import Snapshot
 from stream.report.summary import advice
 
 
-def live_report(settings: Settings, snapshot: Snapshot) -> Report:
-    tallies = tally_trials(settings, snapshot)
+def live_report(settings: Settings, snapshot: Snapshot, tallies: Tallies | None = None) -> Report:
+    """`tallies` are those of the snapshot's trials, if they have been read already."""
+    tallies = tallies or tally_trials(settings, snapshot)
     report = analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary, snapshot.withdrawn)
     served = serving(snapshot)
     return replace(report, serving=served, provisional=provisional(snapshot, served.leader))

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterator, Sequence
+from itertools import chain
 
 from stream.analysis.tallies import Tallies
 from stream.errors import FormatError, UnknownExperiment, suggest
@@ -50,9 +51,13 @@ def read_trials(settings: Settings, snapshot: Snapshot) -> Iterator[Trials]:
     if snapshot.trials is None:
         yield _tallies_of_first_release(settings, snapshot)
         return
-    pages = _pages(settings, snapshot.origin.name, snapshot.trials.index)
-    for trials in counted_trials(pages, snapshot.trials.ignored, snapshot.trials.outages):
-        yield trials.with_codes(snapshot.catalog.padded(trials.codes))
+    for trials in counted_trials(read_pages(settings, snapshot), snapshot.trials.ignored, snapshot.trials.outages):
+        yield in_catalog(trials, snapshot)
+
+
+def in_catalog(trials: Trials, snapshot: Snapshot) -> Trials:
+    """Stored trials, coded as the snapshot's catalog codes them."""
+    return trials.with_codes(snapshot.catalog.padded(trials.codes))
 
 
 def read_summed(settings: Settings, snapshot: Snapshot) -> Trials:
@@ -63,16 +68,20 @@ def tally_trials(settings: Settings, snapshot: Snapshot) -> Tallies:
     return Tallies.of(read_trials(settings, snapshot), len(snapshot.catalog.columns))
 
 
-def _pages(settings: Settings, name: str, index: TrialIndex) -> Iterator[Page]:
+def read_pages(settings: Settings, snapshot: Snapshot, skip: int = 0) -> Iterator[Page]:
+    """The snapshot's record of trials as it is stored, after its first `skip` rows."""
+    name, index = snapshot.origin.name, snapshot.trials.index if snapshot.trials else TrialIndex()
     with Fetcher(settings, settings.trials) as fetcher:
 
         def fetch(addresses: Sequence[Address]) -> Iterator[bytes]:
             return (fetcher.fetch(address.offset, key_of_record(name, address.id)) for address in addresses)
 
         try:
-            recent = list(fetch(index.recent))  # first, since the learner will soon merge and delete these
-            yield from (Page.from_bytes(data) for _, data in page_records(index.sealed, fetch))
-            yield from map(Page.from_bytes, recent)
+            # The recent ones first, since the learner will soon merge and delete them.
+            sealed_rows = sum(address.rows for address in index.sealed)
+            recent = list(page_records(index.recent, fetch, max(0, skip - sealed_rows)))
+            for before, data in chain(page_records(index.sealed, fetch, skip), recent):
+                yield Page.from_bytes(data).after(before)
         except MissingRecord as error:
             raise FormatError(
                 f"trials of {name!r} are missing: {error}. Try again; if the topic was deleted or cut, "

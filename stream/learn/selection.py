@@ -43,19 +43,27 @@ class Selection:
         return Selection(VisitorCap.restored(self.cap.state()))
 
 
+class CountedTrials:
+    """Give it a record's pages in order. One table's "week 1" is not another's, so each gets its own labels."""
+
+    def __init__(self, ignored: Sequence[Span], outages: Sequence[Outage]) -> None:
+        self._selection, self._ignored, self._outages = Selection(), ignored, outages
+        self._table, self._first_label, self._next_label = "", 0, 0
+
+    def of(self, page: Page) -> Trials:
+        trials = self._selection.select(page, self._ignored, self._outages)
+        if not page.table:
+            return trials
+        if page.table != self._table:
+            self._table, self._first_label = page.table, self._next_label
+        time_ms = np.where(trials.time_ms > 0, trials.time_ms, trials.time_ms - self._first_label)
+        self._next_label = max(self._next_label, 1 - int(time_ms.min(initial=1)))
+        return msgspec.structs.replace(trials, time_ms=time_ms)
+
+
 def counted_trials(pages: Iterable[Page], ignored: Sequence[Span], outages: Sequence[Outage]) -> Iterator[Trials]:
-    """The trials of a whole record that count. One table's "week 1" is not another's, so each gets its own labels."""
-    selection, table, first_label, next_label = Selection(), "", 0, 0
-    for page in pages:
-        trials = selection.select(page, ignored, outages)
-        if page.table:
-            if page.table != table:
-                table, first_label = page.table, next_label
-            time_ms = np.where(trials.time_ms > 0, trials.time_ms, trials.time_ms - first_label)
-            next_label = max(next_label, 1 - int(time_ms.min(initial=1)))
-            trials = msgspec.structs.replace(trials, time_ms=time_ms)
-        if len(trials):
-            yield trials
+    """The trials of a whole record that count."""
+    return (trials for trials in map(CountedTrials(ignored, outages).of, pages) if len(trials))
 
 
 def within(time_ms: Ints, spans: Iterable[Span]) -> Flags:
