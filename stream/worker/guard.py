@@ -2,12 +2,10 @@
 
 import hmac
 import re
-from functools import lru_cache
 
 from stream.errors import InputError
+from stream.listening import is_local
 from stream.worker.http import Refusal
-
-_LOOPBACK_HOST = re.compile(rb"(([\w-]+\.)*localhost\.?|127(\.\d{1,3}){3}|\[::1\])(:\d*)?", re.IGNORECASE)
 
 
 class Guard:
@@ -22,9 +20,8 @@ class Guard:
     def check(self, headers: dict[bytes, bytes], *, public: bool) -> None:
         """Raises Refusal. A public route needs no key."""
         if self._key is None:
-            # A browser sends Origin with every POST. A page whose own domain resolves to 127.0.0.1 (DNS rebinding) can
-            # GET with no Origin, but its Host header is then that domain.
-            if b"origin" in headers or not _is_local(headers.get(b"host", b"localhost"), self._host):
+            # A browser sends Origin with every POST, but a page can GET without it.
+            if b"origin" in headers or not is_local(headers.get(b"host", b"localhost"), self._host):
                 raise Refusal(403, "with no API key this worker answers only local programs; set MVT_API_KEY")
         elif not public:
             scheme, _, token = headers.get(b"authorization", b"").partition(b" ")
@@ -32,8 +29,3 @@ class Guard:
             if not (hmac.compare_digest(offers[0], self._key) | hmac.compare_digest(offers[1], self._key)):
                 message = "the API key is missing or wrong; send it as a bearer token or in X-API-Key"
                 raise Refusal(401, message, ((b"www-authenticate", b"Bearer"),))
-
-
-@lru_cache(maxsize=16)
-def _is_local(host: bytes, own: bytes) -> bool:
-    return len(host) < 300 and (_LOOPBACK_HOST.fullmatch(host) is not None or host.lower().partition(b":")[0] == own)

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import ipaddress
 import logging
 import multiprocessing
 import os
@@ -19,11 +18,12 @@ from stream.decide.policy import warm_up
 from stream.errors import InputError
 from stream.kafka.cluster import reach
 from stream.kafka.settings import Settings
+from stream.listening import listen, url_of
 from stream.worker.app import App
 from stream.worker.counters import SharedCounters
 from stream.worker.guard import Guard
 from stream.worker.meter import Meter
-from stream.worker.server import BACKLOG, make_server
+from stream.worker.server import make_server
 
 log = logging.getLogger(__name__)
 
@@ -38,30 +38,17 @@ def run_worker(
     guard = Guard(api_key, host)
     if workers > 1 and not hasattr(os, "fork"):
         raise InputError("--workers: this system cannot fork; run several workers on different ports")
-    with _bind(host, port, has_key=api_key is not None) as listener:
+    with listen(host, port, lacks="MVT_API_KEY or --api-key-file" if api_key is None else None) as listener:
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: sys.exit(0))
         reach(settings)
         warm_up()  # once, for all the processes
-        log.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, listener.getsockname()[1])
+        log.info("serving on %s", url_of(host, listener))
         serve = functools.partial(_serve, settings, listener, guard, [SharedCounters() for _ in range(workers)])
         if workers == 1:
             serve(0, None)
         else:
             _supervise(serve, workers)
-
-
-def _bind(host: str, port: int, *, has_key: bool) -> socket.socket:
-    try:
-        found = socket.getaddrinfo(host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-        if not has_key and not ipaddress.ip_address(address[0]).is_loopback:
-            raise InputError(f"--host: {host!r} is open to other machines; set MVT_API_KEY or --api-key-file")
-        both = address[0] == "::" and socket.has_dualstack_ipv6()
-        return socket.create_server(address, family=family, backlog=BACKLOG, dualstack_ipv6=both)
-    except (OSError, UnicodeError) as error:
-        cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise InputError(f"cannot listen on {host}:{port}: {cause}; choose another --host or --port") from None
 
 
 def _serve(

@@ -12,9 +12,8 @@ import httptools
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from stream.listening import BACKLOG
 from stream.worker.http import Message, Receive, Send
-
-BACKLOG = 2048
 
 _KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection, so that they close it first
 

@@ -5,8 +5,9 @@ import sys
 
 import msgspec
 
+from stream.listening import BACKLOG
 from stream.worker.http import JSON, encode, read_body
-from stream.worker.server import BACKLOG, make_server
+from stream.worker.server import make_server
 
 
 async def decide(scope, receive, send):
