@@ -14,6 +14,7 @@ Ints: TypeAlias = NDArray[np.int64]
 Flags: TypeAlias = NDArray[np.bool_]
 Hashes: TypeAlias = NDArray[np.uint64]
 Codes: TypeAlias = NDArray[np.uint16]
+Readings: TypeAlias = NDArray[np.uint32]
 Array: TypeAlias = NDArray[Any]
 
 

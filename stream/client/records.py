@@ -16,8 +16,11 @@ from stream.errors import InputError, UnknownExperiment
 from stream.events import wire
 from stream.events.dropped import is_missing, shown, undeclared_keys
 from stream.events.wire import MAX_EVENT_BYTES, Alias, AnyEvent, Conversion, Impression, UnknownVariant
+from stream.experiment.columns import Column
 from stream.experiment.durations import format_duration
+from stream.experiment.file import MAX_NAME
 from stream.experiment.goal import NO_METRIC
+from stream.experiment.readings import as_number, as_text, hash_text, text_reading
 from stream.records.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -63,19 +66,27 @@ def impression_of(decision: Decision, snapshot: Snapshot, visitor: object, conte
     return event
 
 
-def _recorded_context(context: Context, snapshot: Snapshot) -> dict[str, str | None]:
+def _recorded_context(context: Context, snapshot: Snapshot) -> dict[str, str | float | None]:
     """The declared values that the decision used, and just enough of the rest for `status` to name what was dropped.
 
     A caller's context may hold personal data, so the values of undeclared keys are never sent.
     """
-    kept: dict[str, str | None] = {}
+    kept: dict[str, str | float | None] = {}
     for key in snapshot.experiment.context:
         if not is_missing(value := context.get(key)):
-            column = snapshot.catalog.context_columns[key]
-            kept[key] = column.values[code - 1] if (code := column.code_of(value)) else shown(value)
+            kept[key] = _recorded_value(value, snapshot.catalog.context_columns[key])
     if len(kept) < len(snapshot.experiment.context):
         return dict.fromkeys(undeclared_keys(context, snapshot.catalog)) | kept
     return kept
+
+
+def _recorded_value(value: object, column: Column) -> str | float | None:
+    if column.kind == "number":
+        return shown(value) if math.isnan(number := as_number(value)) else number
+    if column.kind == "text":  # a long one goes as its hash, which is all that the learner would keep
+        text = as_text(value)
+        return text if len(text) <= MAX_NAME and text.isprintable() else hash_text(text_reading(text))
+    return column.values[code - 1] if (code := column.code_of(value)) else shown(value)
 
 
 def record_of(event: AnyEvent, snapshot: Snapshot | None, policies: Mapping[str, Policy]) -> bytes:

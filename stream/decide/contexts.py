@@ -7,7 +7,8 @@ import numpy as np
 
 from stream.arrays import Codes
 from stream.errors import InputError
-from stream.experiment.catalog import Catalog, Column
+from stream.experiment.catalog import Catalog
+from stream.experiment.columns import Column
 
 Context: TypeAlias = Mapping[str, object]
 
@@ -16,14 +17,15 @@ _NOT_A_MAPPING = 'context: give values by key, such as {"device": "mobile"}'
 
 
 class Contexts:
-    """A missing or undeclared value has code 0, which adds no weight."""
+    """A missing or undeclared value has code 0, which adds no weight, unless its key has a bin for it."""
 
     def __init__(self, catalog: Catalog) -> None:
         self.keys: list[tuple[int, str, Column]] = [
             (place, column.name, column) for place, column in enumerate(catalog.columns) if not column.is_slot
         ]
         self._width = len(catalog.columns)
-        self._rows: dict[int, Codes] = {}
+        self._zeros = [0] * self._width
+        self._rows: dict[tuple[int, ...], Codes] = {}
         self.none = self.many([None])
 
     def many(self, contexts: Sequence[Context | None]) -> Codes:
@@ -33,21 +35,24 @@ class Contexts:
                 values = [each.get(key) if each else None for each in contexts]
             except AttributeError:
                 raise InputError(_NOT_A_MAPPING) from None
-            exact = column.codes.get
-            rows[:, place] = [(type(value) is str and exact(value)) or column.code_of(value) for value in values]
+            if column.is_binned:
+                rows[:, place] = column.bins_of(column.readings_of(values))
+            else:
+                exact = column.codes.get
+                rows[:, place] = [(type(value) is str and exact(value)) or column.code_of(value) for value in values]
         return rows
 
     def one(self, context: Context) -> Codes:
         """Do not change the row. It is reused, since making an array takes as long as searching a small page."""
-        number = 0  # the codes, 16 bits each
+        codes = self._zeros.copy()
         try:
-            for _, key, column in self.keys:
-                number = number << 16 | column.code_of(context.get(key))
+            for place, key, column in self.keys:
+                codes[place] = column.code_of(context.get(key))
         except AttributeError:
             raise InputError(_NOT_A_MAPPING) from None
-        row = self._rows.get(number)
+        row = self._rows.get(given := tuple(codes))
         if row is None:
-            row = self.many([context])
+            row = np.array([codes], np.uint16)
             if len(self._rows) < _REMEMBERED:
-                self._rows[number] = row
+                self._rows[given] = row
         return row

@@ -150,7 +150,8 @@ class Policy:
                 for value, code in column.codes.items():
                     in_context = weights[search.singles[search.context_rows[place] + code]]
                     weights[search.singles[0]] += seen.get(value, 0) / total * in_context
-        contexts, allowed = self._contexts.many([context]), search.allowed({}, self._withdrawn)
+        contexts = search.checked(None, 1) if context is None else self._contexts.many([context])
+        allowed = search.allowed({}, self._withdrawn)
         return self._layout(search.best_thoroughly(weights[None], contexts, _BEST_RESTARTS, allowed).tobytes()).copy()
 
     def _seed(self, visitor: Key | None, id: str) -> int:

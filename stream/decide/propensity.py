@@ -45,7 +45,9 @@ def draws_for(snapshot: Snapshot, search_ns: float) -> int:
     The weights are drawn once, but each context needs its own searches, so there are fewer with many contexts.
     """
     weights = snapshot.features.size
-    contexts = np.prod([len(values) for values in snapshot.experiment.context.values()], dtype=float)
+    contexts = np.prod(
+        [len(snapshot.catalog.context_columns[key].values) for key in snapshot.experiment.context], dtype=float
+    )
     draw_ns = 2.2 * weights + 0.04 * snapshot.posterior.factor.size
     affordable = _BUDGET_NS / (draw_ns + search_ns * min(contexts, _CONTEXTS_IN_BUDGET))
     return int(max(FEWEST_DRAWS, min(affordable, MOST_DRAWS, _MOST_WEIGHTS / weights)))

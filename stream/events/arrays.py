@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from stream.arrays import Array, Codes, Flags, Floats, Hashes, Ints, Singles
+from stream.arrays import Array, Codes, Flags, Floats, Hashes, Ints, Readings, Singles
 
 ANY_EXPERIMENT = 0
 VISITOR_SALT = np.uint64(0x5BD1E9955BD1E995)  # keeps visitor "7" apart from impression "7"
@@ -21,6 +21,7 @@ class Impressions(NamedTuple):
     arm: Array | int = 0
     snapshot: Array | None = None  # the sequence number that decided, as uint32; 0 for none
     propensity: Singles | None = None  # the chance of the layout shown; 0 for none
+    readings: Readings | None = None  # of its "number" and "text" keys, whose codes are 1 where it has one
 
 
 class Conversions(NamedTuple):

@@ -7,7 +7,7 @@ declared keys. Rows with the same gap form a group, and only a sample of each gr
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import islice
 from typing import Any, TypeAlias
 from zlib import crc32
@@ -15,9 +15,11 @@ from zlib import crc32
 import msgspec
 import numpy as np
 
-from stream.arrays import Codes, Ints
+from stream.arrays import Array, Codes, Ints
 from stream.events import wire
-from stream.experiment.catalog import Catalog, Column, context_text
+from stream.experiment.catalog import Catalog
+from stream.experiment.columns import Column
+from stream.experiment.readings import context_text
 
 DroppedContext: TypeAlias = Counter[tuple[int, str, str | None]]
 
@@ -56,7 +58,7 @@ def shown_metric(metric: str) -> str:
 
 
 def is_missing(value: object) -> bool:
-    return value is None or value == ""
+    return value is None or (isinstance(value, str) and not value.strip())
 
 
 def undeclared_keys(context: Mapping[str, object], catalog: Catalog) -> list[str]:
@@ -65,15 +67,18 @@ def undeclared_keys(context: Mapping[str, object], catalog: Catalog) -> list[str
     return [key[:_MOST_CHARACTERS] for key in islice(filter(_KEY.fullmatch, islice(keys, 100)), _MOST_KEYS)]
 
 
-def gap_of(given: Iterable[tuple[Column, object]]) -> int:
-    """From the value that a row's context gives for each declared key."""
-    gap = missing = 0
-    for column, value in given:
-        if is_missing(value):
-            gap, missing = crc32(column.name.encode(), gap), _KEY_MISSING
-        elif not column.code_of(value):
-            gap = crc32(f"{column.name}={shown(value)}".encode(), gap)
-    return gap and missing | (1 + gap % (_KEY_MISSING - 1))
+def fault_of(column: Column, value: object) -> int:
+    """16 bits, never 0, that say why a key cannot use this value."""
+    missing = is_missing(value)
+    text = column.name if missing else f"{column.name}={shown(value)}"
+    return missing * _KEY_MISSING | 1 + crc32(text.encode()) % (_KEY_MISSING - 1)
+
+
+def gaps_of(faults: Array) -> Codes:
+    """From the fault of each declared key (a row) in each context (a column), which is 0 if there is none."""
+    total, missing = faults.sum(axis=0), faults.max(axis=0, initial=0) & _KEY_MISSING
+    gaps: Codes = ((missing | 1 + total % (_KEY_MISSING - 1)) * (total > 0)).astype(np.uint16)
+    return gaps
 
 
 def count_dropped(

@@ -11,15 +11,15 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import reduce
-from itertools import compress
-from operator import iadd
+from itertools import compress, repeat
+from operator import iadd, is_not
 from typing import Any, Union
 
 import msgspec
 import numpy as np
 from msgspec.structs import astuple
 
-from stream.arrays import Array, Codes, Flags, Hashes, Ints
+from stream.arrays import Array, Codes, Flags, Hashes, Ints, Readings
 from stream.events import wire
 from stream.events.arrays import ANY_EXPERIMENT, VISITOR_SALT, Aliases, Conversions, Impressions
 from stream.events.dropped import DroppedContext, count_dropped
@@ -98,7 +98,6 @@ class Reader:
         self._exact_ids_until_ms = exact_ids_until_ms
         self._numbers: dict[str | None, int] = {schema.experiment.name: number for number, schema in schemas.items()}
         self._numbers[None] = ANY_EXPERIMENT
-        self._context_codes = {schema.row: schema.context_codes for schema in schemas.values()}
         self._catalogs = {number: (schema.catalog, schema.experiment.context) for number, schema in schemas.items()}
         self._heeding = Heeding({number: schema.experiment for number, schema in schemas.items()})
         self.heeded_metrics = self._heeding.metrics
@@ -107,6 +106,7 @@ class Reader:
         self._width = max((len(schema.catalog.columns) for schema in schemas.values()), default=0)
         self._attributions = {schema.experiment.attribution for schema in schemas.values()}
         self._has_context = any(schema.context for schema in schemas.values())
+        self._binned_keys = max((len(schema.catalog.bins) for schema in schemas.values()), default=0)
         self._has_propensities = any(schema.experiment.propensities for schema in schemas.values())
 
         # These tables are indexed by an experiment's number.
@@ -114,7 +114,7 @@ class Reader:
         self._future_ms = np.zeros(count, np.int64)
         self._since_ms = np.array([since_ms.get(number, 0) for number in range(count)])
         self._by_visitor = np.zeros(count, np.bool_)
-        self._slots, self._context = np.full((2, count, self._width + 2), -1)  # see `_scatter`
+        self._slots = np.full((count, self._width + 1), -1)  # see `_scatter`
         self._declared = np.zeros((self._width, count), np.bool_)
         self.is_slot = np.zeros((count, self._width), np.bool_)
         for number, schema in schemas.items():
@@ -124,7 +124,6 @@ class Reader:
             self._future_ms[number] = schema.experiment.future_ms
             self._by_visitor[number] = schema.experiment.attribution == "visitor"
             self._slots[number, : len(schema.slots)] = schema.slots
-            self._context[number, : len(schema.context) + 1] = [*schema.context, self._width]
         self._future_ms[ANY_EXPERIMENT] = self._future_ms.max() if schemas else wire.MAX_TIME_MS
 
     def impressions(self, records: Sequence[bytes | None], append_ms: Ints | None) -> tuple[Impressions, Reading]:
@@ -146,7 +145,7 @@ class Reader:
             reading.foreign += int(earlier.sum())
             keep &= ~earlier
 
-        codes, gaps = self._codes(rows, numbers)
+        codes, readings, gaps = self._codes(rows, numbers)
         if len(lacking := np.flatnonzero(gaps * keep)):
             reading.dropped_context = count_dropped(
                 records, places[lacking], numbers[lacking], gaps[lacking], self._catalogs
@@ -163,6 +162,7 @@ class Reader:
             _optional(
                 [row.propensity for row in rows] if self._has_propensities else [], wire.as_propensity, np.float32
             ),
+            readings if self._binned_keys else None,
         ]
         if not keep.all():
             columns = [None if column is None else column[keep] for column in columns]
@@ -281,17 +281,24 @@ class Reader:
                     reading.reject(place, BadEvent("future_time", message))
         return time_ms, keep
 
-    def _codes(self, rows: Sequence[Any], numbers: Ints) -> tuple[Codes, Codes]:
-        """Each row's codes, and the gap in its context (see `dropped`)."""
+    def _codes(self, rows: Sequence[Any], numbers: Ints) -> tuple[Codes, Readings, Codes]:
+        """Each row's codes and readings, and the gap in its context (see `dropped`)."""
         codes, gaps = np.zeros((len(rows), self._width), np.uint16), np.zeros(len(rows), np.uint16)
+        readings = np.zeros((len(rows), self._binned_keys), np.uint32)
         # Every row's characters, in one list.
         layouts: list[str] = reduce(iadd, map(astuple, [row.layout for row in rows]), [])
-        _scatter(_flatten(layouts), numbers, self._slots, codes, gaps)
-        if self._has_context:
-            read = self._context_codes
-            contexts = [read[type(row)](*astuple(row.context) if row.context else ()) for row in rows]
-            _scatter(_flatten(contexts), numbers, self._context, codes, gaps)
-        return codes, gaps
+        _scatter(_flatten(layouts), numbers, self._slots, codes)
+        contexts = [row.context for row in rows] if self._has_context else []
+        given = np.flatnonzero(np.frombuffer(bytes(map(is_not, contexts, repeat(None))), np.bool_))
+        given = given[np.argsort(numbers[given].astype(np.uint16), kind="stable")]
+        for own in np.split(given, np.flatnonzero(np.diff(numbers[given])) + 1) if len(given) else ():
+            if (schema := self._schemas[int(numbers[own[0]])]).context:
+                whole = len(own) == len(rows)
+                read = schema.contexts.read(contexts if whole else list(map(contexts.__getitem__, own.tolist())))
+                at = slice(None) if whole else own
+                codes[at if whole else own[:, None], schema.context] = read.codes
+                readings[at, : read.readings.shape[1]], gaps[at] = read.readings, read.gaps
+        return codes, readings, gaps
 
 
 def _decode_all(
@@ -394,19 +401,12 @@ def _flatten(codes: Iterable[str]) -> Array:
 
 
 @kernel
-def _scatter(flat: Codes, numbers: Ints, columns: Ints, codes: Codes, gaps: Codes) -> None:
-    """`flat` has the rows' codes end to end, and `columns[number]` says where those of that experiment go.
-
-    Each list of columns ends with -1. The column after the last of `codes` stands for `gaps`.
-    """
+def _scatter(flat: Codes, numbers: Ints, columns: Ints, codes: Codes) -> None:
+    """`flat` has the rows' codes end to end. `columns[number]` says where that experiment's go, and ends with -1."""
     at = 0
     for row in range(len(numbers)):
         place = 0
         while columns[numbers[row], place] >= 0:
-            column = columns[numbers[row], place]
-            if column < codes.shape[1]:
-                codes[row, column] = flat[at]
-            else:
-                gaps[row] = flat[at]
+            codes[row, columns[numbers[row], place]] = flat[at]
             at += 1
             place += 1

@@ -5,14 +5,15 @@ which is far quicker than filling the array from Python's integers.
 """
 
 from enum import Enum
-from functools import lru_cache
 from typing import Any, Literal, Self
 
 import msgspec
 
-from stream.events.dropped import HIDDEN, gap_of
+from stream.events.contexts import ContextReader
+from stream.events.dropped import HIDDEN
 from stream.events.wire import Id, Impression, Time, Visitor
-from stream.experiment.catalog import Catalog, Column
+from stream.experiment.catalog import Catalog
+from stream.experiment.columns import Column
 from stream.experiment.file import Experiment
 
 
@@ -37,7 +38,7 @@ class Schema:
         self._layout = _struct(slots)
         self._slot_fields = list(zip(self._layout.__struct_fields__, slots, strict=True))
         self._context = _struct(list(catalog.context_columns.values()))
-        self.context_codes = lru_cache(maxsize=4096, typed=True)(self._context_codes)
+        self.contexts = ContextReader(catalog, experiment.context)
         self.row: Any = msgspec.defstruct(
             "Row",
             [
@@ -65,21 +66,19 @@ class Schema:
         )
         context = None
         if event.context is not None:
-            values = [event.context.get(key) for key in self.catalog.context_columns]
-            context = self._context(*[HIDDEN if isinstance(value, list | dict) else value for value in values])
+            columns = self.catalog.context_columns.values()
+            context = self._context(*[_plain(event.context.get(column.name), column) for column in columns])
         row = self.row(event.id, event.time, layout, event.visitor, context, event.arm, event.snapshot)
         if self.experiment.propensities:
             row.propensity = event.propensity
         return row
 
-    def _context_codes(self, *values: object) -> str:
-        """The codes for the fields of a row's context, then its gap (see `dropped`). No fields is no context."""
-        if not values:
-            return chr(0) * (len(self.context) + 1)
-        given = list(zip(self.catalog.context_columns.values(), values, strict=True))
-        codes = [column.code_of(value) for column, value in given]
-        gap = 0 if all(codes) else gap_of(pair for pair in given if pair[0].name in self.experiment.context)
-        return "".join(map(chr, [*codes, gap]))
+
+def _plain(value: object, column: Column) -> object:
+    """A list or a table becomes a value that the key cannot use."""
+    if isinstance(value, list | dict):
+        return None if column.kind == "text" else HIDDEN
+    return value
 
 
 def _fits_a_struct(column: Column) -> bool:

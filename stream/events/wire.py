@@ -9,7 +9,8 @@ import msgspec
 
 from stream.errors import InputError, suggest
 from stream.events.ids import PLACEHOLDERS
-from stream.experiment.catalog import Catalog, Column
+from stream.experiment.catalog import Catalog
+from stream.experiment.columns import Column
 from stream.experiment.file import Experiment
 from stream.experiment.spans import MAX_TIME_MS as MAX_TIME_MS
 from stream.experiment.spans import MIN_TIME_MS as MIN_TIME_MS

@@ -3,57 +3,26 @@
 A layout with its context is a row of codes, one for each column. Code 0 is "absent"; code k is the column's
 k-th name. Edits only append columns and names, so a row coded long ago keeps its meaning once it is padded
 with zeros. Which names are served today is the experiment's business.
+
+A "number" or "text" key is the exception, since its bins change as trials come. A trial stores its reading, beside
+a code that says only whether it has one. A snapshot's catalog has the bins of the time, and `binned` applies them.
 """
 
-import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
-from stream.arrays import Codes
+from stream.arrays import Codes, Readings
 from stream.errors import InputError
-from stream.experiment.file import MAX_DEFINITION_BYTES, Experiment, check_size
+from stream.experiment.columns import Column, Kind
+from stream.experiment.file import LEAST_BINS, MAX_DEFINITION_BYTES, Experiment, check_size, spare_values
 from stream.experiment.goal import Goal
 
-_DECIMAL = re.compile(r"-?(0|[1-9][0-9]*)(\.[0-9]+)?")
-
 MAX_METRICS_EVER = 32
-
-
-class Column(msgspec.Struct, frozen=True, dict=True):
-    name: str
-    is_slot: bool  # otherwise a context key
-    values: tuple[str, ...]
-    required: bool  # a slot that every revision has had: an impression must give it
-
-    @cached_property
-    def codes(self) -> dict[str, int]:
-        return {name: code for code, name in enumerate(self.values, 1)}
-
-    def code_of(self, value: object) -> int:
-        """0 unless the value matches a name. A variant must be spelled exactly.
-
-        A context value that is not spelled as any name still matches if just one name fits it: text apart from
-        case and outer spaces, and a number by its value.
-        """
-        text = value if type(value) is str else context_text(value)
-        if text is None:
-            return 0
-        if (code := self.codes.get(text, 0)) or self.is_slot:
-            return code
-        number = None if isinstance(value, str) else _number(text)
-        return self._loose_codes.get(text.strip().casefold() if number is None else number, 0)
-
-    @cached_property
-    def _loose_codes(self) -> dict[str | float, int]:
-        codes: dict[str | float, int] = {}
-        for name, code in self.codes.items():
-            for form in (name.strip().casefold(), _number(name)):
-                if form is not None:
-                    codes[form] = 0 if form in codes else code
-        return codes
+_MOST_BINS = 2_048  # of all keys together, so that their names fit in a snapshot
 
 
 class Catalog(msgspec.Struct, frozen=True, dict=True):
@@ -69,16 +38,22 @@ class Catalog(msgspec.Struct, frozen=True, dict=True):
 
     def extended(self, experiment: Experiment) -> "Catalog":
         """This catalog with the names of a new revision. Raises InputError if they do not fit."""
-        declared = {**experiment.slots, **experiment.context}
+        declared: dict[str, Sequence[str]] = {**experiment.slots, **experiment.context}
         columns = []
         for old in self.columns:
             if old.name in declared and old.is_slot != (old.name in experiment.slots):
                 raise InputError(f"{old.name!r} cannot change between slot and context key; use a new name")
-            values = tuple(dict.fromkeys([*old.values, *declared.pop(old.name, [])]))
-            columns.append(Column(old.name, old.is_slot, values, old.required and old.name in experiment.slots))
+            if old.name in declared and (kind := _kind_of(declared[old.name])) != old.kind:
+                raise InputError(f"context.{old.name}: cannot change from {old.kind} to {kind} values; use a new name")
+            names = declared.pop(old.name, [])
+            values = old.values if old.is_binned else tuple(dict.fromkeys([*old.values, *names]))
+            columns.append(replace(old, values=values, required=old.required and old.name in experiment.slots))
         for name, names in declared.items():
-            is_slot = name in experiment.slots
-            columns.append(Column(name, is_slot, tuple(names), is_slot and not self.columns))
+            if (kind := _kind_of(names)) != "listed":
+                columns.append(Column.with_bins(name, kind))
+            else:
+                is_slot = name in experiment.slots
+                columns.append(Column(name, is_slot, tuple(names), is_slot and not self.columns))
         catalog = Catalog(tuple(columns), tuple(dict.fromkeys([*self.metrics, *experiment.other_metrics])))
         if len(catalog.metrics) > MAX_METRICS_EVER:
             raise InputError(
@@ -93,14 +68,50 @@ class Catalog(msgspec.Struct, frozen=True, dict=True):
 
     @property
     def sizes(self) -> tuple[int, ...]:
-        """How many names each column has. Since names are only appended, this identifies a revision's catalog."""
+        """How many names each column has. Names are only appended, so with no bins this identifies a revision."""
         return tuple(len(column.values) for column in self.columns)
 
     def as_of(self, sizes: Sequence[int]) -> "Catalog":
         """With the columns as they were when they had these sizes."""
         columns = zip(self.columns, sizes, strict=False)
-        cut = tuple(Column(c.name, c.is_slot, c.values[:size], c.required) for c, size in columns)
-        return Catalog(cut, self.metrics, self.goal, self.guardrails)
+        cut = tuple(c if c.is_binned else replace(c, values=c.values[:size]) for c, size in columns)
+        return replace(self, columns=cut)
+
+    @cached_property
+    def binned_places(self) -> list[int]:
+        """The columns of its "number" and "text" keys. A trial has a reading for each, in this order."""
+        return [place for place, column in enumerate(self.columns) if column.is_binned]
+
+    @property
+    def bins(self) -> tuple[Column, ...]:
+        return tuple(self.columns[place] for place in self.binned_places)
+
+    def with_bins(self, columns: Iterable[Column]) -> "Catalog":
+        """With the bins of these columns. Its other binned keys get just one, as in a definition's catalog."""
+        if not self.binned_places:
+            return self
+        given = {(column.name, column.kind): column for column in columns}
+        own = (
+            given.get((c.name, c.kind)) or Column.with_bins(c.name, c.kind) if c.is_binned else c for c in self.columns
+        )
+        return replace(self, columns=tuple(own))
+
+    def binned(self, codes: Codes, readings: Readings | None) -> Codes:
+        """Stored rows of any revision, as rows of this catalog with its bins."""
+        codes = self.padded(codes)
+        if self.binned_places:
+            codes = codes.copy()
+            for key, place in enumerate(self.binned_places):
+                if readings is not None and key < readings.shape[1]:
+                    codes[:, place] = self.columns[place].bins_of(readings[:, key])
+                else:
+                    codes[:, place] = self.columns[place].missing_code
+        return codes
+
+    def room_for_bins(self, experiment: Experiment) -> int:
+        """How many bins each binned key may have, for the model to fit in a snapshot."""
+        keys = max(len(self.binned_places), 1)
+        return min(LEAST_BINS + spare_values(*self._counts(), experiment) // keys, _MOST_BINS // keys)
 
     @cached_property
     def context_columns(self) -> dict[str, Column]:
@@ -111,15 +122,15 @@ class Catalog(msgspec.Struct, frozen=True, dict=True):
         if self.metrics[: len(earlier.metrics)] != earlier.metrics:
             return False
         return len(earlier.columns) <= len(self.columns) and all(
-            (now.name, now.values[: len(then.values)]) == (then.name, then.values)
+            (now.name, now.kind) == (then.name, then.kind)
+            and (now.is_binned or now.values[: len(then.values)] == then.values)
             for now, then in zip(self.columns, earlier.columns, strict=False)
         )
 
     def encode(self, layout: Mapping[str, object], context: Mapping[str, object] | None = None) -> Codes:
-        """One row. Names that the catalog lacks are absent."""
-        codes = [
-            column.code_of((layout if column.is_slot else context or {}).get(column.name)) for column in self.columns
-        ]
+        """One row. Names that the catalog lacks are absent, and with no `context` at all so is every key."""
+        given = ((column, layout if column.is_slot else context) for column in self.columns)
+        codes = [0 if values is None else column.code_of(values.get(column.name)) for column, values in given]
         return np.array(codes, np.uint16)
 
     def decode(self, codes: Sequence[int]) -> tuple[dict[str, str], dict[str, str]]:
@@ -138,26 +149,20 @@ class Catalog(msgspec.Struct, frozen=True, dict=True):
             else np.ascontiguousarray(codes[:, : len(self.columns)])
         )
 
+    def _counts(self) -> tuple[list[int], int]:
+        """The variants of each slot, and the context values that the model needs at the least."""
+        values = sum(LEAST_BINS if c.is_binned else len(c.values) for c in self.context_columns.values())
+        return [len(column.values) for column in self.columns if column.is_slot], values
+
     def _check_room(self, experiment: Experiment) -> None:
-        slots = [column.values for column in self.columns if column.is_slot]
-        context = [column.values for column in self.columns if not column.is_slot]
         try:
-            check_size(slots, context, experiment)
-            if len(msgspec.msgpack.encode(self)) > MAX_DEFINITION_BYTES:
+            check_size(*self._counts(), experiment)
+            names = [(c.name, c.is_slot, c.values, c.required) for c in self.with_bins(()).columns]
+            if len(msgspec.msgpack.encode([names, self.metrics])) > MAX_DEFINITION_BYTES:
                 raise InputError(f"slots: names take over {MAX_DEFINITION_BYTES:,} bytes")
         except InputError as error:
             raise InputError(f"{error} (retired names count too; a new experiment has none)") from None
 
 
-def context_text(value: object) -> str | None:
-    """A value as the experiment file spells it: JSON's true is "true", and 3 is "3"."""
-    if isinstance(value, str):
-        return value
-    return str(value).lower() if isinstance(value, int | float | np.number | np.bool_) else None
-
-
-def _number(text: str) -> float | None:
-    """Only plain decimals count: a name such as "007" or "1e3" is a label."""
-    if not _DECIMAL.fullmatch(text):
-        return None
-    return float(text) if "." in text else int(text)
+def _kind_of(declared: Sequence[str]) -> Kind:
+    return "number" if declared == "number" else "text" if declared == "text" else "listed"

@@ -16,13 +16,15 @@ from stream.experiment.durations import parse_duration
 from stream.experiment.goal import Goal, Guardrail, check_metrics
 
 Layout: TypeAlias = dict[str, str]
+Declared: TypeAlias = list[str] | Literal["number", "text"]  # a context key's values, or their kind
 T = TypeVar("T")
 
 MAX_WEIGHTS = 100_000  # eight bytes each must fit in one Kafka record, beside the names
 MAX_VALUE_WEIGHTS = 40_000  # a goal with a value needs up to twenty bytes for each
 MAX_WEIGHTS_WITH_SIGNALS = 200_000  # the goal and each signal have a set of weights, and all go into one checkpoint
 MAX_SLOTS = 64
-MAX_CONTEXT_KEYS = 32
+MAX_CONTEXT_KEYS = 64
+LEAST_BINS = 4  # the model must have room for so many values of each "number" or "text" key
 MAX_VALUES = 1_000
 MAX_RULES = 1_000
 MAX_NAME = 300
@@ -82,7 +84,7 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
     control: Layout | None = None
     forbid: list[Layout] = []
     slots: dict[str, list[str]]
-    context: dict[str, list[str]] = {}
+    context: dict[str, Declared] = {}
     model: ModelSettings = ModelSettings()
     holdout: Holdout | None = None
     goal: Goal = Goal()
@@ -138,6 +140,11 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
         """Its signals and guardrails. The goal's metric is among them only if it has a guardrail."""
         return tuple(dict.fromkeys([*self.goal.signals, *self.guardrails]))
 
+    @property
+    def listed_context(self) -> dict[str, list[str]]:
+        """The context keys that are neither "number" nor "text"."""
+        return {key: values for key, values in self.context.items() if not isinstance(values, str)}
+
     def without(self, gone: Set[tuple[str, str]], holdout: Holdout | None) -> "Experiment":
         """With these slots' variants and their rules taken out, and this holdout. Raises InputError."""
         slots = {slot: [name for name in names if (slot, name) not in gone] for slot, names in self.slots.items()}
@@ -173,10 +180,15 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
         if not self.slots:
             raise InputError('slots: there are none; add one, such as title = ["plain", "urgent"]')
         _check_names("slots", self.slots, MAX_SLOTS)
-        _check_names("context", self.context, MAX_CONTEXT_KEYS)
+        for key, kind in self.context.items():
+            if isinstance(kind, str) and kind not in ("number", "text"):
+                raise _not_declared(key)
+        listed = self.listed_context
+        _check_names("context", {key: listed.get(key, [key]) for key in self.context}, MAX_CONTEXT_KEYS)
         for key in self.context.keys() & self.slots.keys():
             raise InputError(f"context.{key}: a slot has the same name; rename one of them")
-        check_size(list(self.slots.values()), list(self.context.values()), self)
+        values = sum(len(listed[key]) if key in listed else LEAST_BINS for key in self.context)
+        check_size([len(names) for names in self.slots.values()], values, self)
         self._check_rules()
         check_metrics(self.goal, self.guardrails)
         if self.goal.signals and self.model.preset == "paper":
@@ -213,11 +225,23 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
                 raise InputError(f"{place}.{slot}: {variant!r} is not a variant; {hint}")
 
 
-def check_size(slots: Sequence[Sequence[str]], context: Sequence[Sequence[str]], experiment: Experiment) -> None:
-    """Raises InputError if a model over these names would not fit in a snapshot."""
-    variants, values = sum(map(len, slots)), sum(map(len, context))
-    pairs = (variants**2 - sum(len(names) ** 2 for names in slots)) // 2 if experiment.model.interactions else 0
-    weights = 1 + variants + pairs + values + variants * values
+def _weights(slots: Sequence[int], values: int, experiment: Experiment) -> tuple[int, int]:
+    """How many a model has over slots with so many variants, and so many context values; and how many are pairs."""
+    variants = sum(slots)
+    pairs = (variants**2 - sum(size**2 for size in slots)) // 2 if experiment.model.interactions else 0
+    return 1 + variants + pairs + values + variants * values, pairs
+
+
+def spare_values(slots: Sequence[int], values: int, experiment: Experiment) -> int:
+    """How many more context values there is room for. A quarter of the room is kept for their names."""
+    most = MAX_VALUE_WEIGHTS if experiment.goal.value else MAX_WEIGHTS
+    most = min(most * 3 // 4, MAX_WEIGHTS_WITH_SIGNALS // (1 + len(experiment.goal.signals)))
+    return max(0, most - _weights(slots, values, experiment)[0]) // (1 + sum(slots))
+
+
+def check_size(slots: Sequence[int], values: int, experiment: Experiment) -> None:
+    """Raises InputError if a model over so many variants and context values would not fit in a snapshot."""
+    weights, pairs = _weights(slots, values, experiment)
     most, why = (MAX_VALUE_WEIGHTS, " for a goal with a value") if experiment.goal.value else (MAX_WEIGHTS, "")
     if weights > most:
         fix = "set model.interactions = false, or use" if weights - pairs <= most else "use"
@@ -262,13 +286,17 @@ def _check_shape(fields: Mapping[str, Any]) -> None:
             listed = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
             if (key in tables and inner in tables[key]) or (key in ("slots", "context") and listed):
                 continue
+            if key == "context" and names in ("number", "text"):
+                continue
             if (key == "control" and isinstance(names, str)) or (key == "guardrails" and _is_guardrail(inner, names)):
                 continue
             if inner in top:
                 raise InputError(f"{key}.{inner}: belongs at the top of the file, above every [table]")
             if key in tables:
                 raise InputError(f"{key}: {inner!r} is an unknown key; {suggest(inner, tables[key])}")
-            if key in ("slots", "context"):
+            if key == "context":
+                raise _not_declared(inner)
+            if key == "slots":
                 raise InputError(f'{key}: {inner!r} must be a list of quoted names, such as ["a", "b"]')
     for key in ("name", "window", "slots"):
         if key not in fields:
@@ -283,6 +311,10 @@ def _check_shape(fields: Mapping[str, Any]) -> None:
     ):
         if value is not None and value not in choices:
             raise InputError(f"{place}: {value!r} is unknown; {suggest(str(value), choices)}")
+
+
+def _not_declared(key: str) -> InputError:
+    return InputError(f'context: {key!r} must be a list of quoted names, such as ["a", "b"], or "number" or "text"')
 
 
 def _is_guardrail(metric: str, bounds: object) -> bool:

@@ -252,8 +252,8 @@ def _name_changes(old: Experiment, new: Experiment) -> Iterator[str]:
         ("context key", "value", old.context, new.context),
     ):
         yield from _list_changes(kind, "", list(before), list(after))
-        for column in (column for column in after if column in before):
-            yield from _list_changes(item, f"{column}=", before[column], after[column])
+        for column in (column for column in after if column in before and before[column] != after[column]):
+            yield from _list_changes(item, f"{column}=", list(before[column]), list(after[column]))
     yield from (f"forbid {spell(rule)}" for rule in new.forbid if rule not in old.forbid)
     yield from (f"allow {spell(rule)}" for rule in old.forbid if rule not in new.forbid)
     if new.holdout is None and old.holdout is not None:

@@ -13,7 +13,8 @@ from stream.records.visitors import ORDER
 def impression_rows(batch: Impressions, lanes: Lanes) -> tuple[Array, Sides]:
     rows = new_rows(batch.key, stamp_of(batch.time_ms, lanes.for_impressions(batch.experiment, batch.time_ms)), OPEN)
     rows["visitor"], rows["flags"] = batch.visitor, batch.arm
-    return rows, Sides.none(len(rows))._replace(codes=batch.codes, decisions=_decision_words(batch))
+    sides = Sides.none(len(rows))._replace(codes=batch.codes, decisions=_decision_words(batch))
+    return rows, sides if batch.readings is None else sides._replace(readings=batch.readings)
 
 
 def conversion_rows(batch: Conversions, lanes: Lanes, *, keep_values: bool) -> tuple[Array, Sides, Array]:

@@ -304,7 +304,7 @@ class Join:
         rows = entry.rows.take(places)
         rows["state"] = _AS_ARRIVED[rows["state"]]
         rows["delay"][rows["state"] < WAITING] = NO_DELAY
-        return self._append(rows, Sides(entry.codes, entry.decisions, entry.values).at(places))
+        return self._append(rows, Sides(*entry.sides).at(places))
 
     def _needed_until_ms(self, rows: Array) -> Ints:
         """For a restore. A conversion is needed after it has expired, to tell that a later one is only its copy."""
@@ -385,7 +385,7 @@ class Join:
     def _trials(self, places: Ints, lane: int) -> Trials:
         """From rows of one experiment, of which this is a lane."""
         table, rules = self._table, self._lanes.rules
-        rows, (codes, decisions, values) = table.rows.take(places), table.sides.at(places)
+        rows, (codes, decisions, values, readings) = table.rows.take(places), table.sides.at(places)
 
         def in_ms(delays: Array, happened: Flags) -> Ints:
             delay_ms, where = np.zeros(delays.shape, np.int64), np.nonzero(happened)
@@ -409,6 +409,7 @@ class Join:
             metric_delay_ms=None if others is None else in_ms(others - 1, others > 0),
             value=values[:, 0].copy() if rules[lane, VALUED] else None,
             metrics=None if others is None else (others > 0) @ (1 << np.arange(metrics, dtype=np.uint32)),
+            readings=readings if readings.shape[1] else None,
         )
 
     def _limit_spare_rows(self) -> None:

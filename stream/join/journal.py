@@ -34,9 +34,7 @@ class Journal:
         like = self._entries[-1][0] if self._entries else _NOTHING  # so that it can share a record with that entry
         step = _RECORD_BYTES // SETTLED_ROW.itemsize
         for start in range(0, len(settled), step):
-            entry = Entry(
-                like.rows[:0], like.codes[:0], like.decisions[:0], like.values[:0], settled[start : start + step]
-            )
+            entry = Entry._make([*(part[:0] for part in like[:-1]), settled[start : start + step]])
             self._entries.append((entry, until_ms))
 
     def note_visitors(self, field: Literal["links", "orders"], rows: Array) -> None:

@@ -64,10 +64,11 @@ def match(
     `orders` are the people's past orders.
     """
     found = np.sort(table.with_keys(people.keys))  # so that of two equal rows, the one that came first stays
-    rows, (codes, decisions, values) = table.rows.take(found), table.sides.at(found)
+    rows, (codes, decisions, values, readings) = table.rows.take(found), table.sides.at(found)
     # Copies with the same time may differ: which one counts must not depend on which came first.
     shown = rows["state"] < WAITING
-    sums = codes @ _odd_numbers(codes.shape[1]), decisions @ _odd_numbers(decisions.shape[1])
+    sums = [side @ _odd_numbers(side.shape[1]) for side in (codes, decisions, readings)]
+    sums[1] += sums[2] << 20
     amounts = values.sum(axis=1).view(np.int64) * (rows["flags"] & NO_VALUE == 0)
     content = hash_rows([np.where(shown, sums[0], amounts), sums[1] * shown, rows["flags"] & ARM, rows["visitor"]])
     # Within a group come its conversions, and then each experiment's impressions.

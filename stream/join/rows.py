@@ -67,10 +67,11 @@ class Sides(NamedTuple):
     codes: Array
     decisions: Array  # the snapshot's number, and the bits of the propensity
     values: Array  # a conversion's, or a trial's sum of them
+    readings: Array
 
     @classmethod
     def none(cls, rows: int) -> "Sides":
-        return cls(np.zeros((rows, 0), np.uint8), np.zeros((rows, 0), np.uint32), np.zeros((rows, 0)))
+        return cls(*(np.zeros((rows, 0), dtype) for dtype in (np.uint8, np.uint32, np.float64, np.uint32)))
 
     def at(self, rows: Array | slice) -> "Sides":
         return Sides(*(side[rows] if isinstance(rows, slice) else side.take(rows, axis=0) for side in self))

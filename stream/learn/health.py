@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream.arrays import Array, Codes, Flags, Floats, Ints, Packed
+from stream.arrays import Array, Codes, Flags, Floats, Ints, Packed, Readings
 from stream.decide.policy import Key
 from stream.errors import InputError
 from stream.events.arrays import Impressions
@@ -49,11 +49,14 @@ class _Sample(NamedTuple):
     visitors: list[Key | None]
     ids: list[str]
     codes: Codes
+    readings: Readings
     time_ms: Ints
 
     def extended(self, more: "_Sample") -> "_Sample":
-        codes, time_ms = np.vstack([self.codes, more.codes]), np.concatenate([self.time_ms, more.time_ms])
-        return _Sample(self.visitors + more.visitors, self.ids + more.ids, codes, time_ms)
+        codes, readings = np.vstack([self.codes, more.codes]), np.vstack([self.readings, more.readings])
+        return _Sample(
+            self.visitors + more.visitors, self.ids + more.ids, codes, readings, np.r_[self.time_ms, more.time_ms]
+        )
 
 
 class HealthLog:
@@ -207,7 +210,10 @@ class HealthLog:
             for column, counts in enumerate((named, arm == Arm.HOLDOUT, least * named, np.full(len(arm), most))):
                 evidence.arms[:, column] += np.bincount(period, counts, len(evidence.arms))
         if ids is not None and latest is not None:
-            sample = _Sample(*ids(rows), latest.catalog.padded(batch.codes[rows]), time_ms)
+            readings = np.zeros((len(rows), len(latest.catalog.bins)), np.uint32)
+            if batch.readings is not None:
+                readings[:] = batch.readings[rows, : readings.shape[1]]
+            sample = _Sample(*ids(rows), latest.catalog.padded(batch.codes[rows]), readings, time_ms)
             self._waiting = self._waiting.extended(sample) if self._waiting else sample
             if len(self._waiting.ids) >= _REPLAYED_AT_ONCE:
                 sample, self._waiting = self._waiting, None
@@ -215,7 +221,7 @@ class HealthLog:
 
     def _replay(self, sample: _Sample) -> None:
         try:
-            codes, held = self._replayer.replay(sample.visitors, sample.ids, sample.codes, self._slots)
+            codes, held = self._replayer.replay(sample.visitors, sample.ids, sample.codes, sample.readings, self._slots)
         except InputError:  # the rules leave no layout, so no worker has decided from this snapshot either
             return
         period, evidence = self._periods(sample.time_ms), self._evidence

@@ -56,6 +56,10 @@ class Intake:
         """By an experiment's number and a column of its codes."""
         return self._current().is_slot
 
+    def spelling(self, number: int, key: str, reading: int) -> str | None:
+        """Of a text that one of an experiment's keys has had lately."""
+        return self._schemas[number].contexts.spelling(key, reading)
+
     def metrics_seen(self, experiment: Experiment) -> dict[str, int]:
         """Conversions by metric: this experiment's own, and the commonest of those that may have been meant for it.
 

@@ -134,8 +134,10 @@ class Learner:
         return changes
 
     def _catch_up(self) -> None:
+        self._pipeline.look_ahead(self._name)
         while self._live.has_work:
             self._pipeline.work(self._name)
+            self._pipeline.look_ahead(self._name)
 
 
 class _History(Host):

@@ -3,7 +3,7 @@
 Usually the trainer is at the end of the record, and is handed each page as it is written. After an import or a large
 batch it is behind, and `work` lets it catch up a little at a time. When the past changes (a span is ignored or found
 unknown, or the model is swapped), the edition is raised. A second trainer then reads the record from the start, and
-takes over once it reaches the end.
+takes over once it reaches the end. The same is done, with no new edition, when the bins of a key are outgrown.
 """
 
 from collections import Counter
@@ -18,15 +18,19 @@ from msgspec.structs import replace
 from stream.arrays import Ints
 from stream.errors import Unavailable
 from stream.experiment.arm import Arm
+from stream.experiment.catalog import Catalog
+from stream.experiment.columns import Column
 from stream.experiment.features import Features
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS, Span, format_time
 from stream.health.live import check_caps
 from stream.join.join import OpenTrials
+from stream.learn.binning import Binning
 from stream.learn.guardrails import Guardrails
 from stream.learn.health import HealthLog
 from stream.learn.outages import Outages, describe_outage, too_old_to_check
 from stream.learn.selection import running_sum
+from stream.learn.spellings import Lookup, remember, spelled
 from stream.learn.trainer import Trainer
 from stream.learn.trial_log import AnyTrialLog
 from stream.model.serving import moved, with_probe
@@ -69,6 +73,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
         self.guardrails = Guardrails(state.guardrails, partial(host.took_step, self.name))
         self.health = HealthLog(state.health, self.definition)
         self._outages = Outages(state.outages)
+        self.catalog = self.definition.catalog  # with the bins of the last posterior
         self._trainer = self._new_trainer(_FAILED if state.fault else state.edition)
         self._successor: Trainer | None = None  # while it relearns
         self._last_good: tuple[Posterior, Features] | None = None
@@ -92,17 +97,27 @@ class LiveExperiment(Generic[AnyTrialLog]):
 
     @property
     def has_work(self) -> bool:
-        return self.fault is None and (self.behind or self._trainer.edition != self._state.edition)
+        return self.fault is None and (self.behind or self._outdated)
+
+    @property
+    def _outdated(self) -> bool:
+        """Whether the trainer needs a successor."""
+        trainer = self._trainer
+        if trainer.edition != self._state.edition or not self._fit(trainer.features.catalog.bins):
+            return True
+        return trainer.wants_other_bins and not self.behind
 
     @property
     def work_label(self) -> str:
         """Names what `work` would do next. After a restart it is the same only if no progress had been stored."""
-        relearning = self._trainer.edition != self._state.edition
-        return f"{self.name} {self.definition.era} {self._state.edition} {-1 if relearning else self._trainer.position}"
+        position = -1 if self._outdated else self._trainer.position
+        return f"{self.name} {self.definition.era} {self._state.edition} {position}"
 
     def redefine(self, definition: Definition, *, relearn: bool) -> None:
         old, behind = self.definition, self.behind
         self.definition, self._state.definition = definition, StoredDefinition.of(definition)
+        if not self._fit(self._trainer.features.catalog.bins):
+            behind = True  # with more variants there is room for fewer bins, so this trainer must not grow
         if (definition.catalog.columns, definition.catalog.metrics) != (old.catalog.columns, old.catalog.metrics):
             self._record_and_learn(Trials.empty(len(definition.catalog.columns)), behind)
             self._state.dropped_context = []
@@ -168,8 +183,11 @@ class LiveExperiment(Generic[AnyTrialLog]):
 
     def work(self) -> bool:
         """Reads a bounded part of the record, and returns whether that was the last. May raise Unavailable."""
-        if self._trainer.edition != self._state.edition and self._successor is None:
-            self._successor = self._new_trainer(self._state.edition)
+        if self._outdated and self._successor is None:
+            binning = self._trainer.binning
+            fit = self._fit(binning.wanted)
+            self._successor = self._new_trainer(self._state.edition, binning.wanted if fit else ())
+            self._successor.binning = binning.afresh() if fit else Binning()
         trainer = self._successor or self._trainer
         with self._guarded("relearning" if self._successor else "learning", spoils=self._successor is None):
             most = trainer.most_rows
@@ -182,6 +200,21 @@ class LiveExperiment(Generic[AnyTrialLog]):
             if trainer is self._successor and self._at_end(trainer):
                 self._trainer, self._successor, self._last_good = trainer, None, None
         return self.fault is not None or self._at_end(trainer)
+
+    def look_ahead(self, open_trials: Callable[[], OpenTrials], count: int) -> None:
+        """Lets the open trials, of which there are so many, have their say in the bins. That may make work."""
+        trainer, definition = self._trainer, self.definition
+        if definition.catalog.binned_places and not self.has_work and trainer.binning.wants_open(count):
+            with self._guarded("fitting its bins", spoils=False):
+                trainer.binning.look_ahead(trainer.counted(open_trials(), definition, self._outages.found), definition)
+
+    def remember_spellings(self, catalog: Catalog) -> None:
+        remember(self._state.spellings, catalog)
+
+    def spelled_catalog(self, recent: Lookup) -> Catalog:
+        """Of the last posterior, with names for its common texts."""
+        self.remember_spellings(catalog := spelled(self.catalog, self._state.spellings, recent))
+        return catalog
 
     def set_aside(self, why: str) -> None:
         """Its trials are still joined and stored, so `relearn` loses nothing."""
@@ -255,7 +288,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
             self._last_good = (last.posterior, last.features) if last and usable else self._prior()
         return self._for_today(*self._last_good)
 
-    def summary(self, counts: Counts, watermark_ms: int) -> Summary:
+    def summary(self, counts: Counts, watermark_ms: int, catalog: Catalog) -> Summary:
         trainer = self._trainer
         self.findings = [
             *self.health.findings(self._outages.found, watermark_ms),
@@ -265,7 +298,9 @@ class LiveExperiment(Generic[AnyTrialLog]):
         return Summary(
             counts=counts,
             watermark_ms=watermark_ms or None,
-            context_seen=_commonest(trainer.context_seen, _CONTEXT_SEEN_BYTES - weight_bytes),
+            context_seen=_commonest(
+                _renamed(trainer.context_seen, self.catalog, catalog), _CONTEXT_SEEN_BYTES - weight_bytes
+            ),
             delays=trainer.delays.histogram(),
             dropped_context=self._state.dropped_context,
             shipped_spans=self.definition.shipped_spans,
@@ -286,12 +321,18 @@ class LiveExperiment(Generic[AnyTrialLog]):
         self._state.health = self.health.state()
         return self._state
 
-    def trainer_version(self) -> tuple[str, int, int, int] | None:
+    def trainer_version(self) -> tuple[str, int, int, int, int] | None:
         """Changes whenever `trainer_state` does. None if the trainer has failed, and is not to be stored."""
         trainer = self._trainer
         if trainer.edition == _FAILED:
             return None
-        return self.definition.era, trainer.edition, trainer.position, trainer.features.size
+        return (
+            self.definition.era,
+            trainer.edition,
+            trainer.position,
+            trainer.features.size,
+            hash(trainer.features.catalog.bins),
+        )
 
     def trainer_state(self) -> TrainerState:
         return self._trainer.state(self.definition.era)
@@ -323,19 +364,27 @@ class LiveExperiment(Generic[AnyTrialLog]):
             self._host.took_step(self.name, describe_outage(outage))
 
     def _at_end(self, trainer: Trainer) -> bool:
-        return trainer.position >= self.log.rows and trainer.features.catalog.sizes == self.definition.catalog.sizes
+        return trainer.position >= self.log.rows and trainer.sizes == self.definition.catalog.sizes
 
-    def _new_trainer(self, edition: int) -> Trainer:
+    def _new_trainer(self, edition: int, bins: tuple[Column, ...] = ()) -> Trainer:
         experiment = self.definition.experiment
         catalog = self.definition.catalog.as_of(self._state.first_sizes)
-        return Trainer(catalog, experiment.model, experiment.goal, experiment.window_ms, edition)
+        return Trainer(catalog, bins, experiment.model, experiment.goal, experiment.window_ms, edition)
+
+    def _fit(self, bins: tuple[Column, ...]) -> bool:
+        """Whether today's model has room for these."""
+        definition = self.definition
+        return not bins or max(len(each.values) for each in bins) <= definition.catalog.room_for_bins(
+            definition.experiment
+        )
 
     def _prior(self) -> tuple[Posterior, Features]:
         features = self._trainer.features
         return Posterior(np.zeros(features.size, np.float32), np.ones(features.size, np.float32)), features
 
     def _for_today(self, posterior: Posterior, features: Features) -> Posterior:
-        catalog, interactions = self.definition.catalog, self.definition.experiment.model.interactions
+        bins, interactions = features.catalog.bins, self.definition.experiment.model.interactions
+        self.catalog = catalog = self.definition.catalog.with_bins(bins if self._fit(bins) else ())
         if (features.catalog.sizes, features.interactions) == (catalog.sizes, interactions):
             return posterior
         return moved(posterior, features, Features(catalog, interactions))
@@ -343,7 +392,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
     def _progress(self) -> float | None:
         if not self.has_work:
             return None
-        reader = self._successor if self._trainer.edition != self._state.edition else self._trainer
+        reader = self._successor if self._outdated else self._trainer
         return reader.position / max(self.log.rows, 1) if reader else 0.0
 
     @contextmanager
@@ -369,6 +418,15 @@ def _basis(definition: Definition) -> object:
 
 def _first_converted_ms(open_trials: Callable[[], Iterator[Trials]]) -> int:
     return min(int(trials.time_ms[trials.heard_from].min(initial=MAX_TIME_MS)) for trials in open_trials())
+
+
+def _renamed(seen: dict[str, dict[str, int]], old: Catalog, new: Catalog) -> dict[str, dict[str, int]]:
+    """From the names of one catalog's bins to those of another that has the same bins."""
+    names = {
+        one.name: dict(zip(one.values, other.values, strict=True))
+        for one, other in zip(old.bins, new.bins, strict=True)
+    }
+    return seen | {key: {own.get(name, ""): n for name, n in seen.get(key, {}).items()} for key, own in names.items()}
 
 
 def _commonest(seen: dict[str, dict[str, int]], room: int) -> dict[str, dict[str, int]]:

@@ -6,6 +6,7 @@ Each stage hands its result to the next. An impression waits in the join until `
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import partial
 from itertools import product
 from typing import Generic, NamedTuple, get_args
 
@@ -86,6 +87,7 @@ class Pipeline(Generic[AnyTrialLog]):
         if live and definition and live.definition.era == definition.era:
             if isinstance(action, Import) and add_table is not None:
                 add_table(live.log)
+                live.remember_spellings(action.catalog)
                 live.count_imported(action.totals[0])
             if isinstance(action, Relearn) and action.trusted:
                 live.dismiss_outages(action.trusted)
@@ -186,6 +188,14 @@ class Pipeline(Generic[AnyTrialLog]):
         self._changes.to_store.add(name)
         return self._by_name[name].work()
 
+    def look_ahead(self, name: str) -> None:
+        """Fits an experiment's bins to its open trials too, if that is due. It may have work afterwards."""
+        live = self._by_name[name]
+        had_work = live.has_work
+        live.look_ahead(lambda: self._join.open_trials()[live.number], self._join.open(live.number)[0])
+        if live.has_work and not had_work:
+            self._changes.to_store.add(name)
+
     def set_aside(self, name: str, why: str) -> None:
         self._by_name[name].set_aside(why)
         self._changes.to_store.add(name)
@@ -251,11 +261,14 @@ class Pipeline(Generic[AnyTrialLog]):
                 self._changes.to_store.add(name)
             seen = self._intake.metrics_seen(definition.experiment)
             open_counts = counter.counts(live.health.variants) if counter else None
-            summary = replace(live.summary(counts, watermark_ms), shared_ids=self._state.join.aliases.shared_ids)
+            catalog = live.spelled_catalog(partial(self._intake.spelling, live.number))
+            summary = replace(
+                live.summary(counts, watermark_ms, catalog), shared_ids=self._state.join.aliases.shared_ids
+            )
             snapshot = Snapshot(
                 origin=self.next_origin(definition, now_ms),
                 experiment=definition.experiment,
-                catalog=definition.catalog,
+                catalog=catalog,
                 posterior=posterior,
                 revision=definition.revision,
                 shipped=definition.shipped,
@@ -267,6 +280,7 @@ class Pipeline(Generic[AnyTrialLog]):
                 withdrawn=live.guardrails.withdrawn,
                 control_traffic=live.guardrails.control_traffic,
             )
+            self.look_ahead(name)
             live.health.published(snapshot, len(self._by_name))
             yield snapshot
 

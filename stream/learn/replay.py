@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream.arrays import Array, Codes, Hashes, Ints
+from stream.arrays import Array, Codes, Hashes, Ints, Readings
 from stream.decide.policy import Key, Policy
 from stream.health.traffic import TWINS
 from stream.records.snapshot import Snapshot
@@ -35,7 +35,9 @@ class Replayer:
         self.latest: Snapshot | None = None
         self._policy: Policy | None = None
 
-    def replay(self, visitors: Sequence[Key | None], ids: Sequence[str], shown: Codes, slots: Ints) -> Replayed:
+    def replay(
+        self, visitors: Sequence[Key | None], ids: Sequence[str], shown: Codes, readings: Readings, slots: Ints
+    ) -> Replayed:
         """Needs `latest`. `slots` are the columns of the layout. Raises InputError if the rules leave no layout."""
         assert self.latest is not None
         policy = self._policy = self._policy or Policy(self.latest)
@@ -43,15 +45,15 @@ class Replayer:
         rng = np.random.default_rng([int(seeds.sum()), self.latest.sequence])
         all_seeds = np.vstack([seeds, rng.integers(2**64, size=(TWINS, len(seeds)), dtype=np.uint64)])
         if policy.snapshot is self.latest:
-            return _decide(policy, all_seeds, shown)
+            return _decide(policy, all_seeds, shown, readings)
         # The probe counts under the old policy either way. Were a row to choose its own policy, it would bias the test.
-        probe = _decide(policy, all_seeds[:, :_PROBE], shown[:_PROBE])
+        probe = _decide(policy, all_seeds[:, :_PROBE], shown[:_PROBE], readings[:_PROBE])
         if (probe.codes[0][:, slots] != shown[:_PROBE, slots]).any():
             policy = self._policy = Policy(self.latest)
-        rest = _decide(policy, all_seeds[:, _PROBE:], shown[_PROBE:])
+        rest = _decide(policy, all_seeds[:, _PROBE:], shown[_PROBE:], readings[_PROBE:])
         return Replayed(*(np.concatenate(parts, axis=1) for parts in zip(probe, rest, strict=True)))
 
 
-def _decide(policy: Policy, seeds: Hashes, shown: Codes) -> Replayed:
-    codes = policy.choose(seeds.ravel(), np.tile(shown, (len(seeds), 1)))
+def _decide(policy: Policy, seeds: Hashes, shown: Codes, readings: Readings) -> Replayed:
+    codes = policy.choose(seeds.ravel(), np.tile(policy.snapshot.catalog.binned(shown, readings), (len(seeds), 1)))
     return Replayed(codes.reshape(*seeds.shape, shown.shape[1]), policy.held_out(seeds))

@@ -9,11 +9,13 @@ import numpy as np
 
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
+from stream.experiment.columns import Column
 from stream.experiment.features import Features
 from stream.experiment.file import ModelSettings
 from stream.experiment.goal import Goal
 from stream.experiment.revisions import Definition
 from stream.join.join import OpenTrials
+from stream.learn.binning import Binning
 from stream.learn.delays import DelayModel, reported_until_ms
 from stream.learn.early import OpenWindows
 from stream.learn.guardrail_evidence import GuardrailEvidence
@@ -22,7 +24,7 @@ from stream.learn.visitor_cap import VisitorCap
 from stream.model.pieces import most_rows
 from stream.model.presets import new_model
 from stream.records.checkpoint import Outage, TrainerState
-from stream.records.definitions import StoredGoal, StoredModel
+from stream.records.definitions import StoredCatalog, StoredGoal, StoredModel
 from stream.records.pages import Page
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
@@ -31,10 +33,21 @@ _USUAL_GRACE_MS = 60_000
 
 
 class Trainer:
-    def __init__(self, catalog: Catalog, settings: ModelSettings, goal: Goal, window_ms: int, edition: int) -> None:
+    def __init__(
+        self,
+        catalog: Catalog,
+        bins: tuple[Column, ...],
+        settings: ModelSettings,
+        goal: Goal,
+        window_ms: int,
+        edition: int,
+    ) -> None:
+        """The model keeps these bins for good. When `binning` wants others, another trainer must take over."""
         self.settings, self.goal, self.edition = settings, goal, edition
+        self.binning = Binning()
         self.position = 0  # rows of the record that it has read
-        self.features = Features(catalog, settings.interactions)
+        self._bins = bins  # some may be of keys that the record has yet to reach
+        self.features = Features(catalog.with_bins(bins), settings.interactions)
         self.selection = Selection()
         self.guardrails = GuardrailEvidence()
         self.context_seen: dict[str, dict[str, int]] = {}
@@ -47,14 +60,27 @@ class Trainer:
         """How many rows it can learn from in a few seconds. Each signal takes as long again as the goal."""
         return most_rows(self.features) // (1 + len(self.goal.signals) // 3)
 
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """Of the definition's catalog, at the revision that it has come to."""
+        return tuple(1 if column.is_binned else len(column.values) for column in self.features.catalog.columns)
+
+    @property
+    def wants_other_bins(self) -> bool:
+        catalog = self.features.catalog
+        return bool(catalog.binned_places) and catalog.with_bins(self.binning.wanted).bins != catalog.bins
+
     def learn(self, page: Page, definition: Definition, outages: Sequence[Outage]) -> None:
         """Takes the next page of the record."""
-        if sum(page.sizes) > sum(self.features.catalog.sizes):
-            self.features = Features(definition.catalog.as_of(page.sizes), self.settings.interactions)
+        if sum(page.sizes) > sum(self.sizes):
+            catalog = definition.catalog.as_of(page.sizes).with_bins(self._bins)
+            self.features = Features(catalog, self.settings.interactions)
             self.model.grow(self.features)
         self.position += len(page.trials)
         self.guardrails.learn(page, definition)
-        trials = self._widened(self.selection.select(page, definition.ignored, outages))
+        trials = self.selection.select(page, definition.ignored, outages)
+        self.binning.learn(trials, definition, of_table=bool(page.table))
+        trials = trials.binned(self.features.catalog)
         if not len(trials):
             return
         self._count_context(trials)
@@ -80,18 +106,23 @@ class Trainer:
             watermark_ms = reported_until_ms(open_trials(), watermark_ms, experiment.grace_ms)
 
         def counted() -> Iterator[Trials]:
-            selection = self.selection.copy()  # they count for good only when they settle
-            for trials in open_trials():
-                yield self._widened(selection.select(Page(trials, ()), definition.ignored, outages))
+            return (trials.binned(self.features.catalog) for trials in self.counted(open_trials, definition, outages))
 
         return self.model.posterior(OpenWindows(counted, watermark_ms, self.delays, self._signal_delays))
+
+    def counted(self, open_trials: OpenTrials, definition: Definition, outages: Sequence[Outage]) -> Iterator[Trials]:
+        """The open trials that count so far. They count for good only when they settle."""
+        selection = self.selection.copy()
+        return (selection.select(Page(trials, ()), definition.ignored, outages) for trials in open_trials())
 
     def state(self, era: str) -> TrainerState:
         return TrainerState(
             era=era,
             edition=self.edition,
             position=self.position,
-            sizes=self.features.catalog.sizes,
+            sizes=self.sizes,
+            bins=StoredCatalog.of(Catalog(self._bins)),
+            binning=self.binning.state(),
             settings=StoredModel.of(self.settings),
             window_ms=self._window_ms,
             model=self.model.state(),
@@ -109,7 +140,9 @@ class Trainer:
     @classmethod
     def restored(cls, state: TrainerState, catalog: Catalog) -> "Trainer":
         settings, goal = state.settings.opened(), state.goal.opened()
-        trainer = cls(catalog.as_of(state.sizes), settings, goal, state.window_ms, state.edition)
+        bins = state.bins.opened().columns
+        trainer = cls(catalog.as_of(state.sizes), bins, settings, goal, state.window_ms, state.edition)
+        trainer.binning.restore(state.binning)
         trainer.position, trainer.context_seen, trainer.by_arm = (
             state.position,
             state.context_seen,
@@ -133,9 +166,6 @@ class Trainer:
         self._window_ms, self.delays = window_ms, DelayModel(window_ms)
         metrics = self.features.catalog.metrics
         self._signal_delays = {metrics.index(name): DelayModel(window_ms) for name in self.goal.signals}
-
-    def _widened(self, trials: Trials) -> Trials:
-        return trials.with_codes(self.features.catalog.padded(trials.codes))
 
     def _count_context(self, trials: Trials) -> None:
         for column, codes in zip(self.features.catalog.columns, trials.codes.T, strict=True):

@@ -12,7 +12,7 @@ from msgspec import field
 from stream.arrays import Packed
 from stream.experiment.spans import MAX_TIME_MS
 from stream.records.counts import Counts
-from stream.records.definitions import StoredDefinition, StoredGoal, StoredModel
+from stream.records.definitions import StoredCatalog, StoredDefinition, StoredGoal, StoredModel
 from stream.records.envelope import read, seal
 from stream.records.health import HealthState
 from stream.records.trial_index import TrialIndex
@@ -163,6 +163,7 @@ class ExperimentState(msgspec.Struct):
     superseded: list[int] = []  # pages to delete once no snapshot names them
     guardrails: GuardrailsState = field(default_factory=GuardrailsState)
     health: HealthState = field(default_factory=HealthState)
+    spellings: dict[str, dict[int, str]] = {}  # of common texts, by key and reading
 
 
 class LeftOut(msgspec.Struct):
@@ -173,6 +174,16 @@ class LeftOut(msgspec.Struct):
     unknown_converted: int = 0
     unknown_unconverted: int = 0
     value: float = 0.0  # of the ignored and unknown trials, but not of tables
+
+
+class BinningState(msgspec.Struct):
+    """See learn/binning.py."""
+
+    reservoir: dict[str, Packed]
+    settled: StoredCatalog
+    with_open: StoredCatalog
+    settled_trials: int
+    with_open_trials: int
 
 
 class TrainerState(msgspec.Struct):
@@ -194,6 +205,8 @@ class TrainerState(msgspec.Struct):
     guardrails: EvidenceState | None = None
     goal: StoredGoal = field(default_factory=StoredGoal)  # not the experiment's, while a successor relearns
     signal_delays: dict[int, dict[str, Packed]] = {}  # by index in the catalog's metrics
+    bins: StoredCatalog = field(default_factory=StoredCatalog)  # those that the model has
+    binning: BinningState | None = None
 
 
 def checkpoint_record(part: Head | ExperimentState | TrainerState) -> bytes:

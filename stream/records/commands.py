@@ -88,7 +88,8 @@ class Queued(NamedTuple):
     def version(self) -> int:
         match self.command.action:
             case Apply(experiment, _, names_only):
-                return 1 if names_only and Additions.of(experiment) == Additions() else 2
+                plain = Additions.of(experiment) == Additions() and experiment.listed_context == experiment.context
+                return 1 if names_only and plain else 2
             case Ship(_, ()) | Reset() | Delete():
                 return 1
         return 2

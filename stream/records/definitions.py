@@ -1,9 +1,11 @@
 """Experiments and catalogs as they are stored. The user's file can gain keys without these changing."""
 
 import msgspec
+from msgspec.structs import astuple
 
-from stream.experiment.catalog import Catalog, Column
-from stream.experiment.file import Experiment, Layout, ModelSettings
+from stream.experiment.catalog import Catalog
+from stream.experiment.columns import Column, Kind
+from stream.experiment.file import Declared, Experiment, Layout, ModelSettings
 from stream.experiment.goal import Goal
 from stream.experiment.revisions import Definition
 from stream.experiment.shipping import ContextLayout
@@ -75,7 +77,7 @@ class StoredExperiment(msgspec.Struct, frozen=True, kw_only=True):
     attribution: str = "impression"
     forbid: list[Layout] = []
     slots: dict[str, list[str]]
-    context: dict[str, list[str]] = {}
+    context: dict[str, Declared] = {}  # a kind in the place of a list needs version 2
     model: StoredModel = StoredModel()
     holdout: _Holdout | None = None
 
@@ -88,11 +90,13 @@ class StoredExperiment(msgspec.Struct, frozen=True, kw_only=True):
         return Experiment.from_dict(msgspec.to_builtins(self) | msgspec.to_builtins(additions))
 
 
-class _Column(msgspec.Struct, frozen=True):
+class _Column(msgspec.Struct, frozen=True, omit_defaults=True):
     name: str
     is_slot: bool
     values: tuple[str, ...]
     required: bool
+    kind: Kind = "listed"
+    edges: tuple[int, ...] = ()
 
 
 class StoredCatalog(msgspec.Struct, frozen=True):
@@ -101,10 +105,10 @@ class StoredCatalog(msgspec.Struct, frozen=True):
 
     @classmethod
     def of(cls, catalog: Catalog) -> "StoredCatalog":
-        return cls(tuple(_Column(c.name, c.is_slot, c.values, c.required) for c in catalog.columns), catalog.metrics)
+        return cls(tuple(_Column(*astuple(column)) for column in catalog.columns), catalog.metrics)
 
     def opened(self) -> Catalog:
-        return Catalog(tuple(Column(c.name, c.is_slot, c.values, c.required) for c in self.columns), self.metrics)
+        return Catalog(tuple(Column(*astuple(column)) for column in self.columns), self.metrics)
 
 
 class StoredDefinition(msgspec.Struct, frozen=True):

@@ -30,12 +30,17 @@ class Entry(NamedTuple):
     codes: Array  # for each row, its layout and context
     decisions: Array  # for each row, up to two 32-bit words: the snapshot's number and the propensity's bits
     values: Array  # for each row, a conversion's value, if any goal has one
+    readings: Array  # for each row, those of its "number" and "text" keys
     settled: Array  # of SETTLED_ROW
 
     @property
-    def shape(self) -> tuple[int, int, int, int]:
+    def sides(self) -> tuple[Array, Array, Array, Array]:
+        return self.codes, self.decisions, self.values, self.readings
+
+    @property
+    def shape(self) -> tuple[int, ...]:
         """Entries can be joined if this is the same."""
-        return self.codes.shape[1], self.codes.itemsize, self.decisions.shape[1], self.values.shape[1]
+        return self.codes.shape[1], self.codes.itemsize, *(side.shape[1] for side in self.sides[1:])
 
     @property
     def nbytes(self) -> int:
@@ -63,7 +68,7 @@ class Entry(NamedTuple):
         old = decode("journal", body, _Version1)
         rows = np.frombuffer(old.rows, ROW).copy()
         rows["flags"] |= WAS_CONVERTED  # not known, and this way a resent conversion is not taken for a missed one
-        return _entry(_Version2((*old.code_type, 0, 0), rows.tobytes(), old.codes, b"", b"", old.settled))
+        return _entry(_Version2((*old.code_type, 0, 0, 0), rows.tobytes(), old.codes, b"", b"", b"", old.settled))
 
 
 class _Version1(msgspec.Struct, array_like=True):
@@ -74,17 +79,19 @@ class _Version1(msgspec.Struct, array_like=True):
 
 
 class _Version2(msgspec.Struct, array_like=True):
-    shape: tuple[int, int, int, int]
+    shape: tuple[int, ...]
     rows: bytes
     codes: bytes
     decisions: bytes
     values: bytes
+    readings: bytes
     settled: bytes
 
 
 def _entry(stored: _Version2) -> Entry:
-    rows, (columns, size, words, amounts) = np.frombuffer(stored.rows, ROW), stored.shape
+    rows, (columns, size, words, amounts, keys) = np.frombuffer(stored.rows, ROW), stored.shape
     codes = np.frombuffer(stored.codes, f"<u{size}").reshape(len(rows), columns)
     decisions = np.frombuffer(stored.decisions, "<u4").reshape(len(rows), words)
     values = np.frombuffer(stored.values, "<f8").reshape(len(rows), amounts)
-    return Entry(rows, codes, decisions, values, np.frombuffer(stored.settled, SETTLED_ROW))
+    readings = np.frombuffer(stored.readings, "<u4").reshape(len(rows), keys)
+    return Entry(rows, codes, decisions, values, readings, np.frombuffer(stored.settled, SETTLED_ROW))

@@ -31,7 +31,7 @@ class Page(NamedTuple):
     def parts(self) -> Iterator["Page"]:
         """Pages that each fit in one record."""
         trials = self.trials
-        more = (trials.metric_delay_ms, trials.value, trials.metrics, trials.observed)
+        more = (trials.metric_delay_ms, trials.value, trials.metrics, trials.observed, trials.readings)
         step = _PAGE_BYTES // (_ROW_BYTES + 2 * len(self.sizes) + sum(c[:1].nbytes for c in more if c is not None))
         if len(self.trials) <= step:
             yield self
@@ -59,6 +59,7 @@ class Page(NamedTuple):
             "propensity": trials.propensity,
             "metrics": trials.metrics,
             "observed": trials.observed,
+            "readings": None if trials.readings is None else trials.readings.T,
         }
         if trials.value is not None:  # most are zero, so only the others are stored, with their places
             columns |= {"has value": np.packbits(trials.value != 0), "value": trials.value[trials.value != 0]}
@@ -101,6 +102,7 @@ class Page(NamedTuple):
             value=value,
             metrics=metrics,
             observed=given("observed", np.uint32),
+            readings=None if (readings := given("readings", np.uint32)) is None else np.ascontiguousarray(readings.T),
         )
         return cls(trials, stored.sizes, stored.table)
 
@@ -110,10 +112,10 @@ def table_pages(table: Trials, sizes: tuple[int, ...], name: str) -> Iterator[Pa
 
     So any run of rows is a fair sample of the layouts of its periods, and a large table can be learned in pieces.
     """
-    keys = [table.arm, *table.codes.T]
+    keys = [table.arm, *table.row_columns()]
     if table.value is not None and table.value.any():
         table, block = _in_blocks(table, table.value != 0)
-        keys = [table.arm, *table.codes.T, block]
+        keys = [table.arm, *table.row_columns(), block]
     return Page(table[np.lexsort((hash_rows(keys), table.time_ms))], sizes, name).parts()
 
 
@@ -123,7 +125,7 @@ def _in_blocks(table: Trials, has_value: Flags) -> tuple[Trials, Ints]:
     Orders are rows of their own. Without this, a page could hold thousands of them and none of the trials that did
     not convert.
     """
-    cell = group_rows(table.time_ms, table.arm, codes=table.codes).of_row
+    cell = group_rows(table.time_ms, table.arm, *table.row_columns()).of_row
     blocks = (1 + np.bincount(cell, has_value).astype(np.int64) // _BLOCK_ORDERS)[cell]
     copies = np.where(has_value, 1, blocks)
     source = np.repeat(np.arange(len(table)), copies)

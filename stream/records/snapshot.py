@@ -1,7 +1,7 @@
 """All that passes from the learner to the workers, and to the commands that only read.
 
-A snapshot is stored as version 1, which workers of 0.1.0 serve, unless it has a goal, guardrails or propensities, or
-is shipped by context.
+A snapshot is stored as version 1, which workers of 0.1.0 serve, unless it has a goal, guardrails, propensities or
+binned keys, or is shipped by context.
 """
 
 from collections.abc import Mapping
@@ -165,7 +165,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
             control_traffic=self.control_traffic,
             shipped_by_context=[self.catalog.encode(r.layout, r.context).tolist() for r in self.shipped_by_context],
         )
-        version = 2 if body.additions.matter_to_workers or body.shipped_by_context else 1
+        version = 2 if body.additions.matter_to_workers or body.shipped_by_context or self.catalog.bins else 1
         return seal("snapshot", version, _Record(self.origin, body))
 
     @classmethod

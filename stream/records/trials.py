@@ -9,7 +9,7 @@ import msgspec
 import numpy as np
 from xxhash import xxh3_128_hexdigest
 
-from stream.arrays import Array, Codes, Flags, Floats, Ints, Singles
+from stream.arrays import Array, Codes, Flags, Floats, Ints, Readings, Singles
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
 from stream.experiment.revisions import Import
@@ -46,6 +46,7 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
     # Bit k stands for the catalog's k-th signal or guardrail. All the trials of a row have the same bits.
     metrics: Array | None = None  # which of them happened
     observed: Array | None = None  # which of them are known; of the others, nothing is
+    readings: Readings | None = None  # a column for each of the catalog's binned keys; see experiment/readings.py
 
     @classmethod
     def empty(cls, columns: int) -> "Trials":
@@ -78,7 +79,7 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
         The rows of one period, arm, layout and context are next to each other.
         """
         rows = cls.concatenated([part._in_periods() for part in parts]).compacted()
-        cell = hash_rows([rows.time_ms, rows.arm, *rows.codes.T])
+        cell = hash_rows([rows.time_ms, rows.arm, *rows.row_columns()])
         more = [bits for bits in rows._metric_bits() if bits.any()]
         if rows.value is not None and rows.value.any():
             more += [rows.impressions, rows.conversions, (rows.value + 0.0).view(np.uint64)]
@@ -90,6 +91,13 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
 
     def _in_periods(self) -> "Trials":
         return msgspec.structs.replace(self, time_ms=self.period, **dict.fromkeys(_OF_SINGLE_TRIALS))
+
+    def row_columns(self) -> list[Array]:
+        """Those that tell one layout and context from another. Readings that are all 0 are the same as none."""
+        return [*self.codes.T, *(column for column in self._readings() if column.any())]
+
+    def _readings(self) -> list[Array]:
+        return [] if self.readings is None else list(self.readings.T)
 
     def _metric_bits(self) -> list[Array]:
         return [column for column in (self.metrics, self.observed) if column is not None]
@@ -105,13 +113,14 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
         return self._summed_by(np.where(self.value != 0, np.arange(len(self)), -1))
 
     def _summed_by(self, *more: Array) -> "Trials":
-        groups = group_rows(self.time_ms, self.arm, *self._metric_bits(), *more, codes=self.codes)
+        groups = group_rows(self.time_ms, self.arm, *self._metric_bits(), *self._readings(), *more, codes=self.codes)
         first, counts = groups.first, (groups.sums(self.impressions), groups.sums(self.conversions))
         return Trials(
             *(self.time_ms[first], self.arm[first].astype(np.int64), self.codes[first], *counts),
             value=None if self.value is None else groups.sums(self.value),
             metrics=None if self.metrics is None else self.metrics[first],
             observed=None if self.observed is None else self.observed[first],
+            readings=None if self.readings is None else self.readings[first],
         )
 
     def metric_counts(self, index: int) -> tuple[Ints, Flags]:
@@ -127,7 +136,8 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
         counts, observed = self.metric_counts(index)
         delays = self.metric_delay_ms
         delay_ms = delays[:, index] if delays is not None and index < delays.shape[1] else None
-        trials = Trials(self.time_ms, self.arm, self.codes, self.impressions, counts, self.visitor, delay_ms)
+        columns = self.time_ms, self.arm, self.codes, self.impressions, counts, self.visitor, delay_ms
+        trials = Trials(*columns, readings=self.readings)
         return trials if observed.all() else trials[observed]
 
     @cached_property
@@ -148,6 +158,10 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
     def with_codes(self, codes: Codes) -> "Trials":
         return msgspec.structs.replace(self, codes=codes)
 
+    def binned(self, catalog: Catalog) -> "Trials":
+        """As models and the analysis take them: with this catalog's codes and bins, and with no readings."""
+        return msgspec.structs.replace(self, codes=catalog.binned(self.codes, self.readings), readings=None)
+
     def without_arms(self) -> "Trials":
         """As imported: learned from, and left out of lift."""
         return Trials.merged([msgspec.structs.replace(self, arm=np.full(len(self), int(Arm.NONE)))])
@@ -162,7 +176,7 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
     def digest(self, catalog: Catalog) -> str:
         """Names merged rows by their content, whatever columns have been added since they were coded."""
         used = np.flatnonzero(self.codes.any(axis=0))
-        more = [bits for bits in self._metric_bits() if bits.any()]
+        more = [column for column in (*self._metric_bits(), *self._readings()) if column.any()]
         if self.value is not None and self.value.any():  # in single precision, since the order of a sum changes its end
             more.append((self.value.astype(np.float32) + np.float32(0)).view(np.uint32))
         rows = hash_rows([self.time_ms, self.impressions, self.conversions, *self.codes.T[used], *more])
@@ -177,9 +191,8 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
 
     def shares_cells_with(self, other: "Trials") -> bool:
         """Whether both have the same layout and context in the same period."""
-        apart = [
-            Trials.merged([Trials.counted(p.time_ms, p.codes, p.impressions, p.conversions)]) for p in (self, other)
-        ]
+        cells = ((Trials.counted(p.time_ms, p.codes, p.impressions, p.conversions), p.readings) for p in (self, other))
+        apart = [Trials.merged([msgspec.structs.replace(rows, readings=readings)]) for rows, readings in cells]
         return len(Trials.merged(apart)) < sum(map(len, apart))
 
 

@@ -13,7 +13,7 @@ from stream.decide.search import Search, best_layouts
 from stream.experiment.allowed import allowed_layouts, allowed_rows, coded_rules, forbidden
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features, Group
-from stream.experiment.file import Experiment, Layout
+from stream.experiment.file import Declared, Experiment, Layout
 from stream.simulate.truth import Link, Orders, Signal
 
 _MOST_LAYOUTS = 8_192  # a larger page is sampled, and its best is found by a long search
@@ -191,7 +191,7 @@ def harmless_metrics(experiment: Experiment, features: Features) -> dict[str, Fl
 def page(*variants: int, devices: int = 0, window: str = "1s") -> Experiment:
     """An experiment with this many variants in each slot."""
     slots = {f"slot{slot}": [f"v{k}" for k in range(count)] for slot, count in enumerate(variants)}
-    context = {"device": [f"d{k}" for k in range(devices)]} if devices else {}
+    context: dict[str, Declared] = {"device": [f"d{k}" for k in range(devices)]} if devices else {}
     return Experiment(name="simulated", window=window, grace="0s", slots=slots, context=context)
 
 

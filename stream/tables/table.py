@@ -19,7 +19,8 @@ from stream.analysis.tallies import Tallies
 from stream.arrays import Array, Codes, Floats, Ints
 from stream.errors import InputError, suggest
 from stream.experiment.arm import Arm
-from stream.experiment.catalog import Catalog, Column
+from stream.experiment.catalog import Catalog
+from stream.experiment.columns import Column
 from stream.records.trials import Trials, period_text
 from stream.tables.amounts import Amounts, amount_text, decimal_mark
 from stream.tables.export import check_format
