@@ -1,102 +1,117 @@
-"""Turns the contexts of a batch of impressions into codes and readings, a key at a time.
+"""Turns the contexts of a batch of impressions into codes and readings, for all experiments in one pass.
 
 Whole contexts seldom repeat, but the values of each key do. So each key has a cache of its own, and numbers need none.
 """
 
-from collections.abc import Callable, Collection, Sequence
-from functools import lru_cache, partial, reduce
-from operator import iadd
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from functools import reduce
+from itertools import compress, repeat
+from operator import getitem, iadd, is_not
+from typing import Any
 
 import numpy as np
 from msgspec.structs import astuple
 
-from stream.arrays import Codes, Readings
+from stream.arrays import Codes, Flags, Ints, Readings
 from stream.events.dropped import fault_of, gaps_of
 from stream.experiment.catalog import Catalog
 from stream.experiment.columns import Column
 from stream.experiment.readings import as_text, number_readings, text_reading
 
 _CACHED = 2_048  # values of each key
-_LONGEST_SPELLING = 100
+_LONGEST_CACHED = 100  # characters
 
 
-class ReadContexts(NamedTuple):
-    """Each has a row for each impression."""
+class KeyCache(dict[object, int]):
+    """Gives a listed value's code and a text's reading, and 0 if the key cannot use the value.
 
-    codes: Codes  # a column for each context key of the catalog
-    readings: Readings  # a column for each binned key
-    gaps: Codes  # see `dropped`
+    It also knows how recent texts were spelled, in case one turns out to be common. That is never stored.
+    """
 
-
-class ContextReader:
-    """For one experiment. `declared` are the keys that it has today."""
-
-    def __init__(self, catalog: Catalog, declared: Collection[str]) -> None:
-        self._columns = list(catalog.context_columns.values())
-        self._declared = np.array([column.name in declared for column in self._columns], np.bool_)
-        self._texts = {column.name: _Texts() for column in self._columns if column.kind == "text"}
-        # A listed value's code is in the low 16 bits of what these give, and what is wrong with a value in the high.
-        self._cached: list[Callable[[Any], int]] = [
-            lru_cache(_CACHED, typed=True)(partial(_code_and_fault, column)) for column in self._columns
-        ]
-
-    def read(self, contexts: Sequence[Any]) -> ReadContexts:
-        """Takes Structs with a field for each context key of the catalog."""
-        keys, rows = len(self._columns), len(contexts)
-        flat: list[Any] = reduce(iadd, map(astuple, contexts), [])
-        words, readings = np.ones((keys, rows), np.uint32), []
-        for at, column in enumerate(self._columns):
-            values = flat[at::keys]
-            if not column.is_binned:
-                words[at] = np.fromiter(map(self._cached[at], values), np.uint32, rows)
-                continue
-            own = number_readings(values) if column.kind == "number" else self._texts[column.name].read(values)
-            readings.append(own)
-            if not own.all():
-                lacking = np.flatnonzero(own == 0).tolist()
-                words[at, lacking] = list(map(self._cached[at], map(values.__getitem__, lacking)))
-        codes = words.astype(np.uint16)
-        gaps = np.zeros(rows, np.uint16) if codes.all() else gaps_of(words[self._declared] >> 16)
-        return ReadContexts(codes.T, np.array(readings, np.uint32).reshape(len(readings), rows).T, gaps)
-
-    def spelling(self, key: str, reading: int) -> str | None:
-        """How a text with this reading was spelled, if one has come lately."""
-        return self._texts[key].spelling(reading)
-
-
-class _Texts:
-    """One key's recent texts. They are kept only in memory, for as long as one may turn out to be common."""
-
-    def __init__(self) -> None:
+    def __init__(self, column: Column) -> None:
+        self.column = column
         self._recent: dict[int, str] = {}
         self._earlier: dict[int, str] = {}
-        self._readings = _Readings(self._recent)
-
-    def read(self, values: list[Any]) -> Readings:
-        if len(self._readings) > _CACHED:
-            self._earlier, self._recent = self._recent, {}
-            self._readings = _Readings(self._recent)
-        return np.fromiter(map(self._readings.__getitem__, values), np.uint32, len(values))
 
     def spelling(self, reading: int) -> str | None:
         text = self._recent.get(reading) or self._earlier.get(reading)
         return text if text and text.isprintable() else None
 
-
-class _Readings(dict[object, int]):
-    def __init__(self, spellings: dict[int, str]) -> None:
-        self._spellings = spellings
-
     def __missing__(self, value: object) -> int:
-        text = value.strip() if type(value) is str else as_text(value)
-        reading = text_reading(text)
-        if len(text) <= _LONGEST_SPELLING:
-            self._spellings.setdefault(reading, text)
-            if value != 0 and value != 1:  # a dict would take these for false and true
-                self[value] = reading
-        return reading
+        # Other values go with their type, since a dict takes 1, 1.0 and true for the same.
+        key = value if value is None or type(value) is str else (type(value), value)
+        if key is not value and key in self:
+            return self[key]
+        if len(self) >= _CACHED:
+            self.clear()
+            self._earlier, self._recent = self._recent, {}
+        is_text = self.column.kind == "text"
+        word = text_reading(value) if is_text else self.column.code_of(value)
+        if type(value) is not str or len(value) <= _LONGEST_CACHED:
+            self[key] = word
+            if is_text:
+                self._recent.setdefault(word, as_text(value))
+        return word
 
 
-def _code_and_fault(column: Column, value: object) -> int:
-    return column.code_of(value) or fault_of(column, value) << 16
+class Keys:
+    """One experiment's context keys. `declared` are those that it has today."""
+
+    def __init__(self, catalog: Catalog, declared: Mapping[str, object]) -> None:
+        self.catalog, self.declared = catalog, declared
+        self.caches = {name: KeyCache(c) for name, c in catalog.context_columns.items() if c.kind != "number"}
+
+
+class ContextReader:
+    """For one set of experiments, by number. Its tables go by that number and a column of the codes."""
+
+    def __init__(self, experiments: Mapping[int, Keys], width: int) -> None:
+        count = max(experiments, default=0) + 1
+        self._caches = [list[KeyCache]() for _ in range(count)]
+        self._is_key, self._is_number, self._is_binned, self._declared = np.zeros((4, count, width), np.bool_)
+        for number, keys in experiments.items():
+            self._caches[number] = list(keys.caches.values())
+            for at, column in enumerate(keys.catalog.columns):
+                self._is_key[number, at], self._declared[number, at] = not column.is_slot, column.name in keys.declared
+                self._is_number[number, at], self._is_binned[number, at] = column.kind == "number", column.is_binned
+        binned_keys = self._is_binned.sum(axis=1)
+        self._has_reading = np.arange(binned_keys.max()) < binned_keys[:, None]
+
+    def read(self, contexts: list[Any], numbers: Ints, codes: Codes) -> Readings | None:
+        """Adds to `codes`, from Structs that have a field for each key of their experiment's catalog, or None."""
+        if not self._is_key.any():
+            return None
+        given = np.frombuffer(bytes(map(is_not, contexts, repeat(None))), np.bool_)
+        numbers = numbers * given  # no experiment has the number 0
+        values: list[Any] = reduce(iadd, map(astuple, compress(contexts, given.tobytes())), [])
+        caches: list[KeyCache] = reduce(iadd, map(self._caches.__getitem__, numbers.tolist()), [])
+        # A mask takes the cells of a table row by row, which is the order of `values`.
+        is_key = self._is_key.take(numbers, axis=0)
+        if not self._has_reading.size:
+            codes[is_key] = np.fromiter(map(getitem, caches, values), np.uint16, len(values))
+            return None
+        words, is_number = np.zeros(codes.shape, np.uint32), self._is_number.take(numbers, axis=0)
+        numeric = is_number[is_key]
+        words[is_number] = number_readings(list(compress(values, numeric.tobytes())))
+        others = compress(values, (~numeric).tobytes())
+        words[is_key ^ is_number] = np.fromiter(map(getitem, caches, others), np.uint32, len(caches))
+        readings, is_binned = np.zeros((len(codes), self._has_reading.shape[1]), np.uint32), self._is_binned[numbers]
+        readings[self._has_reading[numbers]] = words[is_binned]
+        codes += np.where(is_binned, words != 0, words).astype(np.uint16)
+        return readings
+
+    def lacking(self, codes: Codes, numbers: Ints) -> Flags:
+        """Which rows have no usable value for a key that their experiment declares."""
+        lacking = np.zeros(len(codes), np.bool_)
+        for column in np.flatnonzero(self._declared.any(axis=0)):
+            lacking |= (codes[:, column] == 0) & self._declared[:, column].take(numbers)
+        return lacking
+
+    def gaps(self, contexts: list[Any], numbers: Ints, codes: Codes) -> Codes:
+        """For rows that are `lacking` and have a context: a hash of what is wrong with it (see `dropped`)."""
+        is_key = self._is_key.take(numbers, axis=0)
+        wrong = (codes == 0) & self._declared.take(numbers, axis=0)
+        values = compress(reduce(iadd, map(astuple, contexts), []), wrong[is_key].tobytes())
+        faults = np.zeros(codes.shape, np.uint32)
+        faults[wrong] = list(map(fault_of, np.nonzero(wrong)[1].tolist(), values))
+        return gaps_of(faults.T)

@@ -8,6 +8,7 @@ declared keys. Rows with the same gap form a group, and only a sample of each gr
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import islice
 from typing import Any, TypeAlias
 from zlib import crc32
@@ -18,7 +19,6 @@ import numpy as np
 from stream.arrays import Array, Codes, Ints
 from stream.events import wire
 from stream.experiment.catalog import Catalog
-from stream.experiment.columns import Column
 from stream.experiment.readings import context_text
 
 DroppedContext: TypeAlias = Counter[tuple[int, str, str | None]]
@@ -67,11 +67,13 @@ def undeclared_keys(context: Mapping[str, object], catalog: Catalog) -> list[str
     return [key[:_MOST_CHARACTERS] for key in islice(filter(_KEY.fullmatch, islice(keys, 100)), _MOST_KEYS)]
 
 
-def fault_of(column: Column, value: object) -> int:
-    """16 bits, never 0, that say why a key cannot use this value."""
+@lru_cache(maxsize=4096, typed=True)
+def fault_of(column: int, value: object) -> int:
+    """16 bits, never 0, that say why the key in this column cannot use this value."""
     missing = is_missing(value)
-    text = column.name if missing else f"{column.name}={shown(value)}"
-    return missing * _KEY_MISSING | 1 + crc32(text.encode()) % (_KEY_MISSING - 1)
+    return missing * _KEY_MISSING | 1 + crc32(b"" if missing else shown(value).encode(), 1 + column) % (
+        _KEY_MISSING - 1
+    )
 
 
 def gaps_of(faults: Array) -> Codes:

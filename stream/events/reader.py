@@ -11,17 +11,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import datetime
 from functools import reduce
-from itertools import compress, repeat
-from operator import iadd, is_not
+from itertools import compress
+from operator import iadd
 from typing import Any, Union
 
 import msgspec
 import numpy as np
 from msgspec.structs import astuple
 
-from stream.arrays import Array, Codes, Flags, Hashes, Ints, Readings
+from stream.arrays import Array, Codes, Flags, Hashes, Ints
 from stream.events import wire
 from stream.events.arrays import ANY_EXPERIMENT, VISITOR_SALT, Aliases, Conversions, Impressions
+from stream.events.contexts import ContextReader
 from stream.events.dropped import DroppedContext, count_dropped
 from stream.events.foreign import ForeignRows
 from stream.events.ids import NO_ID, hash_as_spelled, hash_ids, short_hashes
@@ -105,8 +106,7 @@ class Reader:
         self._remake_decoder()
         self._width = max((len(schema.catalog.columns) for schema in schemas.values()), default=0)
         self._attributions = {schema.experiment.attribution for schema in schemas.values()}
-        self._has_context = any(schema.context for schema in schemas.values())
-        self._binned_keys = max((len(schema.catalog.bins) for schema in schemas.values()), default=0)
+        self.contexts = ContextReader({number: schema.keys for number, schema in schemas.items()}, self._width)
         self._has_propensities = any(schema.experiment.propensities for schema in schemas.values())
 
         # These tables are indexed by an experiment's number.
@@ -115,12 +115,9 @@ class Reader:
         self._since_ms = np.array([since_ms.get(number, 0) for number in range(count)])
         self._by_visitor = np.zeros(count, np.bool_)
         self._slots = np.full((count, self._width + 1), -1)  # see `_scatter`
-        self._declared = np.zeros((self._width, count), np.bool_)
         self.is_slot = np.zeros((count, self._width), np.bool_)
         for number, schema in schemas.items():
             self.is_slot[number, schema.slots] = True
-            for column in schema.context:
-                self._declared[column, number] = schema.catalog.columns[column].name in schema.experiment.context
             self._future_ms[number] = schema.experiment.future_ms
             self._by_visitor[number] = schema.experiment.attribution == "visitor"
             self._slots[number, : len(schema.slots)] = schema.slots
@@ -145,11 +142,12 @@ class Reader:
             reading.foreign += int(earlier.sum())
             keep &= ~earlier
 
-        codes, readings, gaps = self._codes(rows, numbers)
-        if len(lacking := np.flatnonzero(gaps * keep)):
-            reading.dropped_context = count_dropped(
-                records, places[lacking], numbers[lacking], gaps[lacking], self._catalogs
-            )
+        codes, contexts = self._layout_codes(rows, numbers), [row.context for row in rows]
+        readings = self.contexts.read(contexts, numbers, codes)
+        lacking = np.flatnonzero(self.contexts.lacking(codes, numbers) & keep)
+        if len(lacking := lacking[[contexts[at] is not None for at in lacking.tolist()]]):
+            gaps = self.contexts.gaps([contexts[at] for at in lacking.tolist()], numbers[lacking], codes[lacking])
+            reading.dropped_context = count_dropped(records, places[lacking], numbers[lacking], gaps, self._catalogs)
         _suggest_variants(reading.rejected)
         columns: list[Any] = [
             keys ^ by_visitor * VISITOR_SALT,
@@ -162,7 +160,7 @@ class Reader:
             _optional(
                 [row.propensity for row in rows] if self._has_propensities else [], wire.as_propensity, np.float32
             ),
-            readings if self._binned_keys else None,
+            readings,
         ]
         if not keep.all():
             columns = [None if column is None else column[keep] for column in columns]
@@ -230,13 +228,6 @@ class Reader:
             keep &= hashes != NO_ID
         return Aliases(visitors[keep] ^ VISITOR_SALT, aliases[keep] ^ VISITOR_SALT, time_ms[keep])
 
-    def lack_context(self, codes: Codes, numbers: Ints) -> Flags:
-        """Which rows have no usable value for a context key that their experiment declares."""
-        lacking = np.zeros(len(codes), np.bool_)
-        for column in np.flatnonzero(self._declared.any(axis=1)):
-            lacking |= (codes[:, column] == 0) & self._declared[column].take(numbers)
-        return lacking
-
     def _remake_decoder(self) -> None:
         self._number_of_row = {schema.row: number for number, schema in self._schemas.items()}
         self._number_of_row |= dict.fromkeys(self._foreign.types.values(), _FOREIGN)
@@ -281,24 +272,11 @@ class Reader:
                     reading.reject(place, BadEvent("future_time", message))
         return time_ms, keep
 
-    def _codes(self, rows: Sequence[Any], numbers: Ints) -> tuple[Codes, Readings, Codes]:
-        """Each row's codes and readings, and the gap in its context (see `dropped`)."""
-        codes, gaps = np.zeros((len(rows), self._width), np.uint16), np.zeros(len(rows), np.uint16)
-        readings = np.zeros((len(rows), self._binned_keys), np.uint32)
-        # Every row's characters, in one list.
-        layouts: list[str] = reduce(iadd, map(astuple, [row.layout for row in rows]), [])
-        _scatter(_flatten(layouts), numbers, self._slots, codes)
-        contexts = [row.context for row in rows] if self._has_context else []
-        given = np.flatnonzero(np.frombuffer(bytes(map(is_not, contexts, repeat(None))), np.bool_))
-        given = given[np.argsort(numbers[given].astype(np.uint16), kind="stable")]
-        for own in np.split(given, np.flatnonzero(np.diff(numbers[given])) + 1) if len(given) else ():
-            if (schema := self._schemas[int(numbers[own[0]])]).context:
-                whole = len(own) == len(rows)
-                read = schema.contexts.read(contexts if whole else list(map(contexts.__getitem__, own.tolist())))
-                at = slice(None) if whole else own
-                codes[at if whole else own[:, None], schema.context] = read.codes
-                readings[at, : read.readings.shape[1]], gaps[at] = read.readings, read.gaps
-        return codes, readings, gaps
+    def _layout_codes(self, rows: Sequence[Any], numbers: Ints) -> Codes:
+        codes = np.zeros((len(rows), self._width), np.uint16)
+        characters: list[str] = reduce(iadd, map(astuple, [row.layout for row in rows]), [])
+        _scatter(_flatten(characters), numbers, self._slots, codes)
+        return codes
 
 
 def _decode_all(

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 
 import msgspec
 
-from stream.events.contexts import ContextReader
+from stream.events.contexts import Keys
 from stream.events.dropped import HIDDEN
 from stream.events.wire import Id, Impression, Time, Visitor
 from stream.experiment.catalog import Catalog
@@ -27,18 +27,17 @@ class _Variant(str, Enum):  # noqa: UP042 (its text is not its value)
 
 
 class Schema:
-    """`row` is the Struct for one experiment's impressions. `slots` and `context` are places in its catalog."""
+    """`row` is the Struct for one experiment's impressions. `slots` are places in its catalog."""
 
     def __init__(self, experiment: Experiment, catalog: Catalog) -> None:
         self.experiment = experiment
         self.catalog = catalog
         self.slots = [index for index, column in enumerate(catalog.columns) if column.is_slot]
-        self.context = [index for index, column in enumerate(catalog.columns) if not column.is_slot]
         slots = [catalog.columns[index] for index in self.slots]
         self._layout = _struct(slots)
         self._slot_fields = list(zip(self._layout.__struct_fields__, slots, strict=True))
         self._context = _struct(list(catalog.context_columns.values()))
-        self.contexts = ContextReader(catalog, experiment.context)
+        self.keys = Keys(catalog, experiment.context)
         self.row: Any = msgspec.defstruct(
             "Row",
             [

@@ -49,7 +49,7 @@ class Intake:
         self._state.rejected["ingest"] = self._state.rejected.get("ingest", 0) + count
 
     def lack_context(self, codes: Codes, numbers: Ints) -> Flags:
-        return self._current().lack_context(codes, numbers)
+        return self._current().contexts.lacking(codes, numbers)
 
     @property
     def is_slot(self) -> Flags:
@@ -58,7 +58,7 @@ class Intake:
 
     def spelling(self, number: int, key: str, reading: int) -> str | None:
         """Of a text that one of an experiment's keys has had lately."""
-        return self._schemas[number].contexts.spelling(key, reading)
+        return self._schemas[number].keys.caches[key].spelling(reading)
 
     def metrics_seen(self, experiment: Experiment) -> dict[str, int]:
         """Conversions by metric: this experiment's own, and the commonest of those that may have been meant for it.
