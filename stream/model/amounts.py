@@ -20,7 +20,7 @@ from stream.model.capping import MOST_CAPPED, Cap, in_first_unit
 from stream.model.large_orders import LargeOrders
 from stream.model.observations import Runs
 from stream.model.pieces import most_rows
-from stream.model.priors import NarrowPriors, NestedPriors
+from stream.model.priors import Priors
 from stream.model.regression import Regression
 from stream.model.split import Split
 from stream.model.state import part_of, under
@@ -31,6 +31,8 @@ from stream.records.trials import Trials
 
 _SHORTEST_STEP = 32  # orders; this many count as one period of the regression's age
 _SAME_LEVEL = 128  # orders of a step that always share a base amount
+# The usual size of a variant's effect, in each part's standard deviations. Layouts seldom differ in the tail.
+_BODY_SD, _TAIL_SD = 0.04, 0.014
 
 
 class AmountEstimate(NamedTuple):
@@ -55,8 +57,8 @@ class Amounts:
 
     def __init__(self, features: Features) -> None:
         self._features = features
-        self._body = Regression(features, gaussian.fit_levels, NestedPriors)
-        self._tail = Regression(features, gaussian.fit_levels, NarrowPriors)
+        self._body = Regression(features, gaussian.fit_levels, Priors(features, _BODY_SD))
+        self._tail = Regression(features, gaussian.fit_levels, Priors(features, _TAIL_SD))
         self._large = LargeOrders.none(features.size)
         self._units, self._cap, self._split = Units.fresh(), Cap.fresh(), Split()
         self._waiting = Trials.empty(len(features.catalog.columns))

@@ -75,6 +75,12 @@ class Fit(NamedTuple):
         mean = np.einsum("ij,i->j", root, np.einsum("ij,j->i", root, evidence.shift))
         return cls(evidence, prior, mean, np.einsum("ij,ij->j", root, root), root)
 
+    def holds_under(self, prior: Floats) -> bool:
+        """Whether this other prior would move no mean by much of its error, and few variances by much."""
+        change = self.variance * (1 / prior - 1 / self.prior)
+        moves = self.mean * change / (1 + change) / np.sqrt(self.variance)
+        return bool(np.abs(moves).max() < 1 and np.abs(np.log1p(change)).mean() < 0.25)
+
 
 def absorb(
     evidence: Evidence, quadratic: Quadratic, prior: Floats, learn_prior: Callable[[Fit], Floats], tolerance: float
@@ -89,7 +95,7 @@ def absorb(
         step = fit.mean - quadratic.weights
         moved = quadratic.spread(step)
         prior = learn_prior(fit)
-        if moved < tolerance and np.abs(np.log(prior / fit.prior)).max() < 0.25:
+        if moved < tolerance and fit.holds_under(prior):
             return fit, quadratic, True
         quadratic = Quadratic(
             quadratic.observations, quadratic.weights + step * _LONGEST_STEP / max(moved, _LONGEST_STEP)

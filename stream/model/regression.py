@@ -75,10 +75,10 @@ class Estimate(NamedTuple):
 
 
 class Regression:
-    def __init__(self, features: Features, likelihood: Likelihood, priors: type[Priors] = Priors) -> None:
+    def __init__(self, features: Features, likelihood: Likelihood, priors: Priors | None = None) -> None:
         size, self.unconverged = features.size, 0
         self.periods = 0  # learned from since the start or the last change
-        self._features, self._likelihood, self._priors = features, likelihood, priors(features, np.zeros(size))
+        self._features, self._likelihood, self._priors = features, likelihood, priors or Priors(features)
         evidence, prior = Evidence.none(size, size <= _MOST_JOINT_WEIGHTS), self._priors.start()
         self._belief = Belief(evidence, prior, np.zeros(size), Level.unknown(size), Level.unknown(size), 0.0)
         self._detector = ChangeDetector.fresh(size)
@@ -177,7 +177,7 @@ class Regression:
             information[lower] = information.T[lower] = triangle
         levels = Level(recent, recent_total), Level(overall, overall_total)
         self._belief = Belief(Evidence(information, shift), prior, mean, *levels, seen)
-        self._priors = type(self._priors)(self._features, state["own"].unpack(np.float64))
+        self._priors = self._priors.with_own(state["own"].unpack(np.float64))
         sums, smoothed, floors = state["watch"].unpack(np.float64)
         self._detector = ChangeDetector(errors, error_information, sums, smoothed, floors, int(probing))
         self.periods = int(periods)
