@@ -111,7 +111,7 @@ class ContextReader:
         """For rows that are `lacking` and have a context: a hash of what is wrong with it (see `dropped`)."""
         is_key = self._is_key.take(numbers, axis=0)
         wrong = (codes == 0) & self._declared.take(numbers, axis=0)
-        values = compress(reduce(iadd, map(astuple, contexts), []), wrong[is_key].tobytes())
+        values: list[Any] = reduce(iadd, map(astuple, contexts), [])
         faults = np.zeros(codes.shape, np.uint32)
-        faults[wrong] = list(map(fault_of, np.nonzero(wrong)[1].tolist(), values))
+        faults[wrong] = list(map(fault_of, np.nonzero(wrong)[1].tolist(), compress(values, wrong[is_key].tobytes())))
         return gaps_of(faults.T)

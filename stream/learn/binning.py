@@ -1,6 +1,6 @@
 """Decides which bins an experiment's "number" and "text" keys should have.
 
-Bins are fitted again each time the trials have grown by half, to a sample of all of them. Both the sample and the
+Bins are fitted again each time the trials have grown by a share, to a sample of all of them. Both the sample and the
 moments go by the count of trials alone, so the same record gives the same bins however it is split into calls.
 
 Early in a long window few trials have settled, or none. For as long as open trials are the greater part, bins that
@@ -22,7 +22,7 @@ from stream.records.checkpoint import BinningState
 from stream.records.definitions import StoredCatalog
 from stream.records.trials import Trials
 
-_FIRST_FIT, _GROWTH = 64, 1.5
+_FIRST_FIT, _GROWTH, _LATER_GROWTH = 64, 1.5, 1.2
 _SAMPLE_ROWS = 8_192
 _ALL = 2**62
 
@@ -90,28 +90,33 @@ class Binning:
 
     def learn(self, trials: Trials, definition: Definition, *, of_table: bool) -> None:
         while len(trials) and definition.catalog.binned_places:
-            due = max(_FIRST_FIT, int(self._settled_trials * _GROWTH))
+            due = _next_fit(self._settled_trials)
             trials = trials[self._reservoir.add(trials, _ALL if of_table else due) :]
             if self._reservoir.trials >= due:
                 self._settled = _refitted(self._settled, self._reservoir, definition)
                 self._settled_trials = self._reservoir.trials
+
+    def add_keys(self, keys: int) -> None:
+        """An edit has brought the binned keys up to so many. Earlier trials lack the new ones, so it samples anew."""
+        self._reservoir, self._settled_trials = Reservoir(), 0
+        if len(self._with_open) < keys:
+            self._with_open_trials = 0
 
     def wants_open(self, count: int) -> bool:
         """Whether to pass so many open trials to `look_ahead`."""
         settled, fitted_to = self._reservoir.trials, max(self._settled_trials, self._with_open_trials)
         if not count:
             return self._with_open_trials > 0
-        return count > settled and settled + count >= max(_FIRST_FIT, fitted_to * _GROWTH)
+        return count > settled and settled + count >= _next_fit(fitted_to)
 
-    def look_ahead(self, open_trials: Iterable[Trials], definition: Definition) -> None:
+    def look_ahead(self, open_trials: Iterable[Trials], count: int, definition: Definition) -> None:
+        """Takes those that count, of so many open trials."""
         reservoir = copy.deepcopy(self._reservoir)
         for trials in filter(len, open_trials):
             # They come in order of arrival, which must leave no trace.
             reservoir.add(trials[np.argsort(hash_rows([trials.time_ms, *trials.row_columns()]))], _ALL)
-        if reservoir.trials > self._reservoir.trials:
-            self._with_open, self._with_open_trials = _refitted(self.wanted, reservoir, definition), reservoir.trials
-        else:
-            self._with_open, self._with_open_trials = (), 0
+        self._with_open = _refitted(self.wanted, reservoir, definition) if reservoir.trials else self.wanted
+        self._with_open_trials = count and self._reservoir.trials + count
 
     def afresh(self) -> "Binning":
         """For reading the record again from its start."""
@@ -130,6 +135,10 @@ class Binning:
             self._reservoir.restore(state.reservoir)
             self._settled, self._with_open = state.settled.opened().columns, state.with_open.opened().columns
             self._settled_trials, self._with_open_trials = state.settled_trials, state.with_open_trials
+
+
+def _next_fit(trials: int) -> int:
+    return max(_FIRST_FIT, int(trials * (_GROWTH if trials < _SAMPLE_ROWS else _LATER_GROWTH)))
 
 
 def _refitted(bins: tuple[Column, ...], reservoir: Reservoir, definition: Definition) -> tuple[Column, ...]:

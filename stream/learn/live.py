@@ -206,7 +206,8 @@ class LiveExperiment(Generic[AnyTrialLog]):
         trainer, definition = self._trainer, self.definition
         if definition.catalog.binned_places and not self.has_work and trainer.binning.wants_open(count):
             with self._guarded("fitting its bins", spoils=False):
-                trainer.binning.look_ahead(trainer.counted(open_trials(), definition, self._outages.found), definition)
+                counted = trainer.counted(open_trials(), definition, self._outages.found)
+                trainer.binning.look_ahead(counted, count, definition)
 
     def remember_spellings(self, catalog: Catalog) -> None:
         remember(self._state.spellings, catalog)

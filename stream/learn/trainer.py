@@ -74,6 +74,8 @@ class Trainer:
         """Takes the next page of the record."""
         if sum(page.sizes) > sum(self.sizes):
             catalog = definition.catalog.as_of(page.sizes).with_bins(self._bins)
+            if len(catalog.bins) > len(self.features.catalog.bins):
+                self.binning.add_keys(len(catalog.bins))
             self.features = Features(catalog, self.settings.interactions)
             self.model.grow(self.features)
         self.position += len(page.trials)

@@ -7,8 +7,10 @@ import pytest
 
 from stream import Experiment, Learner, Policy, Snapshot
 from stream.client.records import impression_of
+from stream.events.arrays import Impressions
 from stream.experiment.readings import hash_text, number_readings, text_reading
 from stream.experiment.revisions import Apply, Command
+from stream.hashing import hash_rows
 from stream.join.journal import Journal, read_entries
 from stream.learn.live import Host
 from stream.learn.pipeline import Pipeline
@@ -122,13 +124,20 @@ def test_a_restart_keeps_open_readings_bins_and_spellings_and_stores_no_rare_tex
     assert ours.catalog == theirs.catalog and np.array_equal(ours.posterior.mean, theirs.posterior.mean)
 
 
-def test_keys_can_be_added_to_a_running_experiment(events):
-    learner = learned(traffic(500, seed=1), shop({"device": CONTEXT["device"]}), START)
-    assert learner.apply(shop()) == ["add context key basket", "add context key country"]
-    learner.add(*events)
-    learner.advance(END)
-    policy = Policy(learner.snapshot())
-    assert [policy.best({"basket": basket, "country": "US"})["offer"] for basket in (5, 40, 300)] == list("aba")
+@pytest.mark.parametrize("watermark_ms", [START, END])
+def test_keys_that_are_added_late_get_their_bins_at_once(events, watermark_ms):
+    learner = Learner(shop({"device": CONTEXT["device"], "age": "number"}))
+    earlier = np.arange(1, 50_000)
+    codes = np.c_[1 + earlier % 3, np.ones((len(earlier), 2))].astype(np.uint16)
+    learner.add_decoded(
+        Impressions(hash_rows([earlier]), START - 10**6 + earlier, codes, readings=number_readings(earlier)[:, None])
+    )
+    learner.advance(START)
+    assert len(learner.apply(shop({"age": "number"} | CONTEXT))) == 3
+    learner.add(events[0][:500])
+    learner.advance(watermark_ms)
+    _, basket, country = learner.snapshot().catalog.bins
+    assert len(basket.edges) >= 4 and set(country.spellings.values()) == {"DE", "FR", "US"}
 
 
 def test_an_edit_that_leaves_room_for_fewer_bins_still_gives_a_snapshot_that_fits(events):
