@@ -1,33 +1,19 @@
 """The report as one HTML file, which runs no script and fetches nothing."""
 
 import os
-from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
 
 import jinja2
 
-from stream.analysis.result import Estimate, Report
+from stream.analysis.result import Report
 from stream.errors import InputError
+from stream.experiment.spans import format_time, spoken_time
 from stream.report import numbers, plots, sections
+from stream.report.axes import Scale
 from stream.report.summary import summarise
 
-
-class Scale(NamedTuple):
-    """Places intervals on a line that includes zero."""
-
-    low: float
-    high: float
-
-    @classmethod
-    def of(cls, bars: Iterable[Estimate]) -> "Scale":
-        ends = [-0.01, 0.01, *(end for bar in bars for end in (bar.low, bar.high))]
-        return cls(min(ends), max(ends))
-
-    def place(self, value: float) -> float:
-        """In percent of the line's length."""
-        return round(3 + 94 * (value - self.low) / (self.high - self.low), 1)
+_HEAT_LEVELS = 4  # either side of zero, in style.css
 
 
 def write_page(report: Report, path: str | os.PathLike[str]) -> None:
@@ -54,6 +40,7 @@ def templates() -> jinja2.Environment:
     )
     environment.globals.update(numbers=numbers, plots=plots, sections=sections)
     environment.globals.update(bars=_bars, heat=_heat, hottest_pair=_hottest_pair)
+    environment.filters["when"] = lambda time_ms: spoken_time(format_time(time_ms // 1000 * 1000))
     return environment
 
 
@@ -61,7 +48,7 @@ def _bars(section: sections.Section) -> dict[int, Scale]:
     """A scale for each column that has intervals to draw."""
     columns = zip(*(row.cells for row in section.rows), strict=True)
     bars = [[cell.bar for cell in cells if isinstance(cell, numbers.Shown) and cell.bar] for cells in columns]
-    return {column: Scale.of(own) for column, own in enumerate(bars) if own}
+    return {column: Scale.around(own) for column, own in enumerate(bars) if own}
 
 
 def _hottest_pair(report: Report) -> float:
@@ -69,5 +56,5 @@ def _hottest_pair(report: Report) -> float:
 
 
 def _heat(level: float) -> str:
-    """The colour of a level from -1 to 1."""
-    return f"rgb({'0 158 115' if level > 0 else '213 94 0'} / {0.55 * abs(level):.2f})"
+    """The style classes for a level from -1 to 1."""
+    return f"{'good' if level > 0 else 'bad'} level-{round(_HEAT_LEVELS * abs(level))}"

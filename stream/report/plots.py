@@ -1,117 +1,216 @@
-"""The page's plots, as image addresses that hold SVG. They contain none of the user's text: legends are HTML."""
+"""Where the lines, areas and labels of each plot go. `views.html` draws them as SVG, in the page's own colours."""
 
-import base64
-import io
-from typing import NamedTuple
+import math
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from itertools import groupby, pairwise
+from typing import Literal, NamedTuple, TypeAlias
 
-import matplotlib
-import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.dates import AutoDateLocator, ConciseDateFormatter, datestr2num
-from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullLocator, PercentFormatter
-
-from stream.analysis.result import Change, DelayCurve, Timeline
-from stream.arrays import Floats
+from stream.analysis.result import DelayCurve, Report, Timeline
+from stream.analysis.verdict import percent
 from stream.experiment.durations import format_duration
+from stream.experiment.spans import spoken_time
+from stream.report.axes import Scale, Tick, label_ticks, time_ticks, value_axis
+from stream.report.numbers import amount, counted
 
-_COLOURS = ("#3b6fb6", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#7f6bb3", "#b5b53c", "#9aa3ad")
-_GREY = "#76818e"  # readable on a light page and on a dark one
-_TICKS_MS = (10, 100, 1_000, 10_000, 60_000, 600_000, 3_600_000, 21_600_000, 86_400_000, 604_800_000, 2_592_000_000)
+Values: TypeAlias = Sequence[float | None]  # one for each period; None where there was no traffic
+MarkKind: TypeAlias = Literal["edit", "change", "ignored", "open"]
+
+_COLOURS = 9  # in style.css; the last is grey
+_NEAREST_PINS = 5.0  # in percent of the width; marks that are nearer share a pin
+_DELAY_TICKS_MS = (10, 100, 1_000, 10_000, 60_000, 600_000, 3_600_000, 21_600_000, 86_400_000, 604_800_000)
+
+
+class Mark(NamedTuple):
+    """Something that happened at a time, or over a span of time."""
+
+    kind: MarkKind
+    text: str
+    start_ms: int
+    end_ms: int | None = None
+
+
+class Pin(NamedTuple):
+    place: float
+    number: int
+    marks: list[Mark]
+
+
+class Band(NamedTuple):
+    start: float
+    end: float
+    text: str
+    kind: str = ""
+
+
+class Series(NamedTuple):
+    name: str
+    colour: int
+    path: str  # in a box of 100 by 100, from the top left
+    latest: str = ""
 
 
 class Plot(NamedTuple):
-    image: str
-    legend: list[tuple[str, str]]  # name and colour
+    title: str
+    kind: Literal["areas", "lines"]
+    series: list[Series]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    tips: Sequence[Band] = ()  # each period's figures, for the pointer
+    bands: Sequence[Band] = ()
+    pins: Sequence[Pin] = ()
 
 
-def rate_plot(timeline: Timeline, change: Change | None) -> Plot:
-    axes, legend = _by_arm(timeline, timeline.rates, change)
-    axes.set_ylim(0, 1.1 * axes.get_ylim()[1])
-    return Plot(_image(axes), legend)
+class TimePlots:
+    """The plots of one timeline, which share their time axis and their marks.
+
+    The axis ends with the last period, or at `until_ms` if that is later. Marks before the first period are left out.
+    """
+
+    def __init__(self, timeline: Timeline, marks: Sequence[Mark] = (), until_ms: int = 0) -> None:
+        self.timeline = timeline
+        starts = [_time_ms(label) if timeline.dated else place for place, label in enumerate(timeline.periods)]
+        step = statistics.median_high(later - start for start, later in pairwise(starts))
+        ends = [min(start + step, later) for start, later in pairwise([*starts, math.inf])]
+        scale = Scale(starts[0], max(ends[-1], until_ms))
+        self._periods = [(scale.place(start), scale.place(end)) for start, end in zip(starts, ends, strict=True)]
+        self._ticks = time_ticks(scale) if timeline.dated else label_ticks(timeline.periods)
+        shown = [
+            m for m in marks if timeline.dated and m.start_ms <= scale.high and (m.end_ms or m.start_ms) > scale.low
+        ]
+        self.bands = [Band(scale.place(m.start_ms), scale.place(m.end_ms), m.text, m.kind) for m in shown if m.end_ms]
+        self.pins = _pins(scale, [mark for mark in shown if mark.kind != "open"])
+
+    @classmethod
+    def of(cls, report: Report) -> "TimePlots | None":
+        return report.timeline and cls(report.timeline, change_marks(report))
+
+    def shares(self, slot: str) -> Plot:
+        shares = _commonest(self.timeline.shares[slot])
+        below, series = [0.0] * len(self._periods), []
+        for colour, (name, values) in enumerate(shares.items()):
+            above = [base + (value or 0) for base, value in zip(below, values, strict=True)]
+            outlines = (
+                self._points(run, above, Scale(0, 1)) + self._points(run, below, Scale(0, 1))[::-1]
+                for run in self._runs(values)
+            )
+            path = "".join(f"M{' '.join(outline)}Z" for outline in outlines)
+            series.append(Series(name, colour, path, _latest(values, _whole_percent)))
+            below = above
+        y_ticks = [Tick(place, f"{place}%") for place in (0, 50, 100)]
+        return self._plot(slot, "areas", series, y_ticks, shares, _whole_percent)
+
+    def outcomes(self) -> list[Plot]:
+        """Value for each trial, if the goal has one, and the conversion rate."""
+        timeline = self.timeline
+        rate = self._lines("Conversion rate", _by_arm(timeline.rates), percent, lambda rate: f"{100 * rate:g}%")
+        if not timeline.values:
+            return [rate]
+        return [self._lines("Value per trial", _by_arm(timeline.values), amount, _short), rate]
+
+    def impressions(self) -> Plot:
+        counts = {"impressions": [count or None for count in self.timeline.impressions]}
+        return self._lines("Impressions in each period", counts, lambda count: f"{count:,.0f}", _short)
+
+    def _lines(
+        self, title: str, lines: Mapping[str, Values], spell: Callable[[float], str], label: Callable[[float], str]
+    ) -> Plot:
+        scale, y_ticks = value_axis((value for values in lines.values() for value in values if value), label)
+        series = [
+            Series(name, colour, "".join(f"M{' '.join(self._points(r, values, scale))}" for r in self._runs(values)))
+            for colour, (name, values) in enumerate(lines.items())
+        ]
+        return self._plot(title, "lines", series, y_ticks, lines, spell)
+
+    def _plot(
+        self,
+        title: str,
+        kind: Literal["areas", "lines"],
+        series: list[Series],
+        y_ticks: list[Tick],
+        figures: Mapping[str, Values],
+        spell: Callable[[float], str],
+    ) -> Plot:
+        tips = []
+        for place, (label, count) in enumerate(zip(self.timeline.periods, self.timeline.impressions, strict=True)):
+            if count:
+                own = (f"{name}: {spell(v)}" for name, values in figures.items() if (v := values[place]) is not None)
+                heading = f"{spoken_time(label)}, {counted(count, 'impression')}"
+                tips.append(Band(*self._periods[place], "\n".join([heading, *own])))
+        return Plot(title, kind, series, self._ticks, y_ticks, tips, self.bands, self.pins)
+
+    def _runs(self, values: Values) -> list[list[int]]:
+        """Stretches of periods that have values and no gap between them."""
+        runs: list[list[int]] = []
+        for place in (place for place, value in enumerate(values) if value is not None):
+            if not runs or self._periods[runs[-1][-1]][1] < self._periods[place][0]:
+                runs.append([])
+            runs[-1].append(place)
+        return runs
+
+    def _points(self, run: list[int], values: Values, scale: Scale) -> list[str]:
+        """One at the middle of each period, and one at each end of the run."""
+        xs = [self._periods[run[0]][0], *(sum(self._periods[place]) / 2 for place in run), self._periods[run[-1]][1]]
+        ys = (100 - scale.place(values[place] or 0) for place in (run[0], *run, run[-1]))
+        return [f"{x:.4g},{y:.3g}" for x, y in zip(xs, ys, strict=True)]
 
 
-def value_plot(timeline: Timeline, change: Change | None) -> Plot:
-    axes, legend = _by_arm(timeline, timeline.values, change)
-    axes.axhline(0, color=_GREY, alpha=0.5, linewidth=1)
-    axes.yaxis.set_major_formatter(
-        FuncFormatter(lambda value, _: f"{value:z,.0f}" if 1e3 <= abs(value) < 1e5 else f"{value:z.3g}")
-    )
-    return Plot(_image(axes), legend)
-
-
-def _by_arm(
-    timeline: Timeline, series: dict[str, list[float | None]], change: Change | None
-) -> tuple[Axes, list[tuple[str, str]]]:
-    axes, x = _over_time(timeline)
-    names = [name for name in series if name != "all"] if "holdout" in series else ["all"]
-    legend = list(zip(names, _COLOURS, strict=False))
-    for name, colour in legend:
-        axes.plot(x, np.array(series[name], float), color=colour, marker=".", markersize=4)
-    if change and timeline.dated:
-        axes.axvline(datestr2num(change.since), color=_COLOURS[5], linestyle="--", linewidth=1)  # type: ignore[no-untyped-call]
-        legend.append(("effects changed", _COLOURS[5]))
-    return axes, legend
-
-
-def share_plot(timeline: Timeline, slot: str) -> Plot:
-    axes, x = _over_time(timeline)
-    names = list(timeline.shares[slot])
-    shares = np.nan_to_num(np.array(list(timeline.shares[slot].values()), float))
-    if len(names) > len(_COLOURS):
-        order = np.argsort(-shares.sum(axis=1))
-        most, rest = order[: len(_COLOURS) - 1], order[len(_COLOURS) - 1 :]
-        names = [*(names[index] for index in most), f"{len(rest)} others"]
-        shares = np.vstack([shares[most], shares[rest].sum(axis=0)])
-    axes.stackplot(x, shares, colors=_COLOURS, linewidth=0)
-    axes.set(xlim=(x[0], x[-1]), ylim=(0, 1), yticks=[0, 0.5, 1])
-    return Plot(_image(axes), list(zip(names, _COLOURS, strict=False)))
+def change_marks(report: Report) -> list[Mark]:
+    if report.change and report.timeline and report.timeline.dated:
+        return [Mark("change", "variants' effects changed", _time_ms(report.change.since))]
+    return []
 
 
 def delay_plot(delays: DelayCurve) -> Plot:
-    axes = _axes()
-    delay_ms, arrived = np.array(delays.curve).T
-    low = min(delay_ms[np.argmax(arrived > 0.005)], delays.window_ms / 10) / 1.5
-    axes.set(xscale="log", xlim=(low, delays.window_ms * 1.2), ylim=(0, 1.03))
-    axes.plot(delay_ms, arrived, color=_COLOURS[0])
-    axes.axvline(delays.window_ms, color=_COLOURS[5], linestyle="--", linewidth=1)
-    axes.set_xticks([*(tick for tick in _TICKS_MS if low <= tick < delays.window_ms / 2.5), delays.window_ms])
-    axes.xaxis.set_major_formatter(FuncFormatter(lambda ms, _: format_duration(ms)))
-    axes.xaxis.set_minor_locator(NullLocator())
-    return Plot(_image(axes), [("share of counted conversions", _COLOURS[0]), ("window", _COLOURS[5])])
+    """On a logarithmic axis, which ends at the window."""
+    first_ms = next((delay_ms for delay_ms, arrived in delays.curve if arrived > 0.005), delays.window_ms)
+    scale = Scale(math.log(max(min(first_ms, delays.window_ms / 10), 0.1) / 1.5), math.log(delays.window_ms))
+    ticks = [Tick(scale.place(math.log(ms)), format_duration(ms)) for ms in (*_DELAY_TICKS_MS, delays.window_ms)]
+    ticks = [tick for tick in ticks[:-1] if 0 < tick.place < 85][::-1][:: 1 + (len(ticks) > 6)] + ticks[-1:]
+    points = [(scale.place(math.log(max(ms, 0.1))), 100 - 100 * arrived) for ms, arrived in delays.curve]
+    path = "M0,100 " + " ".join(f"{x:.4g},{y:.3g}" for x, y in [*points, (100, 0)])
+    series = [Series("share of the conversions within the window", 0, path)]
+    return Plot("Delay until conversion", "lines", series, ticks, [Tick(place, f"{place}%") for place in (0, 50, 100)])
 
 
-def _over_time(timeline: Timeline) -> tuple[Axes, Floats]:
-    axes = _axes()
-    if not timeline.dated:
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
-        return axes, np.array([float(label.split()[-1]) for label in timeline.periods])
-    locator = AutoDateLocator(minticks=2, maxticks=5)  # type: ignore[no-untyped-call]
-    axes.xaxis.set_major_locator(locator)
-    axes.xaxis.set_major_formatter(_date_formatter(locator))
-    return axes, np.asarray(datestr2num(timeline.periods))  # type: ignore[no-untyped-call]
+def _time_ms(period: str) -> int:
+    return round(datetime.fromisoformat(period).timestamp() * 1000)
 
 
-def _date_formatter(locator: AutoDateLocator) -> ConciseDateFormatter:
-    formats = ["%Y", "%b", "%d %b", "%H:%M", "%H:%M", "%S"]
-    zeros = ["%Y", "%Y", "%d %b", "%d %b", "%H:%M", "%H:%M"]
-    return ConciseDateFormatter(locator, formats=formats, zero_formats=zeros, show_offset=False)  # type: ignore[no-untyped-call]
+def _pins(scale: Scale, marks: list[Mark]) -> list[Pin]:
+    pins: list[Pin] = []
+    for place, own in groupby(sorted(marks, key=lambda mark: mark.start_ms), lambda mark: scale.place(mark.start_ms)):
+        if not pins or place > pins[-1].place + _NEAREST_PINS:
+            pins.append(Pin(place, len(pins) + 1, []))
+        pins[-1].marks.extend(own)
+    return pins
 
 
-def _axes() -> Axes:
-    width, height = 3.4, 1.9  # inches
-    axes = Figure((width, height)).add_axes((0.5 / width, 0.27 / height, 1 - 0.7 / width, 1 - 0.35 / height))
-    axes.spines[["top", "right", "left"]].set_visible(False)
-    axes.spines["bottom"].set(color=_GREY, alpha=0.5)
-    axes.tick_params(labelsize=8.5, colors=_GREY, length=0, pad=5)
-    axes.grid(axis="y", color=_GREY, alpha=0.2)
-    axes.set_axisbelow(True)
-    axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=None))
-    return axes
+def _commonest(shares: Mapping[str, Values]) -> dict[str, Values]:
+    """As many as there are colours, in their own order. The last stands for the rest."""
+    if len(shares) <= _COLOURS:
+        return dict(shares)
+    most = set(sorted(shares, key=lambda name: -sum(filter(None, shares[name])))[: _COLOURS - 1])
+    rest = [values for name, values in shares.items() if name not in most]
+    summed = [None if period[0] is None else sum(filter(None, period)) for period in zip(*rest, strict=True)]
+    return {name: values for name, values in shares.items() if name in most} | {f"{len(rest)} others": summed}
 
 
-def _image(axes: Axes) -> str:
-    svg = io.BytesIO()
-    with matplotlib.rc_context({"svg.hashsalt": "report"}):
-        axes.get_figure(root=True).savefig(svg, format="svg", transparent=True, metadata={"Date": None})  # type: ignore[union-attr]
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
+def _by_arm(series: Mapping[str, Values]) -> dict[str, Values]:
+    return {name: values for name, values in series.items() if (name != "all") == ("holdout" in series)}
+
+
+def _latest(values: Values, spell: Callable[[float], str]) -> str:
+    return next((spell(value) for value in reversed(values) if value is not None), "")
+
+
+def _whole_percent(share: float) -> str:
+    return f"{share:.0%}"
+
+
+def _short(value: float) -> str:
+    for size, suffix in ((1e12, ""), (1e9, "B"), (1e6, "M"), (1e3, "k")):
+        if abs(value) >= size:
+            return f"{value / size:.3g}{suffix}" if suffix else f"{value:.2g}"
+    return f"{value:z.3g}"

@@ -1,7 +1,5 @@
-import base64
 import re
 from html.parser import HTMLParser
-from xml.etree import ElementTree
 
 import numpy as np
 import pytest
@@ -64,10 +62,8 @@ def test_the_page_is_self_contained_and_names_stay_text(report):
     html = Page(render_page(report))
     assert all(name in html.text for name in [*NAMES, "<b>[i]", "<u>", report.verdict, "Pairs that matter"])
     assert not html.tags & {"script", "link", "u", "a"}
-    assert len(html.addresses) == 4  # two slots' shares, the rate and the delays
-    for address in html.addresses:
-        svg = base64.b64decode(address.removeprefix("data:image/svg+xml;base64,"), validate=True)
-        assert ElementTree.fromstring(svg).tag.endswith("svg")
+    assert not html.addresses and "img" not in html.tags
+    assert render_page(report).count('<svg role="img"') == 5  # two slots' shares, the rate, impressions and delays
 
 
 def test_the_terminal_leads_with_the_verdict_and_names_stay_text(report, capsys, monkeypatch):
