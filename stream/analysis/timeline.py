@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from stream.analysis.result import DelayCurve, Timeline
-from stream.arrays import Array, Ints
+from stream.arrays import Array, Floats, Ints
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
 from stream.records.trials import PERIOD_MS, Trials, period_text
@@ -28,30 +28,42 @@ def timeline(catalog: Catalog, tallies: Trials, labels: Sequence[str] = ()) -> T
     else:
         step = -(-int(periods[-1]) // _MAX_POINTS)
     _, first, point_of = np.unique(periods // step, return_index=True, return_inverse=True)
-    point, points = point_of[period], len(first)
-
-    def summed(kind: Array, kinds: int, counts: Ints) -> Array:
-        return np.bincount(kind.astype(np.int64) * points + point, counts, kinds * points).reshape(kinds, points)
-
-    shown = summed(tallies.arm, len(Arm), tallies.impressions)
-    total = shown.sum(axis=0)
-
-    def for_each_trial(column: Array) -> dict[str, list[float | None]]:
-        won = summed(tallies.arm, len(Arm), column)
-        arms = {
-            arm.name.lower(): _ratios(won[arm], shown[arm]) for arm in (Arm.BANDIT, Arm.HOLDOUT) if shown[arm].any()
-        }
-        return {"all": _ratios(won.sum(axis=0), total), **arms}
-
-    rates, values = for_each_trial(tallies.conversions), {} if tallies.value is None else for_each_trial(tallies.value)
-    shares = {}
-    for column, codes in zip(catalog.columns, tallies.codes.T, strict=True):
-        if column.is_slot:
-            counts = summed(codes, len(column.values) + 1, tallies.impressions)[1:]
-            shares[column.name] = {name: _ratios(row, total) for name, row in zip(column.values, counts, strict=True)}
     starts = (periods[first] * (1 if dated else -1)).tolist()
     names = [labels[-1 - start] if labels and not dated else period_text(start) for start in starts]
-    return Timeline(dated, names, total.astype(np.int64).tolist(), rates, shares, values)
+    sums = sums_by_point(catalog, tallies, point_of[period], len(first))
+    return timeline_of(catalog, sums, names, dated=dated, with_value=tallies.value is not None)
+
+
+def sums_by_point(catalog: Catalog, trials: Trials, point: Ints, points: int) -> Floats:
+    """A column for each point, given each trial's. The sums of more trials can be added to them.
+
+    The rows are impressions, conversions and value by arm, and then impressions by each slot's codes.
+    """
+
+    def summed(kind: Array, kinds: int, counts: Array) -> Array:
+        return np.bincount(kind.astype(np.int64) * points + point, counts, kinds * points).reshape(kinds, points)
+
+    rows = [summed(trials.arm, len(Arm), each) for each in (trials.impressions, trials.conversions, trials.values)]
+    for column, codes in zip(catalog.columns, trials.codes.T, strict=True):
+        if column.is_slot:
+            rows.append(summed(codes, len(column.values) + 1, trials.impressions)[1:])
+    return np.vstack(rows, dtype=np.float64)
+
+
+def timeline_of(catalog: Catalog, sums: Floats, names: list[str], *, dated: bool, with_value: bool) -> Timeline:
+    """From what `sums_by_point` gave."""
+    shown, won, value = sums[: 3 * len(Arm)].reshape(3, len(Arm), -1)
+    total, variants = shown.sum(axis=0), iter(sums[3 * len(Arm) :])
+
+    def for_each_trial(outcome: Array) -> dict[str, list[float | None]]:
+        arms = (arm for arm in (Arm.BANDIT, Arm.HOLDOUT) if shown[arm].any())
+        by_arm = {arm.name.lower(): _ratios(outcome[arm], shown[arm]) for arm in arms}
+        return {"all": _ratios(outcome.sum(axis=0), total), **by_arm}
+
+    slots = (column for column in catalog.columns if column.is_slot)
+    shares = {slot.name: {name: _ratios(next(variants), total) for name in slot.values} for slot in slots}
+    values = for_each_trial(value) if with_value else {}
+    return Timeline(dated, names, total.astype(np.int64).tolist(), for_each_trial(won), shares, values)
 
 
 def delay_curve(histogram: Sequence[tuple[int, int]], window_ms: int) -> DelayCurve | None:

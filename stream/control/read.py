@@ -1,7 +1,7 @@
 """What the learners have published: snapshots, and the trials that those name."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from itertools import chain
 
 from stream.analysis.tallies import Tallies
@@ -68,7 +68,7 @@ def tally_trials(settings: Settings, snapshot: Snapshot) -> Tallies:
     return Tallies.of(read_trials(settings, snapshot), len(snapshot.catalog.columns))
 
 
-def read_pages(settings: Settings, snapshot: Snapshot, skip: int = 0) -> Iterator[Page]:
+def read_pages(settings: Settings, snapshot: Snapshot, skip: int = 0) -> Generator[Page, None, None]:
     """The snapshot's record of trials as it is stored, after its first `skip` rows."""
     name, index = snapshot.origin.name, snapshot.trials.index if snapshot.trials else TrialIndex()
     with Fetcher(settings, settings.trials) as fetcher:

@@ -110,8 +110,10 @@ class TimePlots:
         return [self._lines("Value per trial", _by_arm(timeline.values), amount, _short), rate]
 
     def impressions(self) -> Plot:
-        counts = {"impressions": [count or None for count in self.timeline.impressions]}
-        return self._lines("Impressions in each period", counts, lambda count: f"{count:,.0f}", _short)
+        counts = [count or None for count in self.timeline.impressions]
+        if self.timeline.dated and len(counts) > 2:
+            counts[-1] = None  # it is seldom over, and would look like a fall in traffic
+        return self._lines("Impressions in each period", {"impressions": counts}, "{:,.0f}".format, _short)
 
     def _lines(
         self, title: str, lines: Mapping[str, Values], spell: Callable[[float], str], label: Callable[[float], str]

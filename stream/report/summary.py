@@ -118,7 +118,7 @@ def _as_shipped(serving: Serving) -> Ship:
 def _figures(report: Report) -> list[Figure]:
     if report.expected_loss is None:
         return []
-    figures = [_against_control(report), *_against_runner_up(report), _against_holdout(report)]
+    figures = [against_control(report), *_against_runner_up(report), _against_holdout(report)]
     if report.wait and report.decision == "keep_going" and not (report.serving and report.serving.shipped):
         figures.append(_wait(report.wait))
     if report.decision == "ship_by_context" and (plan := report.context_plan):
@@ -134,7 +134,7 @@ def _figures(report: Report) -> list[Figure]:
     return [*figures, *_own_outcome(report)]
 
 
-def _against_control(report: Report) -> Figure:
+def against_control(report: Report) -> Figure:
     plan = report.context_plan if report.decision == "ship_by_context" else None
     title, found = f"{_subject(report)} against today's page", plan or report
     if report.control is None:
