@@ -63,7 +63,7 @@ services:
     <<: *product
     build: { context: ., dockerfile: deploy/Dockerfile }
     restart: "no"
-    command: [apply, /experiment.toml]
+    command: [apply, --queue, /experiment.toml]
     volumes:
       - type: bind
         source: ${EXPERIMENT_FILE:-./deploy/example.toml}
@@ -168,7 +168,7 @@ services:
     <<: *product
     profiles: [traffic]
     restart: "no"
-    command: [apply, /example.toml]
+    command: [apply, --queue, /example.toml]
     volumes: &example ["./deploy/example.toml:/example.toml:ro"]
     depends_on: *after-setup
 

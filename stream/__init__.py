@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from stream.client import Client
     from stream.control.admin import Admin
     from stream.decide.policy import Decision, Policy
-    from stream.errors import InputError, Unavailable, UnknownExperiment
+    from stream.errors import Conflict, InputError, Unavailable, UnknownExperiment
     from stream.experiment.file import Experiment
     from stream.learn.learner import Learner
     from stream.records.snapshot import Snapshot
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Admin",
     "Client",
+    "Conflict",
     "Decision",
     "Experiment",
     "InputError",
@@ -31,6 +32,7 @@ __all__ = [
 _HOMES = {
     "Admin": "control.admin",
     "Client": "client",
+    "Conflict": "errors",
     "Decision": "decide.policy",
     "Experiment": "experiment.file",
     "InputError": "errors",

@@ -17,6 +17,10 @@ class UnknownExperiment(InputError):
     """No experiment has that name: it was never applied, or it was deleted."""
 
 
+class Conflict(InputError):
+    """The experiment has changed since the version that the caller saw."""
+
+
 class FormatError(InputError):
     """Stored bytes are damaged, or come from a newer release."""
 

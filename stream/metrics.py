@@ -23,6 +23,7 @@ DECISIONS = _metric("decisions_total", "counter", "experiment arm", "Decisions m
 VARIANT_DECISIONS = _metric(
     "variant_decisions_total", "counter", "experiment slot variant", "Decisions that chose a variant."
 )
+TOKENS = _metric("tokens_total", "counter", "experiment status", "Tokens passed: kept, replaced, overruled or invalid.")
 REQUESTS = _metric("http_requests_total", "counter", "route status", "HTTP requests answered.")
 REQUEST_SECONDS = _metric(
     "http_request_duration_seconds", "histogram", "route", "Time from a request's headers to its reply."
@@ -37,6 +38,7 @@ SNAPSHOT_AGE = _metric("snapshot_age_seconds", "gauge", "experiment", "Time sinc
 SNAPSHOT_SEQUENCE = _metric("snapshot_sequence", "gauge", "experiment", "The served snapshot's sequence number.")
 WORKER_READY = _metric("worker_ready", "gauge", "", "1 once the worker has read the snapshot topic to its end.")
 WORKER_CONNECTED = _metric("worker_connected", "gauge", "", "1 while Kafka answers the worker.")
+WORKER_HEARS_COMMANDS = _metric("worker_hears_commands", "gauge", "", "1 while the worker can read the commands topic.")
 
 # Ingest
 INGEST_RECORDS = _metric(
@@ -51,7 +53,9 @@ INGEST_WAITING = _metric("ingest_waiting_for_registry", "gauge", "", "1 while a 
 LEADER = _metric("learner_leader", "gauge", "", "1 while this learner leads its group.")
 FAULTS = _metric("learner_faults_total", "counter", "", "Times that a fault sent the learner back to its checkpoint.")
 LEARNER_CONNECTED = _metric("learner_connected", "gauge", "", "1 while Kafka says where the input topics end.")
-IMPRESSIONS = _metric("impressions_total", "counter", "experiment fate", "Impressions: opened, duplicate or late.")
+IMPRESSIONS = _metric(
+    "impressions_total", "counter", "experiment fate", "Impressions: opened, duplicate, late, off or forced."
+)
 CONVERSIONS = _metric(
     "conversions_total", "counter", "fate", "Conversions: matched, unmatched, late, duplicate or unheeded."
 )
@@ -81,6 +85,7 @@ WITHOUT_CONTEXT = _metric(
 )
 OPEN = _metric("open_impressions", "gauge", "experiment", "Impressions whose window is open.")
 WAITING = _metric("waiting_conversions", "gauge", "", "Conversions held in case their impression comes.")
+SHARE = _metric("share_ratio", "gauge", "experiment", "The share of visitors who take part; 0 during a pause.")
 HOLDOUT_SHARE = _metric("holdout_target_ratio", "gauge", "experiment", "The share of visitors meant for the holdout.")
 LAG = _metric("lag_records", "gauge", "topic", "Records in an input topic that have not been read.")
 WATERMARK_DELAY = _metric("watermark_delay_seconds", "gauge", "", "How far the watermark is behind the clock.")

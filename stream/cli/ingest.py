@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from stream.cli.manage import Reason
+from stream.cli.manage import By, Reason
 from stream.cli.options import Json, print_json, printable, with_kafka
 from stream.cli.services import MetricsHost, MetricsPort, metrics_ports, stop_on_signal
 from stream.errors import InputError
@@ -96,11 +96,12 @@ def retire(
         bool, typer.Option("--keep-trials", help="Its unread records hold no conversions that matter.")
     ] = False,
     reason: Reason = "",
+    by: By = None,
 ) -> None:
     """Stop waiting for a topic that is no longer ingested, so that windows close again."""
     from stream.control.admin import Admin
 
-    Admin(settings).retire(topic, keep_trials=keep_trials, reason=reason)
+    Admin(settings).retire(topic, keep_trials=keep_trials, reason=reason, by=by)
     print(f"{topic}: retired. It comes back if `ingest` reads it again.")
     if not keep_trials:
         print("If it has unread records, the trials that they could have converted become unknown; see `history`.")

@@ -56,7 +56,7 @@ def with_kafka(command: Callable[..., None]) -> Callable[..., None]:
         name: Annotated[str | None, typer.Option(help=text, envvar=f"MVT_{name.upper()}")]
         for name, text in _KAFKA.items()
     }
-    return _with_options(run, "settings", options)
+    return with_options(run, "settings", options)
 
 
 def with_column_titles(command: Callable[..., None]) -> Callable[..., None]:
@@ -71,10 +71,10 @@ def with_column_titles(command: Callable[..., None]) -> Callable[..., None]:
             titles["period"] = False
         command(titles=titles, **given)
 
-    return _with_options(run, "titles", _COLUMNS)
+    return with_options(run, "titles", _COLUMNS)
 
 
-def _with_options(run: Callable[..., None], replaced: str, options: Mapping[str, object]) -> Callable[..., None]:
+def with_options(run: Callable[..., None], replaced: str, options: Mapping[str, object]) -> Callable[..., None]:
     """Shows typer these options in place of one of the wrapped command's parameters."""
     signature = inspect.signature(run)
     parameters = [parameter for name, parameter in signature.parameters.items() if name != replaced]

@@ -32,7 +32,7 @@ def status(
     ] = None,
     json: Json = False,
 ) -> None:
-    """Show what an experiment's latest snapshot says."""
+    """Show what is being served, and what the learner has seen."""
     from stream.control.read import read_experiment, read_experiments
     from stream.kafka.cluster import reach
     from stream.kafka.election import has_learner
@@ -115,6 +115,10 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
         ],
         "best": best,
         "has_outcomes": snapshot.counts.has_outcomes,
+        "state": snapshot.state,
+        "paused": snapshot.paused,
+        "share": snapshot.experiment.share,
+        "control": snapshot.experiment.control_layout,
         "shipped": snapshot.shipped,
         "shipped_by_context": [asdict(rule) for rule in snapshot.shipped_by_context],
         "withdrawn": [_withdrawal(each) for each in snapshot.withdrawn],
@@ -150,23 +154,30 @@ def _health(findings: list[dict[str, Any]]) -> str:
 
 
 def _withdrawal(withdrawal: "Withdrawal") -> dict[str, Any]:
-    facts = {name: getattr(withdrawal, name) for name in ("slot", "variant", "metric", "bound", "ratio")}
+    facts = {name: getattr(withdrawal, name) for name in ("slot", "variant", "by_hand")}
+    facts |= {name: None if withdrawal.by_hand else getattr(withdrawal, name) for name in ("metric", "bound", "ratio")}
     return facts | {"time": format_time(withdrawal.time_ms // 1000 * 1000), "detail": withdrawal.describe()}
 
 
 def _withdrawn(facts: dict[str, Any]) -> str:
     layouts, lines = [facts["shipped"] or {}, *(rule["layout"] for rule in facts["shipped_by_context"])], []
     for each in facts["withdrawn"]:
-        still = "; still served, because it is shipped" * any(
-            layout.get(each["slot"]) == each["variant"] for layout in layouts
+        still = "; still served, because it is shipped" * (
+            facts["state"] == "shipped" and any(layout.get(each["slot"]) == each["variant"] for layout in layouts)
         )
         lines.append(f"{each['detail']} ({each['time']}){still}")
     return "\n".join([*lines, "to bring one back, run `mvt-stream restore`"]) if lines else ""
 
 
+def _share(facts: dict[str, Any]) -> str:
+    if facts["share"] == 1 or facts["shipped"]:
+        return ""
+    return f"{facts['share'] * 100:g}% of visitors take part{' once it is resumed' * facts['paused']}"
+
+
 def _control_traffic(facts: dict[str, Any]) -> str:
     """Only the slots in which it is enough to be noticed."""
-    shares = {} if facts["shipped"] else facts["control_traffic"]["by_slot"]
+    shares = {} if facts["state"] != "running" else facts["control_traffic"]["by_slot"]
     listed = ", ".join(f"{share:.0%} in {slot}" for slot, share in shares.items() if share >= _SHARE_SHOWN)
     return listed and f"to check them, visitors are given the control's variant: {listed}"
 
@@ -262,7 +273,9 @@ def _describe(facts: dict[str, Any]) -> str:
 
     delay = facts["watermark_delay_seconds"]
     lines = {
-        "learner": "" if facts["learner_running"] else "not running: events and commands wait for `mvt-stream learn`",
+        "learner": "" if facts["learner_running"] else "not running: events and edits wait for `mvt-stream learn`",
+        "paused": facts["paused"] and f"everyone sees {spell(facts['control'])}\nto go on, run `mvt-stream resume`",
+        "share": _share(facts),
         "set aside": facts["set_aside"] and f"{facts['set_aside']}\nafter mending the cause, run `mvt-stream relearn`",
         "health": _health(facts["health"]),
         "commands": "\n".join(facts["notices"]),
@@ -272,7 +285,9 @@ def _describe(facts: dict[str, Any]) -> str:
         "snapshot": f"{facts['snapshot']}, {facts['age_seconds']} s old"
         + ("" if delay is None else f", its watermark {delay} s behind"),
         "sources": "\n".join(map(_source, facts["sources"])),
-        "impressions": counted("open", "converted", "unconverted", others=("duplicate", "late", "unknown")),
+        "impressions": counted(
+            "open", "converted", "unconverted", others=("duplicate", "late", "unknown", "off", "forced")
+        ),
         "of which": counted(others=("open_converted", "capped", "ignored", "without_context")),
         "goal": _goal(facts),
         "other metrics": _other_metrics(facts),

@@ -3,15 +3,17 @@
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import wait
 from datetime import datetime
 from decimal import Decimal
-from typing import Self
+from typing import Self, get_args
 
 from stream.client.connection import WAIT_SECONDS, Connection, confirm, confirmed
 from stream.client.records import Event, each, impression_of, parsed
 from stream.decide.contexts import Context
+from stream.decide.decision import TokenStatus
 from stream.decide.policy import Decision, Key, Policy
 from stream.decide.search import Exclude
 from stream.errors import InputError
@@ -50,6 +52,7 @@ class Client:
                 conversions_topic=conversions_topic,
             )
         self._connection = Connection(settings)
+        self._tokens: Counter[tuple[str, TokenStatus]] = Counter()
         self._started_by = time.monotonic() + _START_SECONDS
 
     @property
@@ -77,6 +80,10 @@ class Client:
         """Seconds since the snapshot in use was published."""
         return max(0.0, time.time() - self.policy(experiment).snapshot.origin.published_ms / 1000)
 
+    def token_counts(self, experiment: str) -> dict[TokenStatus, int]:
+        """What became of the tokens that were passed to `decide` in this process."""
+        return {status: self._tokens[experiment, status] for status in get_args(TokenStatus)}
+
     def decide(
         self,
         experiment: str,
@@ -86,11 +93,15 @@ class Client:
         id: Key | None = None,
         *,
         record: bool = False,
+        force: Mapping[str, str] | None = None,
+        token: str | None = None,
     ) -> Decision:
         """With `record`, also emits the impression and waits briefly; `recorded` says whether Kafka took it."""
         connection = self._started()
         policy = connection.policy(experiment)
-        decision = policy.decide(visitor, context, exclude, id)
+        decision = policy.decide(visitor, context, exclude, id, force=force, token=token)
+        if decision.token_status:
+            self._tokens[experiment, decision.token_status] += 1
         if record:
             receipt = connection.send(
                 Impression, [connection.record(impression_of(decision, policy.snapshot, visitor, context))]

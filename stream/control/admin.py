@@ -1,20 +1,20 @@
-"""Starts, edits and ends experiments, by appending commands for the learner."""
+"""Starts, edits, steers and ends experiments, by appending commands."""
 
 import getpass
 import os
-import time
 import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from types import EllipsisType
-from typing import NamedTuple, Unpack
+from typing import NamedTuple, TypedDict, Unpack
 
 from msgspec.structs import replace
 
 from stream.control import sources
-from stream.control.history import replay
+from stream.control.history import History
 from stream.control.read import read_experiment, read_published, read_summed
+from stream.control.sending import Planned, Result, Sender
 from stream.errors import InputError, UnknownExperiment, suggest
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
@@ -26,89 +26,141 @@ from stream.experiment.revisions import (
     Delete,
     Ignore,
     Import,
+    Pause,
     Relearn,
     Reset,
     Restore,
+    Resume,
+    SetShare,
     Ship,
+    State,
+    Withdraw,
     carry_out,
     changes_only_names,
+    version_after,
 )
 from stream.experiment.spans import Time, parse_span
 from stream.kafka import topics
 from stream.kafka.addressed import append
 from stream.kafka.cluster import reach
 from stream.kafka.election import has_learner
-from stream.kafka.log import OFFSET_END, Log, key_of
 from stream.kafka.settings import INPUT_PARTITIONS, Settings
-from stream.records.commands import ANSWERS_KEY, Answer, Event, Queued, read_answers
+from stream.records.command_log import Replayed
+from stream.records.commands import Event, Queued
 from stream.records.pages import table_pages
+from stream.records.snapshot import Snapshot
 from stream.records.trial_index import Address, key_of_record
 from stream.records.trials import PERIOD_MS, Trials
-from stream.records.withdrawals import Withdrawal, shipping_notes
+from stream.records.withdrawals import Withdrawal, all_withdrawn, as_served, shipping_notes
 from stream.tables.header import ColumnTitles
 
-CONFIRM_SECONDS = 30.0  # without any answer
-WORK_SECONDS = 120.0  # for relearning to end
+__all__ = ["Admin", "Options", "Result", "Standing"]
+
 MAX_EXPERIMENTS = 1_000  # in a group
 MAX_TABLE_CELLS = 400_000_000  # distinct rows times columns
 MAX_TABLE_ROWS = 20_000_000
 MAX_REASON = 500
+MAX_BY = 100
 
 
-class Result(NamedTuple):
-    name: str
-    changes: list[str]
-    state: str  # "unchanged", "dry run", "queued", "relearning" or "done"
+class Options(TypedDict, total=False):
+    """What any change may be given."""
+
+    reason: str  # for the history
+    by: str | None  # the same; by default, the account that runs this program
+    if_version: int | None  # raise Conflict if it has changed since it had this `Standing.version`; 0 if it was absent
+    dry_run: bool
+
+
+class Standing(NamedTuple):
+    definition: Definition  # once its learner has run every command
+    version: int
+    learner_running: bool  # one that died in the last few seconds may still count
+
+    @property
+    def state(self) -> State:
+        return self.definition.state
+
+    def is_ahead_of(self, snapshot: Snapshot) -> bool:
+        """Whether some of its commands were still waiting for the learner when this was published."""
+        return snapshot.commands_read is not None and self.version > snapshot.commands_read.offset
 
 
 class Admin:
-    """Every method raises InputError, having changed nothing, or Unavailable. A `reason` is kept in the history."""
+    """Every method raises InputError, having changed nothing, or Unavailable. Threads may share one."""
 
     def __init__(self, settings: Settings | None = None) -> None:
         self._settings = settings or Settings.resolve()
         self._cluster = reach(self._settings)
+        self._history = History(self._cluster)
+        self._sender = Sender(self._cluster, self._history)
 
     def definitions(self) -> dict[str, Definition]:
         """Every experiment as it will be once the learners have run all commands."""
-        return replay(self._settings).definitions
+        return {name: each.definition for name, each in self._history.experiments().items() if each.definition}
 
     def definition(self, name: str) -> Definition:
         known = self.definitions()
         _check_known(name, known)
         return known[name]
 
+    def standings(self) -> dict[str, Standing]:
+        """Cheap enough to ask every second: it reads only new commands, and no snapshot."""
+        known = [(each.definition, each.version) for each in self._history.experiments().values() if each.definition]
+        running = {group: has_learner(self._cluster, group) for group in {each.group for each, _ in known}}
+        return {each.experiment.name: Standing(each, version, running[each.group]) for each, version in known}
+
+    def standing(self, name: str) -> Standing:
+        known = self.standings()
+        _check_known(name, known)
+        return known[name]
+
+    def as_served(self, snapshot: Snapshot) -> Snapshot | None:
+        """What workers make of a snapshot, by the commands that earlier calls have read. None if it was deleted."""
+        return self._history.as_served(snapshot)
+
     def history(self, name: str) -> list[Event]:
         """Every command, and every step that the learner took by itself, oldest first."""
-        history = replay(self._settings).history
-        _check_known(name, history)
-        return history[name]
+        known = self._history.experiments()
+        _check_known(name, known)
+        return list(known[name].history)
 
     def apply(
-        self,
-        experiments: Sequence[Experiment],
-        *,
-        dry_run: bool = False,
-        partitions: int = INPUT_PARTITIONS,
-        reason: str = "",
+        self, experiments: Sequence[Experiment], *, partitions: int = INPUT_PARTITIONS, **options: Unpack[Options]
     ) -> list[Result]:
         """Checks them all before it starts or changes any. Creates the topics that are missing."""
-        _check_experiments(experiments)
-        names, known, group = {each.name for each in experiments}, self.definitions(), self._settings.group
-        published = read_published(self._settings) if names - known.keys() else {}
+        for name, copies in Counter(experiment.name for experiment in experiments).most_common(1):
+            if copies > 1:
+                raise InputError(f"name: {name!r} is given twice; each experiment needs its own")
+        if options.get("if_version") is not None and len(experiments) > 1:
+            raise InputError("if_version: is one experiment's; apply them one at a time")
+        names, known, group = {each.name for each in experiments}, self._history.experiments(), self._settings.group
+        running = {name: each.definition for name, each in known.items() if each.definition}
+        published = read_published(self._settings) if names - running.keys() else {}
         planned = []
         for experiment in experiments:
-            old = known.get(experiment.name)
-            last = published[experiment.name][0].sequence if experiment.name in published else 0
+            name, old = experiment.name, running.get(experiment.name)
+            last = published[name][0].sequence if name in published else 0
             action = Apply(experiment, last, old is None or changes_only_names(old.experiment, experiment))
-            command = _command(experiment.name, action, group, reason)
-            planned.append((Queued(command), carry_out(command, old)[1]))
-        if len(names.union(name for name, each in known.items() if each.group == group)) > MAX_EXPERIMENTS:
+            planned.append(_plan(name, action, group, known.get(name, Replayed()), options))
+        if len(names.union(name for name, each in running.items() if each.group == group)) > MAX_EXPERIMENTS:
             raise InputError(f"--group: one holds {MAX_EXPERIMENTS:,} experiments; delete some, or use another group")
-        if dry_run:
+        if options.get("dry_run"):
             topics.check(self._cluster)
-            return [_unsent(queued.command, changes) for queued, changes in planned]
+            return [each.result("dry run") for each in planned]
         topics.prepare(self._cluster, partitions)
-        return self._send(planned)
+        return self._sender.send(planned)
+
+    def pause(self, name: str, **options: Unpack[Options]) -> Result:
+        """Shows everyone the control, whatever is shipped."""
+        return self._run(name, Pause(), options)
+
+    def resume(self, name: str, **options: Unpack[Options]) -> Result:
+        return self._run(name, Resume(), options)
+
+    def set_share(self, name: str, share: float, **options: Unpack[Options]) -> Result:
+        """Changes the experiment's `share`, as an edit of its file would."""
+        return self._run(name, SetShare(share), options)
 
     def ship(
         self,
@@ -116,7 +168,7 @@ class Admin:
         layout: Mapping[str, str] | Sequence[object] | EllipsisType | None = ...,
         *,
         by_context: bool = False,
-        reason: str = "",
+        **options: Unpack[Options],
     ) -> Result:
         """Pins every worker to the layout, or to a list of rules that each have a context and a layout.
 
@@ -132,43 +184,46 @@ class Admin:
             raise InputError("--by-context ships the report's own layouts, so it takes no layout and no --undo")
         else:
             action, notes = Ship.of(layout), []
-        if action.layout and self.definition(name).experiment.guardrails:
+        result = self._run(name, action, options)
+        if action.layout:
             notes += shipping_notes(action, self._withdrawn(name))
-        result = self._run(name, action, reason)
         return result._replace(changes=[*result.changes, *notes])
 
-    def restore(self, name: str, slot: str, variant: str, *, reason: str = "") -> Result:
-        """Brings back a variant that a guardrail withdrew. Only later trials can withdraw it again."""
-        self.definition(name).experiment.check_choices({slot: variant}, "restore")
-        if not any((each.slot, each.variant) == (slot, variant) for each in self._withdrawn(name)):
+    def withdraw(self, name: str, slot: str, variant: str, **options: Unpack[Options]) -> Result:
+        """Stops serving a variant until it is restored. What was learned about it is kept."""
+        return self._run(name, Withdraw(slot, variant), options)
+
+    def restore(self, name: str, slot: str, variant: str, **options: Unpack[Options]) -> Result:
+        """Brings back a withdrawn variant. Only later trials can make a guardrail withdraw it again."""
+        action = Restore(slot, variant)
+        planned = self._plan(name, action, options)
+        if not any(each.is_of(action) for each in self._withdrawn(name)):
             return Result(name, [], "unchanged")
-        return self._run(name, Restore(slot, variant), reason)
+        return self._send(planned, options)
 
-    def ignore(
-        self, name: str, start: Time, end: Time, *, undo: bool = False, dry_run: bool = False, reason: str = ""
-    ) -> Result:
+    def ignore(self, name: str, start: Time, end: Time, *, undo: bool = False, **options: Unpack[Options]) -> Result:
         """Leaves out the trials dated from `start` until just before `end`, or takes them back."""
-        return self._run(name, Ignore(parse_span(start, end), undo), reason, dry_run=dry_run)
+        return self._run(name, Ignore(parse_span(start, end), undo), options)
 
-    def relearn(self, name: str, trusting: tuple[Time, Time] | None = None, *, reason: str = "") -> Result:
+    def relearn(self, name: str, trusting: tuple[Time, Time] | None = None, **options: Unpack[Options]) -> Result:
         """Learns the stored trials again, which also takes back an experiment that was set aside.
 
         Trials in the span `trusting` that were taken to be unknown count after all.
         """
-        return self._run(name, Relearn(trusting and parse_span(*trusting)), reason)
+        return self._run(name, Relearn(trusting and parse_span(*trusting)), options)
 
-    def reset(self, name: str, *, reason: str = "") -> Result:
-        return self._run(name, Reset(), reason)
+    def reset(self, name: str, **options: Unpack[Options]) -> Result:
+        return self._run(name, Reset(), options)
 
-    def delete(self, name: str, *, reason: str = "") -> Result:
-        return self._run(name, Delete(), reason)
+    def delete(self, name: str, **options: Unpack[Options]) -> Result:
+        return self._run(name, Delete(), options)
 
-    def retire(self, source: str, *, keep_trials: bool = False, reason: str = "") -> None:
+    def retire(self, source: str, *, keep_trials: bool = False, reason: str = "", by: str | None = None) -> None:
         """Stops waiting for a topic that `ingest` no longer reads.
 
         If it has unread records, the trials that those could have converted become unknown, unless `keep_trials`.
         """
-        sources.retire(self._cluster, source, keep_trials=keep_trials, by=_account(), reason=_checked(reason))
+        sources.retire(self._cluster, source, keep_trials=keep_trials, by=_who(by), reason=_checked(reason))
 
     def warm_start(
         self,
@@ -177,6 +232,7 @@ class Admin:
         *,
         dry_run: bool = False,
         reason: str = "",
+        by: str | None = None,
         **titles: Unpack[ColumnTitles],
     ) -> Result:
         """Folds in a CSV table of a past test, unless it was folded in before. `titles` are as for `read_table`."""
@@ -187,20 +243,22 @@ class Admin:
         if len(rows) > (most := min(MAX_TABLE_ROWS, MAX_TABLE_CELLS // len(catalog.columns))):
             raise InputError(f"{table}: has {len(rows):,} distinct rows, and this page takes {most:,}; split it")
         action = rows.as_import(catalog)
-        command = _command(name, action, definition.group, reason)
+        command = Command(name, action, uuid.uuid4().hex, definition.group, _who(by), _checked(reason))
         # 0.1.0 dropped some tables' dates, so it knows those by their sums.
         undated = Trials.merged([replace(rows, time_ms=0 * rows.time_ms)]).as_import(catalog).digest
         if changes := [] if undated in definition.imported else carry_out(command, definition)[1]:
             self._check_not_counted(name, rows, table)
         if dry_run or not changes:
-            return _unsent(command, changes)
-        self._check_learner_can_read([Queued(command)])
+            return Planned(Queued(command), changes).result("dry run")
+        self._sender.check_learner_can_read([Queued(command)])
         topics.prepare(self._cluster)
-        return self._send([(Queued(command, self._store_table(name, action, rows)), changes)])[0]
+        return self._sender.send([Planned(Queued(command, self._store_table(name, action, rows)), changes)])[0]
 
     def _withdrawn(self, name: str) -> tuple[Withdrawal, ...]:
-        _, snapshot = read_published(self._settings).get(name, (None, None))
-        return snapshot.withdrawn if snapshot else ()
+        definition = self.definition(name)
+        published = read_published(self._settings) if definition.experiment.guardrails else {}
+        _, snapshot = published.get(name, (None, None))
+        return all_withdrawn(definition, [each for each in snapshot.withdrawn if not each.by_hand] if snapshot else ())
 
     def _check_not_counted(self, name: str, rows: Trials, table: object) -> None:
         _, snapshot = read_published(self._settings).get(name, (None, None))
@@ -216,63 +274,35 @@ class Admin:
         offsets = append(self._settings, self._settings.trials, records)
         return tuple(replace(address, offset=offset) for address, offset in zip(pages, offsets, strict=True))
 
-    def _run(self, name: str, action: Action, reason: str, *, dry_run: bool = False) -> Result:
-        definition = self.definition(name)
-        command = _command(name, action, definition.group, reason)
-        changes = carry_out(command, definition)[1]
-        return _unsent(command, changes) if dry_run else self._send([(Queued(command), changes)])[0]
+    def _run(self, name: str, action: Action, options: Options) -> Result:
+        return self._send(self._plan(name, action, options), options)
 
-    def _send(self, planned: list[tuple[Queued, list[str]]]) -> list[Result]:
-        commands = [queued for queued, changes in planned if changes]
-        answers = self._ask(commands) if commands else {}
-        results = []
-        for (command, *_), changes in planned:
-            answer = answers.get(command.id)
-            if answer is not None and answer.refusal:
-                raise InputError(answer.refusal)
-            state = "queued" if answer is None else "relearning" if answer.working else "done"
-            results.append(Result(command.name, changes, state if changes else "unchanged"))
-        return results
+    def _plan(self, name: str, action: Action, options: Options) -> Planned:
+        known = self._history.experiments()
+        groups = {name: each.definition.group for name, each in known.items() if each.definition}
+        _check_known(name, groups)
+        return _plan(name, action, groups[name], known[name], options)
 
-    def _check_learner_can_read(self, commands: list[Queued]) -> None:
-        """A learner of 0.1.0 would skip a newer command for good. It is known by its snapshots."""
-        group = commands[0].command.group
-        if any(queued.version > 1 for queued in commands) and has_learner(self._cluster, group):
-            snapshots = [snapshot for _, snapshot in read_published(self._settings).values() if snapshot]
-            own = [snapshot for snapshot in snapshots if snapshot.origin.group == group]
-            if own and max(own, key=lambda snapshot: snapshot.origin.published_ms).trials is None:
-                raise InputError(f"the learner of group {group!r} is 0.1.0, which cannot do this; upgrade it first")
-
-    def _ask(self, commands: list[Queued]) -> dict[str, Answer]:
-        """Appends them, and waits for the answers if their group has a learner."""
-        self._check_learner_can_read(commands)
-        settings = self._settings.in_group(commands[0].command.group)
-        records = {queued.command.id: queued.to_bytes() for queued in commands}
-        if not has_learner(self._cluster, settings.group):
-            append(settings, settings.commands, records.items())
-            return {}
-        answers: dict[str, Answer] = {}
-        with Log(settings, settings.checkpoints, OFFSET_END) as log:
-            list(log.to_end())  # pins down where the end is, so that no answer is missed
-            append(settings, settings.commands, records.items())
-            deadline = time.monotonic() + CONFIRM_SECONDS
-            while time.monotonic() < deadline and not _all_done(answers, len(records)):
-                for message in log.more(0.05):
-                    if key_of(message) == ANSWERS_KEY:
-                        own = {id: answer for id, answer in read_answers(message.value()).items() if id in records}
-                        answers |= own
-                        deadline = time.monotonic() + WORK_SECONDS if own else deadline
-                if not _all_done(answers, len(records)) and not has_learner(self._cluster, settings.group):
-                    break  # it had died, and was still listed
-        return answers
+    def _send(self, planned: Planned, options: Options) -> Result:
+        return planned.result("dry run") if options.get("dry_run") else self._sender.send([planned])[0]
 
 
-def _all_done(answers: dict[str, Answer], expected: int) -> bool:
-    return sum(not answer.working for answer in answers.values()) == expected
-
-
-def _command(name: str, action: Action, group: str, reason: str) -> Command:
-    return Command(name, action, uuid.uuid4().hex, group, _account(), _checked(reason))
+def _plan(name: str, action: Action, group: str, now: Replayed, options: Options) -> Planned:
+    """Raises InputError for whatever would be refused if no other command came first."""
+    for key in options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"unexpected keyword argument {key!r}")
+    if_version = options.get("if_version")
+    if if_version is not None and (type(if_version) is not int or not 0 <= if_version <= now.version):
+        raise InputError(f"if_version: {name!r} has had no version {if_version!r:.40}; pass a `Standing.version`")
+    if if_version == 0 and now.definition is None:
+        if_version = now.version  # a deleted experiment of this name is no obstacle
+    who, why = _who(options.get("by")), _checked(options.get("reason", ""))
+    command = Command(name, action, uuid.uuid4().hex, group, who, why, if_version)
+    version_after(command, now.version, now.version)
+    definition, changes = carry_out(command, now.definition)
+    if definition and isinstance(action, Apply | Withdraw):
+        _check_a_layout_is_left(definition)
+    return Planned(Queued(command), changes)
 
 
 def _checked(reason: str) -> str:
@@ -281,14 +311,14 @@ def _checked(reason: str) -> str:
     return reason
 
 
-def _account() -> str:
-    with suppress(KeyError, OSError):  # a container's user may have no name
-        return getpass.getuser()[:100]
-    return "unknown"
-
-
-def _unsent(command: Command, changes: list[str]) -> Result:
-    return Result(command.name, changes, "dry run" if changes else "unchanged")
+def _who(by: str | None) -> str:
+    if by is None:
+        with suppress(KeyError, OSError):  # a container's user may have no name
+            return getpass.getuser()[:MAX_BY]
+        return "unknown"
+    if not by.strip() or len(by) > MAX_BY or by == "learner":
+        raise InputError(f"--by: give a name of 1 to {MAX_BY} characters, other than 'learner'")
+    return by
 
 
 def _check_known(name: str, known: Mapping[str, object]) -> None:
@@ -297,13 +327,10 @@ def _check_known(name: str, known: Mapping[str, object]) -> None:
         raise UnknownExperiment(f"no experiment is called {name!r}; {hint}")
 
 
-def _check_experiments(experiments: Sequence[Experiment]) -> None:
-    from stream.decide.search import Search
-    from stream.experiment.features import Features
+def _check_a_layout_is_left(definition: Definition) -> None:
+    if definition.experiment.forbid:
+        from stream.decide.search import Search
+        from stream.experiment.features import Features
 
-    for name, copies in Counter(experiment.name for experiment in experiments).most_common(1):
-        if copies > 1:
-            raise InputError(f"name: {name!r} is given twice; each experiment needs its own")
-    for experiment in experiments:
-        if experiment.forbid:
-            Search.of(experiment, Features(Catalog.of(experiment), False))  # raises if no layout is left
+        served = as_served(definition.experiment, all_withdrawn(definition, ()))
+        Search.of(served, Features(Catalog.of(served), False))

@@ -1,59 +1,48 @@
-"""Replays the commands topic, to say what each experiment is to be and how it came to that."""
+"""Reads the commands topic, and after the first time only what is new in it."""
 
 import logging
-from collections import defaultdict
-from typing import NamedTuple
+import threading
 
-from stream.errors import InputError, NewerFormat
-from stream.experiment.revisions import Command, Definition, carry_out
-from stream.kafka.log import Log, key_of
-from stream.kafka.settings import Settings
-from stream.records.commands import STEP_KEY, TALLIES_KEY, Event, Queued, Step
+from stream.errors import NewerFormat
+from stream.kafka.cluster import Cluster
+from stream.kafka.log import Log, entries
+from stream.learn.pending import with_pending_controls
+from stream.records.command_log import CommandLog, Replayed
+from stream.records.snapshot import Snapshot
 
-log = logging.getLogger(__name__)
-
-
-class Replay(NamedTuple):
-    definitions: dict[str, Definition]  # as they will be once the learners have run all commands
-    history: dict[str, list[Event]]  # of deleted experiments too
+logger = logging.getLogger(__name__)
 
 
-def replay(settings: Settings) -> Replay:
-    """Raises NewerFormat at a command that only a later release can read."""
-    records = _records(settings)
-    refused = {record.refused for _, record in records if isinstance(record, Step) and record.refused}
-    found: dict[str, Definition | None] = {}
-    history: defaultdict[str, list[Event]] = defaultdict(list)
-    for time_ms, record in records:
-        events = history[record.name]
-        if isinstance(record, Step):
-            if not events or events[-1].what != record.text:  # a leader that dies before its commit repeats itself
-                events.append(Event(time_ms, "learner", record.text))
-            continue
-        try:
-            definition, changes = carry_out(record, found.get(record.name))
-        except InputError:
-            continue  # as its learner did
-        if record.id not in refused:
-            found[record.name] = definition
-        if changes:
-            events.append(Event(time_ms, record.by, "; ".join(changes), record.reason))
-    return Replay({name: definition for name, definition in found.items() if definition}, dict(history))
+class History:
+    """Threads may share it."""
 
+    def __init__(self, cluster: Cluster) -> None:
+        self._cluster = cluster
+        self._commands = CommandLog(cluster.settings.commands, "", logger.warning)
+        self._lock = threading.Lock()
 
-def _records(settings: Settings) -> list[tuple[int, Command | Step]]:
-    records: list[tuple[int, Command | Step]] = []
-    # Uncommitted, or a dead learner's open transaction would hide the commands that came after it.
-    with Log(settings, settings.commands, committed=False) as commands:
-        for message in commands.to_end():
-            key, time_ms = key_of(message), message.timestamp()[1]
-            try:
-                if key.startswith(STEP_KEY):
-                    records.append((time_ms, Step.from_bytes(message.value())))
-                elif message.value() and not key.startswith(TALLIES_KEY):
-                    records.append((time_ms, Queued.from_bytes(message.value()).command))
-            except NewerFormat as error:
-                raise NewerFormat(f"offset {message.offset()} of {settings.commands} is {error}") from None
-            except InputError as error:
-                log.warning("skipped offset %s of %s: %s", message.offset(), settings.commands, error)
-    return records
+    def refresh(self) -> None:
+        settings = self._cluster.settings
+        topic, seen = self._cluster.describe([settings.commands])[settings.commands], self._commands
+        commands = seen if topic.id == seen.topic_id else CommandLog(settings.commands, topic.id, logger.warning)
+        # Uncommitted, or a dead learner's open transaction would hide the commands that came after it.
+        with Log(settings, settings.commands, commands.next_offset, committed=False) as log:
+            for entry in entries(log.to_end()):
+                with self._lock:
+                    commands.add(*entry)
+        self._commands = commands
+
+    def experiments(self) -> dict[str, Replayed]:
+        """Up to date, and with the deleted ones. Raises NewerFormat at a command that only a later release can read."""
+        self.refresh()
+        with self._lock:
+            commands = self._commands
+            found = {name: commands.replayed(name) for name in commands.names()}
+        if commands.too_new:
+            raise NewerFormat(commands.too_new)
+        return found
+
+    def as_served(self, snapshot: Snapshot) -> Snapshot | None:
+        """By the commands that have been read so far. None if its experiment has been deleted."""
+        with self._lock:
+            return with_pending_controls(snapshot, self._commands)

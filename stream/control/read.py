@@ -5,6 +5,7 @@ from collections.abc import Generator, Iterator, Sequence
 from itertools import chain
 
 from stream.analysis.tallies import Tallies
+from stream.control.history import History
 from stream.errors import FormatError, UnknownExperiment, suggest
 from stream.kafka.addressed import Fetcher, MissingRecord
 from stream.kafka.cluster import reach
@@ -30,8 +31,10 @@ def read_published(settings: Settings) -> dict[str, tuple[Origin, Snapshot | Non
 
 
 def read_experiments(settings: Settings) -> dict[str, Snapshot]:
-    reach(settings)
-    return {name: snapshot for name, (_, snapshot) in sorted(read_published(settings).items()) if snapshot}
+    """As workers serve them, so with the controls that their learners have yet to run."""
+    history, published = History(reach(settings)), sorted(read_published(settings).items())
+    history.refresh()
+    return {name: served for name, (_, snapshot) in published if snapshot and (served := history.as_served(snapshot))}
 
 
 def read_experiment(settings: Settings, name: str) -> Snapshot:

@@ -2,7 +2,7 @@
 
 from contextlib import closing
 
-from stream.control.history import replay
+from stream.control.history import History
 from stream.control.read import read_experiments
 from stream.errors import InputError, suggest
 from stream.kafka.cluster import Cluster
@@ -16,10 +16,10 @@ from stream.kafka.settings import Settings
 
 def earliest_useful_ms(settings: Settings) -> int:
     """No event dated before this could have been part of an open trial when any of today's experiments was applied."""
-    definitions, history = replay(settings)
     starts_ms = [
-        history[name][0].time_ms - each.experiment.window_ms - each.experiment.grace_ms - each.experiment.clock_skew_ms
-        for name, each in definitions.items()
+        each.history[0].time_ms - experiment.window_ms - experiment.grace_ms - experiment.clock_skew_ms
+        for each in History(Cluster.of(settings)).experiments().values()
+        if (experiment := each.definition and each.definition.experiment)
     ]
     return min(starts_ms, default=now_ms())
 

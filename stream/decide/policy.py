@@ -1,9 +1,9 @@
 """Which layout a visitor sees."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import repeat
-from typing import Literal, TypeAlias
+from typing import TypeAlias
 from uuid import UUID
 
 import msgspec
@@ -13,35 +13,32 @@ from xxhash import xxh3_64_intdigest
 from stream.arrays import Codes, Flags, Hashes, Ints, Singles
 from stream.decide.contexts import Context, Contexts
 from stream.decide.control_traffic import ControlVisitors
+from stream.decide.decision import Arm, Decision, TokenStatus
 from stream.decide.draw import Draws
 from stream.decide.propensity import Propensities
 from stream.decide.search import ROUNDS, Allowed, Exclude, Search
 from stream.decide.shipped import ShippedLayouts
+from stream.decide.tokens import Pin, Tokens
 from stream.errors import InputError
 from stream.events.ids import PLACEHOLDERS, canonical
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
-from stream.experiment.file import Experiment, Holdout, Layout
+from stream.experiment.file import Experiment, Holdout, Layout, spell
+from stream.experiment.revisions import share_in_force
 from stream.hashing import GOLDEN_RATIO
 from stream.records.posterior import Posterior
 from stream.records.snapshot import Origin, Snapshot
 from stream.records.withdrawals import ControlTraffic
 
-Arm: TypeAlias = Literal["bandit", "holdout"]
+__all__ = ["Decision", "Key", "Policy", "warm_up"]
+
 Key: TypeAlias = str | int | UUID  # a visitor or an id; `events.ids` says which spellings are the same
 
 _CHUNK_WEIGHTS = 1 << 16  # drawn at a time, so that they stay in the processor's cache
 _BEST_RESTARTS = 512
+_SHARE_MIXER = 0xD6E8FEB86659FD93  # not the holdout's, so that each share has a fair sample of both arms
+_ARMS: tuple[Arm, ...] = ("bandit", "holdout", "off")
 _KEYS = (str, int, UUID, np.integer)
-
-
-class Decision(msgspec.Struct, omit_defaults=True, gc=False):
-    id: str  # for the impression, and for conversions to name
-    layout: Layout
-    arm: Arm
-    snapshot: int  # the sequence number of the snapshot that decided
-    recorded: bool | None = None  # whether Kafka took the impression, if a client was asked to record one
-    propensity: float | None = None  # the chance of this layout, if the experiment asks for it
 
 
 class Policy:
@@ -65,10 +62,17 @@ class Policy:
         self._salt = xxh3_64_intdigest(experiment.name.encode())
         self._layout = self._search.namer(tuple(experiment.slots))
         self._contexts = Contexts(snapshot.catalog)
-        holdout = snapshot.served.holdout if snapshot.shipped is None else None
+        secret = snapshot.secret
+        self._tokens = Tokens(secret, experiment.name, snapshot.sequence, self._search) if secret else None
+        self._running = snapshot.state == "running"
+        share = share_in_force(snapshot.state, experiment)
+        self._share_below = int(share * 2**64) if share < 1 else None
+        self._control = self._search.picks_of(experiment.control_layout) if experiment.control_layout else None
+        holdout = snapshot.served.holdout if self._running else None
         self._holdout_below = int(holdout.share * 2**64) if holdout else 0
         self._holdout = self._search.picks_of(holdout.layout) if holdout and holdout.layout else None
-        self._shipped = ShippedLayouts(snapshot.shipped, snapshot, self._search) if snapshot.shipped else None
+        shipped = None if snapshot.paused else snapshot.shipped
+        self._shipped = ShippedLayouts(shipped, snapshot, self._search) if shipped else None
         self._withdrawn = tuple(self._search.picks[each.slot][each.variant] for each in snapshot.withdrawn)
         self._avoid = self._withdrawn if self._shipped is None else ()  # see `_for_shipped`
         self._usual = self._search.allowed({}, self._avoid) if self._avoid else self._search.everything
@@ -85,56 +89,98 @@ class Policy:
         context: Context | None = None,
         exclude: Exclude | None = None,
         id: Key | None = None,
+        *,
+        force: Mapping[str, str] | None = None,
+        token: str | None = None,
     ) -> Decision:
-        """The same visitor, or without one the same `id`, gets the same layout from the same snapshot."""
+        """The same visitor, or without one the same `id`, gets the same layout from the same snapshot.
+
+        With the `token` of an earlier decision they get the same layout and arm from any snapshot that allows it.
+        `force` names variants to show whatever would be chosen; nothing is learned from such a decision.
+        """
+        if force is not None and force != {}:
+            return self._forced(force, self.decide(visitor, context, exclude, id, token=token), context, exclude)
         id = None if id is None else _text(id, "id")
         if id is None or id in PLACEHOLDERS:
             id = os.urandom(16).hex()
-        seeds = np.empty(1, np.uint64)
-        seeds[0] = seed = self._seed(visitor, id)
-        contexts = self._contexts.one(context) if context else self._contexts.none
+        who, tokens = _spelling(visitor), self._tokens
+        seed = xxh3_64_intdigest(who or _spelling(id), self._salt)
         allowed = self._search.allowed(exclude, self._avoid) if exclude else self._usual
-        held = self._holdout_below and seed * GOLDEN_RATIO % 2**64 < self._holdout_below
-        picks = (self._for_holdout if held else self._for_bandit)(seeds, contexts, allowed)
-        decision = Decision(id, self._layout(picks.tobytes()).copy(), "holdout" if held else "bandit", self._sequence)
+        status: TokenStatus | None = None
+        ticket = None
+        if token:
+            ticket = tokens.read(token, who) if tokens else None
+            status = "replaced" if ticket else "invalid"
+            seed = ticket.seed if ticket and ticket.seed is not None else seed
+        is_off = self._share_below is not None and seed * _SHARE_MIXER % 2**64 >= self._share_below
+        may_pin = self._running and not is_off
+        if may_pin and ticket and ticket.pin and self._allows(ticket.pin, allowed):
+            arm, snapshot, picks, propensity = ticket.pin
+            return Decision(id, self._layout(picks).copy(), arm, snapshot, None, propensity, token, "kept")
+
+        seeds = np.empty(1, np.uint64)
+        seeds[0] = seed
+        contexts = self._contexts.one(context) if context else self._contexts.none
+        if is_off:
+            arm, chosen = "off", self._for_control(seeds, contexts, allowed)
+        elif self._holdout_below and seed * GOLDEN_RATIO % 2**64 < self._holdout_below:
+            arm, chosen = "holdout", self._for_holdout(seeds, contexts, allowed)
+        else:
+            arm, chosen = "bandit", self._for_bandit(seeds, contexts, allowed)
+        picks, propensity = chosen.tobytes(), None
         if self._propensities is not None:
-            decision.propensity = self._propensities.of(picks, contexts, allowed, self._pick)
-        return decision
+            propensity = 1.0 if is_off else self._propensities.of(chosen, contexts, allowed, self._pick)
+        if tokens is None:
+            token = None
+        elif may_pin:
+            token = tokens.pinning(arm, picks, propensity, who, seed)
+        elif ticket:
+            status = "overruled"
+        else:
+            token = tokens.blank(who, seed)
+        return Decision(id, self._layout(picks).copy(), arm, self._sequence, None, propensity, token, status)
 
     def decide_many(
         self,
         visitors: Sequence[Key | None],
         contexts: Sequence[Context | None] | None = None,
         exclude: Exclude | None = None,
+        *,
+        force: Mapping[str, str] | None = None,
+        tokens: Sequence[str | None] | None = None,
     ) -> list[Decision]:
-        """What `decide` gives each visitor, in less time. `exclude` holds for all of them."""
+        """What `decide` gives each visitor, in less time. `exclude` and `force` hold for all of them."""
         if isinstance(visitors, str):
             raise InputError("visitors: give a list; for one visitor, call decide")
-        if contexts is not None and (isinstance(contexts, Mapping) or len(contexts) != len(visitors)):
-            raise InputError("contexts: give a list with one context, or None, for each visitor")
-        ids = os.urandom(16 * len(visitors)).hex(" ", 16).split()
-        seeds = self.seeds(visitors, ids)
-        codes = self._search.checked(None, len(ids)) if contexts is None else self._contexts.many(contexts)
-        allowed = self._search.allowed(exclude or {}, self._avoid)
-        picks = self._pick(seeds, codes, allowed)
-        as_bytes = picks.view(f"V{picks.itemsize * picks.shape[1]}").ravel().tolist()  # one for each row
-        layouts = map(dict.copy, map(self._layout, as_bytes))
-        arms: list[Arm] = ["holdout" if held else "bandit" for held in self.held_out(seeds).tolist()]
-        decisions = list(map(Decision, ids, layouts, arms, repeat(self._sequence)))
-        if self._propensities is not None:
-            for decision, own, context in zip(decisions, picks, codes, strict=True):
-                decision.propensity = self._propensities.of(own, context, allowed, self._pick)
-        return decisions
+        for name, given in (("context", contexts), ("token", tokens)):
+            if given is not None and (isinstance(given, Mapping | str) or len(given) != len(visitors)):
+                raise InputError(f"{name}s: give a list with one {name}, or None, for each visitor")
+        if force is None and tokens is None:
+            return self._decide_batch(visitors, contexts, exclude)
+        # Those who keep their layout need no draw, so only the others gain from a batch.
+        none = [None] * len(visitors)
+        asked = list(
+            zip(visitors, none if contexts is None else contexts, none if tokens is None else tokens, strict=True)
+        )
+        new = [] if force is not None else [(visitor, context) for visitor, context, token in asked if not token]
+        batch = iter(self._decide_batch([visitor for visitor, _ in new], [context for _, context in new], exclude))
+        return [
+            self.decide(visitor, context, exclude, force=force, token=token) if token or not new else next(batch)
+            for visitor, context, token in asked
+        ]
 
     def choose(self, seeds: Hashes, context_codes: Codes | None = None) -> Codes:
-        """Decisions as arrays: a seed stands for a visitor, and each row has the catalog's codes, context included."""
+        """Decisions as arrays, for visitors who take part: it heeds neither the share nor a pause.
+
+        A seed stands for a visitor, and each row has the catalog's codes, context included.
+        """
         seeds = np.ascontiguousarray(seeds, np.uint64)
         contexts = self._search.checked(context_codes, len(seeds))
         return self._search.codes(self._pick(seeds, contexts, self._usual), contexts)
 
     def seeds(self, visitors: Sequence[Key | None], ids: Sequence[str]) -> Hashes:
         """The seeds for which `choose` gives what `decide` gives these visitors and ids."""
-        return np.array(list(map(self._seed, visitors, ids)), np.uint64)
+        return np.array(self._seeds(map(_spelling, visitors), ids), np.uint64)
 
     def held_out(self, seeds: Hashes) -> Flags:
         """Which of these seeds `choose` puts in the holdout."""
@@ -154,10 +200,71 @@ class Policy:
         allowed = search.allowed({}, self._withdrawn)
         return self._layout(search.best_thoroughly(weights[None], contexts, _BEST_RESTARTS, allowed).tobytes()).copy()
 
-    def _seed(self, visitor: Key | None, id: str) -> int:
+    def _seeds(self, spellings: Iterable[bytes], ids: Sequence[str]) -> list[int]:
         """Visitors who are unknown, and so have a placeholder, must not all share one layout."""
-        text = "" if visitor is None else canonical(visitor if type(visitor) is str else _text(visitor, "visitor"))
-        return xxh3_64_intdigest((text or canonical(id)).encode("utf-8", "backslashreplace"), self._salt)
+        return [xxh3_64_intdigest(who or _spelling(id), self._salt) for who, id in zip(spellings, ids, strict=True)]
+
+    def _decide_batch(
+        self, visitors: Sequence[Key | None], contexts: Sequence[Context | None] | None, exclude: Exclude | None
+    ) -> list[Decision]:
+        ids, spellings = os.urandom(16 * len(visitors)).hex(" ", 16).split(), list(map(_spelling, visitors))
+        seeds = np.array(own_seeds := self._seeds(spellings, ids), np.uint64)
+        codes = self._search.checked(None, len(ids)) if contexts is None else self._contexts.many(contexts)
+        allowed = self._search.allowed(exclude or {}, self._avoid)
+        arm_codes = self.held_out(seeds).astype(np.int8)
+        if self._share_below is None:
+            picks = self._pick(seeds, codes, allowed)
+        else:
+            off = seeds * np.uint64(_SHARE_MIXER) >= np.uint64(self._share_below)
+            picks, arm_codes[off] = self._for_control(seeds, codes, allowed), _ARMS.index("off")
+            picks[~off] = self._pick(seeds[~off], codes[~off], allowed)
+        rows = picks.view(f"V{picks.itemsize * picks.shape[1]}").ravel().tolist()  # as bytes
+        layouts, arms = map(dict.copy, map(self._layout, rows)), list(map(_ARMS.__getitem__, arm_codes.tolist()))
+        propensities: list[float | None] = [None] * len(ids)
+        if self._propensities is not None:
+            propensities = [
+                1.0 if arm == "off" else self._propensities.of(own, context, allowed, self._pick)
+                for arm, own, context in zip(arms, picks, codes, strict=True)
+            ]
+        issued: Iterable[str | None] = repeat(None)
+        if tokens := self._tokens:
+            issued = (
+                tokens.pinning(arm, row, chance, who, seed)
+                if self._running and arm != "off"
+                else tokens.blank(who, seed)
+                for arm, row, chance, who, seed in zip(arms, rows, propensities, spellings, own_seeds, strict=True)
+            )
+        return list(map(Decision, ids, layouts, arms, repeat(self._sequence), repeat(None), propensities, issued))
+
+    def _allows(self, pin: Pin, allowed: Allowed) -> bool:
+        """The rules were checked as the token was read."""
+        return not allowed.excluded or allowed.excluded.isdisjoint(memoryview(pin.picks).cast("q"))
+
+    def _forced(
+        self, force: Mapping[str, str], usual: Decision, context: Context | None, exclude: Exclude | None
+    ) -> Decision:
+        """The other slots keep what the visitor would see, as far as the rules allow. The token stays the usual one."""
+        search, experiment = self._search, self.snapshot.experiment
+        if not isinstance(force, Mapping):
+            raise InputError('force: give variants by slot, such as {"title": "urgent"}')
+        experiment.check_choices(force, "force")
+        pinned = search.picks_of(usual.layout | dict(force))
+        others = {pick for slot in force for name, pick in search.picks[slot].items() if name != force[slot]}
+        avoid = tuple(pick for pick in self._withdrawn if pick not in pinned)
+        try:
+            allowed = search.leaving_out(search.allowed(exclude or {}).excluded | others, avoid)
+        except InputError:
+            raise InputError(f"force: a forbid rule or `exclude` bans every layout with {spell(force)}") from None
+        contexts = self._contexts.one(context) if context else self._contexts.none
+        picks = self._nearest(pinned, np.zeros(1, np.uint64), contexts, allowed, informed=True)
+        return msgspec.structs.replace(
+            usual,
+            layout=self._layout(picks.tobytes()).copy(),
+            arm="forced",
+            snapshot=self._sequence,
+            propensity=1.0 if experiment.propensities else None,
+            token_status="overruled" if usual.token_status == "kept" else usual.token_status,
+        )
 
     def _mean(self) -> Singles:
         return self.snapshot.posterior.mean.astype(np.float32)
@@ -192,9 +299,15 @@ class Policy:
             pinned = shipped.picks[rule]
             if not allowed.excluded.isdisjoint(own := pinned.tolist()):
                 rows = rules == rule if len(rules) > 1 else slice(None)
-                others = self._search.avoiding(allowed, tuple(pick for pick in self._withdrawn if pick not in own))
+                others = self._search.leaving_out(
+                    allowed.excluded, tuple(pick for pick in self._withdrawn if pick not in own)
+                )
                 picks[rows] = self._nearest(pinned, seeds[rows], contexts[rows], others, informed=True)
         return picks
+
+    def _for_control(self, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
+        assert self._control is not None  # there is no pause or share without one
+        return self._nearest(self._control, seeds, contexts, allowed, informed=False)
 
     def _for_holdout(self, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
         if self._holdout is None:
@@ -229,6 +342,13 @@ def warm_up() -> None:
     snapshot = Snapshot(origin=origin, experiment=experiment, catalog=catalog, posterior=Posterior(ones, ones))
     for changes in ({"control_traffic": ControlTraffic(0.5)}, {"shipped": experiment.control}):
         Policy(msgspec.structs.replace(snapshot, **changes)).choose(np.arange(4, dtype=np.uint64))
+
+
+def _spelling(key: Key | None) -> bytes:
+    """The one spelling of a visitor or an id. It is empty for none, and for a placeholder."""
+    if key is None:
+        return b""
+    return canonical(key if type(key) is str else _text(key, "visitor")).encode("utf-8", "backslashreplace")
 
 
 def _text(value: object, place: str) -> str:

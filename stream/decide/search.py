@@ -1,6 +1,6 @@
 """Finding the best allowed layout for given weights."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
@@ -59,7 +59,8 @@ class Search:
         self._columns = np.array([places[slot] for slot in self.slots])
         self._codes = np.array([columns[places[s]].values.index(n) + 1 for s, names in slots for n in names], np.uint16)
         self._index_weights(features)
-        self._rules = Rules([[self.picks[slot][name] for slot, name in rule] for rule in rules], self._bounds)
+        self._forbidden = [{self.picks[slot][name] for slot, name in rule} for rule in rules]
+        self._rules = Rules(list(map(sorted, self._forbidden)), self._bounds)
         self._without = lru_cache(maxsize=64)(self._leave_out_avoiding)
         self.everything = self._leave_out(frozenset())
 
@@ -85,9 +86,12 @@ class Search:
                     raise InputError(f"exclude.{slot}: {name!r:.60} is not a variant; {hint}")
         return self._without(frozenset(picks), avoid)
 
-    def avoiding(self, allowed: Allowed, avoid: tuple[int, ...]) -> Allowed:
-        """Leaves out the picks in `avoid` too, except for any without which there would be no layout."""
-        return self._without(allowed.excluded, avoid)
+    def leaving_out(self, picks: frozenset[int], avoid: tuple[int, ...]) -> Allowed:
+        """As `allowed`, for variants that are picks already."""
+        return self._without(picks, avoid)
+
+    def is_forbidden(self, picks: Set[int]) -> bool:
+        return any(rule <= picks for rule in self._forbidden)
 
     def best(self, weights: Singles, seeds: Hashes, contexts: Codes, allowed: Allowed, plan: Plan) -> Ints:
         """Picks for each row of weights. The arrays must be contiguous and fit the catalog."""

@@ -1,7 +1,7 @@
 """Events as arrays."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
@@ -22,6 +22,10 @@ class Impressions(NamedTuple):
     snapshot: Array | None = None  # the sequence number that decided, as uint32; 0 for none
     propensity: Singles | None = None  # the chance of the layout shown; 0 for none
     readings: Readings | None = None  # of its "number" and "text" keys, whose codes are 1 where it has one
+
+    def at(self, rows: Ints) -> "Impressions":
+        columns: list[Any] = [each.take(rows, axis=0) if isinstance(each, np.ndarray) else each for each in self]
+        return Impressions(*columns)
 
 
 class Conversions(NamedTuple):

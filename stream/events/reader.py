@@ -29,7 +29,7 @@ from stream.events.ids import NO_ID, hash_as_spelled, hash_ids, short_hashes
 from stream.events.outcomes import Heeding
 from stream.events.schema import Schema
 from stream.events.wire import BadEvent, Conversion, Impression, UnknownVariant
-from stream.experiment.arm import Arm
+from stream.experiment.arm import Arm, Outside
 from stream.experiment.durations import format_duration
 from stream.jit import kernel
 
@@ -53,7 +53,7 @@ class _Nothing(msgspec.Struct, tag_field="experiment", tag=""):
 _HEADER = msgspec.json.Decoder(_Header)
 _IMPRESSION = msgspec.json.Decoder(Impression)
 _CONVERSION = msgspec.json.Decoder(Conversion)
-_ARMS = {None: int(Arm.NONE), "bandit": int(Arm.BANDIT), "holdout": int(Arm.HOLDOUT)}
+_ARMS = {None: int(Arm.NONE)} | {arm.name.lower(): int(arm) for arm in (Arm.BANDIT, Arm.HOLDOUT, *Outside)}
 _FAULTS = (ValueError, TypeError, RecursionError, msgspec.DecodeError)
 
 

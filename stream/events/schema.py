@@ -5,13 +5,14 @@ which is far quicker than filling the array from Python's integers.
 """
 
 from enum import Enum
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import msgspec
 
 from stream.events.contexts import Keys
 from stream.events.dropped import HIDDEN
 from stream.events.wire import Id, Impression, Time, Visitor
+from stream.experiment.arm import ArmName
 from stream.experiment.catalog import Catalog
 from stream.experiment.columns import Column
 from stream.experiment.file import Experiment
@@ -46,7 +47,7 @@ class Schema:
                 ("layout", self._layout),
                 ("visitor", Visitor, None),
                 ("context", self._context | None, None),
-                ("arm", Literal["bandit", "holdout"] | None, None),
+                ("arm", ArmName | None, None),
                 ("snapshot", Any, None),
                 *([("propensity", Any, None)] if experiment.propensities else []),
             ],

@@ -9,6 +9,7 @@ import msgspec
 
 from stream.errors import InputError, suggest
 from stream.events.ids import PLACEHOLDERS
+from stream.experiment.arm import ArmName
 from stream.experiment.catalog import Catalog
 from stream.experiment.columns import Column
 from stream.experiment.file import Experiment
@@ -67,7 +68,7 @@ class Impression(msgspec.Struct, kw_only=True, omit_defaults=True):
     layout: dict[str, str | int | None]
     visitor: Visitor = None
     context: dict[str, Any] | None = None
-    arm: Literal["bandit", "holdout"] | None = None
+    arm: ArmName | None = None
     # These two take any content, because a producer may have had fields of its own by these names.
     snapshot: Annotated[Any, msgspec.Meta(description="The decision's `snapshot`. Anything else is ignored.")] = None
     propensity: Annotated[Any, msgspec.Meta(description="The decision's `propensity`. Anything else is ignored.")] = (

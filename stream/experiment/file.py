@@ -82,6 +82,7 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
     attribution: Literal["impression", "visitor"] = "impression"
     propensities: bool = False
     control: Layout | None = None
+    share: float = 1.0  # of visitors who take part; the rest see the control
     forbid: list[Layout] = []
     slots: dict[str, list[str]]
     context: dict[str, Declared] = {}
@@ -151,6 +152,10 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
         forbid = [rule for rule in self.forbid if gone.isdisjoint(rule.items())]
         return msgspec.structs.replace(self, slots=slots, forbid=forbid, holdout=holdout)
 
+    def can_withdraw(self, slot: str, variant: str) -> bool:
+        """Whether it is one of the variants, and not the control's."""
+        return variant in self.slots.get(slot, ()) and (self.control_layout or {}).get(slot) != variant
+
     def forbids(self, layout: Mapping[str, str]) -> bool:
         return any(rule.items() <= layout.items() for rule in self.forbid)
 
@@ -162,6 +167,15 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
                 raise InputError(f"{place}: slot {slot!r} is missing; give a variant for every slot")
         if self.forbids(layout):
             raise InputError(f"{place}: a forbid rule bans this layout; choose another or drop the rule")
+
+    def check_share(self, share: float) -> None:
+        """Raises InputError unless this share of the visitors could take part."""
+        if isinstance(share, bool) or not isinstance(share, int | float) or not 0 <= share <= 1:
+            raise InputError("share: must be a number from 0 to 1; write 10% as 0.1")
+        if share < 1 and self.control_layout is None:
+            raise InputError(
+                "control: missing; visitors outside the share see today's page, so give its variant for each slot"
+            )
 
     def __post_init__(self) -> None:
         if not is_name(self.name):
@@ -197,6 +211,7 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
             raise InputError(
                 "control: missing; guardrails compare with today's page, so give its variant for each slot"
             )
+        self.check_share(self.share)
         if len(msgspec.msgpack.encode(self)) > MAX_DEFINITION_BYTES:
             raise InputError(f"slots: names and rules take over {MAX_DEFINITION_BYTES:,} bytes; shorten them")
 

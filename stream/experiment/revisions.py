@@ -1,24 +1,26 @@
 """What users ask of an experiment, and what each request does to its definition.
 
-The learner and the command line both run these rules over the same log, so they agree on the result.
+The learner, the workers and the command line all run these rules over the same log, so they agree on the result.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
-from stream.errors import InputError, UnknownExperiment
+from stream.errors import Conflict, InputError, UnknownExperiment
 from stream.experiment.catalog import Catalog
 from stream.experiment.durations import format_duration
 from stream.experiment.file import Experiment, Layout, spell
-from stream.experiment.shipping import ContextLayout, check_shipped, describe_shipped
+from stream.experiment.shipping import ContextLayout, check_shipped, describe_shipped, ship_command
 from stream.experiment.spans import MAX_TIME_MS, Span, format_span, without
 
 MAX_IGNORED_SPANS = 1_000
 MAX_IMPORTS = 10_000
-_MAX_SHIPPED_SPANS = 100  # older ones are forgotten
+_MAX_SHIPPED_SPANS = _MAX_SHARES = 100  # older ones are forgotten
+
+State: TypeAlias = Literal["running", "paused", "shipped"]
 
 
 class Apply(msgspec.Struct, frozen=True):
@@ -56,8 +58,27 @@ class Ignore(msgspec.Struct, frozen=True):
     undo: bool = False
 
 
+class Pause(msgspec.Struct, frozen=True):
+    pass
+
+
+class Resume(msgspec.Struct, frozen=True):
+    pass
+
+
+class SetShare(msgspec.Struct, frozen=True):
+    share: float
+
+
+class Withdraw(msgspec.Struct, frozen=True):
+    """Stops serving a variant, as a guardrail would."""
+
+    slot: str
+    variant: str
+
+
 class Restore(msgspec.Struct, frozen=True):
-    """Brings back a variant that a guardrail withdrew."""
+    """Brings back a variant that a person or a guardrail withdrew."""
 
     slot: str
     variant: str
@@ -75,7 +96,10 @@ class Delete(msgspec.Struct, frozen=True):
     pass
 
 
-Action: TypeAlias = Apply | Ship | Import | Ignore | Restore | Relearn | Reset | Delete
+Control: TypeAlias = Pause | Resume | Ship | SetShare | Withdraw | Restore
+Action: TypeAlias = Control | Apply | Import | Ignore | Relearn | Reset | Delete
+
+CONTROLS = (Pause, Resume, Ship, SetShare, Withdraw, Restore)  # workers heed these without waiting for a learner
 
 
 class Command(msgspec.Struct, frozen=True):
@@ -85,6 +109,7 @@ class Command(msgspec.Struct, frozen=True):
     group: str = ""
     by: str = ""  # who asked
     reason: str = ""
+    if_version: int | None = None  # refuse it if the experiment has gone beyond this version
 
 
 class Definition(msgspec.Struct, frozen=True):
@@ -103,10 +128,47 @@ class Definition(msgspec.Struct, frozen=True):
     restored_ms: dict[str, dict[str, int]] = {}  # by slot and variant: earlier trials are no evidence against it
     shipped_by_context: tuple[ContextLayout, ...] = ()
     shipped_spans: tuple[Span, ...] = ()  # when the bandit was off, oldest first; while it is, the last has no end
+    paused: bool = False
+    withdrawn: tuple[tuple[str, str, int], ...] = ()  # by hand: the slot, the variant and when
+    shares: tuple[tuple[int, float], ...] = ()  # from when each share of the visitors took part; before the first, all
+
+    @property
+    def state(self) -> State:
+        return state_of(self.paused, self.shipped)
+
+    @property
+    def withdrawn_by_hand(self) -> set[tuple[str, str]]:
+        return {(slot, variant) for slot, variant, _ in self.withdrawn}
+
+
+def state_of(paused: bool, shipped: Layout | None) -> State:
+    return "paused" if paused else "shipped" if shipped else "running"
+
+
+def share_in_force(state: State, experiment: Experiment) -> float:
+    """The share of visitors who take part. Shipping ends a staged rollout."""
+    return {"paused": 0.0, "shipped": 1.0, "running": experiment.share}[state]
+
+
+def version_after(command: Command, offset: int, version: int) -> int:
+    """An experiment's version, once this command is at this offset of the topic. Raises Conflict to refuse it.
+
+    Every other command counts, whatever it does. So the version follows from the order of the records alone.
+    """
+    if command.if_version is not None and version > command.if_version:
+        raise Conflict(f"{command.name!r} has been changed since you looked; look again, and then decide")
+    return offset + 1
 
 
 def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tuple[Definition | None, list[str]]:
     """The new definition, and what changed, in words. Raises InputError to refuse."""
+    new, changes = _carry_out(command, old, time_ms)
+    if new and (share := share_in_force(new.state, new.experiment)) != (new.shares[-1][1] if new.shares else 1):
+        new = replace(new, shares=(*new.shares, (time_ms, share))[-_MAX_SHARES:])
+    return new, changes
+
+
+def _carry_out(command: Command, old: Definition | None, time_ms: int) -> tuple[Definition | None, list[str]]:
     action = command.action
     if old is None:
         if not isinstance(action, Apply):
@@ -119,8 +181,21 @@ def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tup
             if names_only and not changes_only_names(old.experiment, experiment):
                 raise InputError(f"{command.name!r} was edited by someone else meanwhile; apply the file again")
             return _revise(old, experiment, time_ms)
+        case Pause():
+            return _pause(old)
+        case Resume():
+            back = "what is shipped" if old.shipped else "learning"
+            return replace(old, paused=False), [f"resume: go back to {back}"] * old.paused
+        case SetShare(share):
+            old.experiment.check_share(share)
+            new, changes = _revise(old, replace(old.experiment, share=float(share)), time_ms)
+            later = {"paused": ", once it is resumed", "shipped": ", once shipping is undone"}.get(old.state, "")
+            return new, [change + later for change in changes]
+        case Withdraw(slot, variant):
+            return _withdraw(old, slot, variant, time_ms)
         case Ship(None):
-            return _unshipped(old, time_ms), ["go back to learning"] if old.shipped else []
+            change = "go back to learning" + ", once it is resumed" * old.paused
+            return _unshipped(old, time_ms), [change] if old.shipped else []
         case Ship(dict(layout), by_context):
             return _ship(old, layout, by_context, time_ms)
         case Import(digest, catalog, (impressions, conversions)):
@@ -137,12 +212,15 @@ def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tup
         case Restore(slot, variant):
             old.experiment.check_choices({slot: variant}, "restore")
             restored_ms = old.restored_ms | {slot: old.restored_ms.get(slot, {}) | {variant: time_ms}}
-            return replace(old, restored_ms=restored_ms), [f"restore {spell({slot: variant})}"]
+            withdrawn = tuple(each for each in old.withdrawn if each[:2] != (slot, variant))
+            return replace(old, restored_ms=restored_ms, withdrawn=withdrawn), [f"restore {spell({slot: variant})}"]
         case Relearn(trusted):
             also = f", with the unknown ones {format_span(*trusted)}" if trusted else ""
             return old, [f"learn again from the stored trials{also}"]
         case Reset():
             new = Definition(old.experiment, old.catalog, old.group, old.started_ms, command.id, old.revision)
+            # What a person has taken off the page stays off it.
+            new = replace(new, paused=old.paused, withdrawn=old.withdrawn)
             return new, ["forget all that was learned"]
     return None, ["delete"]
 
@@ -156,6 +234,40 @@ def changes_only_names(old: Experiment, new: Experiment) -> bool:
     return not any(_setting_changes(old, new))
 
 
+def _pause(old: Definition) -> tuple[Definition, list[str]]:
+    experiment = old.experiment
+    if experiment.control_layout is None:
+        example = ship_command(experiment.name, dict.fromkeys(experiment.slots, "VARIANT"))
+        raise InputError(
+            f"{experiment.name!r} has no control to show during a pause. To stop it now, name a page: {example}. "
+            "Or give its file a `control`, apply it, and pause"
+        )
+    return replace(old, paused=True), [] if old.paused else [f"pause: everyone sees {spell(experiment.control_layout)}"]
+
+
+def _withdraw(old: Definition, slot: str, variant: str, time_ms: int) -> tuple[Definition, list[str]]:
+    experiment, choice = old.experiment, spell({slot: variant})
+    experiment.check_choices({slot: variant}, "withdraw")
+    if (experiment.control_layout or {}).get(slot) == variant:
+        raise InputError(f"withdraw: {choice} is the control's, which a pause shows; change `control` first")
+    if any(layout.get(slot) == variant for layout in (old.shipped or {}, *(r.layout for r in old.shipped_by_context))):
+        raise InputError(f"withdraw: {choice} is shipped, and would still be served; ship another layout, or undo it")
+    if (slot, variant) in old.withdrawn_by_hand:
+        return old, []
+    return _with_withdrawn(old, [*old.withdrawn, (slot, variant, time_ms)]), [f"withdraw {choice}"]
+
+
+def _with_withdrawn(old: Definition, withdrawn: Sequence[tuple[str, str, int]]) -> Definition:
+    """Leaves out those that an edit has removed, or made the control's."""
+    experiment = old.experiment
+    new = replace(old, withdrawn=tuple(each for each in withdrawn if experiment.can_withdraw(*each[:2])))
+    gone = new.withdrawn_by_hand
+    for slot, variants in experiment.slots.items() if gone else ():
+        if all((slot, variant) in gone for variant in variants):
+            raise InputError(f"every variant of {slot!r} would be withdrawn; restore another first")
+    return new
+
+
 def _ship(
     old: Definition, layout: Layout, by_context: Sequence[ContextLayout], time_ms: int
 ) -> tuple[Definition, list[str]]:
@@ -164,11 +276,13 @@ def _ship(
 
     check_shipped(old.experiment, layout, by_context, "layout")
     layout, rules = in_order(layout), tuple(ContextLayout(rule.context, in_order(rule.layout)) for rule in by_context)
-    if (layout, rules) == (old.shipped, old.shipped_by_context):
+    if (layout, rules, False) == (old.shipped, old.shipped_by_context, old.paused):
         return old, []
     spans = old.shipped_spans if old.shipped else (*old.shipped_spans, (time_ms, MAX_TIME_MS))[-_MAX_SHIPPED_SPANS:]
-    new = replace(old, shipped=layout, shipped_by_context=rules, shipped_spans=spans)
-    return new, [f"ship {line}" for line in describe_shipped(layout, rules)]
+    new = replace(old, shipped=layout, shipped_by_context=rules, shipped_spans=spans, paused=False)
+    changes = [f"ship {line}" for line in describe_shipped(layout, rules)] + ["end the pause"] * old.paused
+    share = old.experiment.share
+    return new, changes + [f"show it to all visitors, not only to the share of {share * 100:g}%"] * (share < 1)
 
 
 def _unshipped(old: Definition, time_ms: int) -> Definition:
@@ -208,6 +322,8 @@ def _revise(old: Definition, new: Experiment, time_ms: int) -> tuple[Definition,
                 f"{key}: cannot change while {new.name!r} runs, since a trial would mean something else; "
                 "use a new name, or delete it first"
             )
+    if old.paused and new.control_layout is None:
+        raise InputError(f"control: {new.name!r} is paused, and shows it; keep it, or resume first")
     if old.shipped is not None:
         try:
             check_shipped(new, old.shipped, old.shipped_by_context, "the shipped layout")
@@ -218,7 +334,8 @@ def _revise(old: Definition, new: Experiment, time_ms: int) -> tuple[Definition,
         return old, []
     added_ms = {m: old.added_ms.get(m, 0) if m in before.other_metrics else time_ms for m in new.other_metrics}
     catalog = old.catalog.extended(new)
-    return replace(old, experiment=new, catalog=catalog, revision=old.revision + 1, added_ms=added_ms), changes
+    revised = replace(old, experiment=new, catalog=catalog, revision=old.revision + 1, added_ms=added_ms)
+    return _with_withdrawn(revised, old.withdrawn), changes
 
 
 def _setting_changes(old: Experiment, new: Experiment) -> Iterator[str]:
@@ -236,6 +353,8 @@ def _setting_changes(old: Experiment, new: Experiment) -> Iterator[str]:
         yield f"relearn with the {new.model.preset} model, {'with' if new.model.interactions else 'without'} pairs"
     if old.propensities != new.propensities:
         yield f"{'start' if new.propensities else 'stop'} recording propensities"
+    if old.share != new.share:
+        yield f"set the share of visitors who take part to {new.share * 100:g}%"
     if old.control != new.control:
         yield f"set the control to {spell(new.control)}" if new.control else "remove the control"
     yield from _list_changes("signal", "", sorted(old.goal.signals), sorted(new.goal.signals))

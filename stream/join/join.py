@@ -12,6 +12,7 @@ W is an experiment's window, G its grace and S its clock skew.
    impression that one of those could have converted is then late too. Trials that are already open lose nothing.
 7. Keys that aliases make one person count as one key (aliases.py).
 8. Under visitor attribution, a copy or a refund of an earlier trial's order counts for no later trial (orders.py).
+9. An impression that is off or forced is no trial, and no copy of one. It only explains conversions (matching.py).
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -40,6 +41,7 @@ from stream.join.rows import (
     MAX_LANE,
     NO_DELAY,
     OPEN,
+    OUTSIDE,
     REFUND,
     REPEATED,
     SECOND_KEY,
@@ -50,13 +52,15 @@ from stream.join.rows import (
     Rows,
     Sides,
     distinct,
+    is_outside,
     lane_of,
     new_rows,
+    stamp_of,
     time_of,
 )
 from stream.join.settled import Settled, until_ms
 from stream.join.stragglers import Stragglers
-from stream.join.timing import EXPERIMENT, GRACE, METRICS, SKEW, UNHEEDED, VALUED, WINDOW, Lanes, Rules
+from stream.join.timing import EXPERIMENT, GRACE, METRICS, SKEW, UNHEEDED, VALUED, WINDOW, Lanes, Rules, with_twins
 from stream.records.checkpoint import JoinState
 from stream.records.journal import WAS_CONVERTED, Entry
 from stream.records.trials import Trials
@@ -91,7 +95,7 @@ class Join:
 
     def drop(self, number: int) -> None:
         """Removes an experiment with its open trials."""
-        self._census[self._lanes.of(number)] = 0
+        self._census[with_twins(self._lanes.of(number))] = 0
         del self._state.timings[number]
         self._retimed = True
 
@@ -123,6 +127,14 @@ class Join:
         on_time = np.flatnonzero(~late)
         self._add(*((rows[on_time], sides.at(on_time)) if late.any() else (rows, sides)))
         return arrivals(late, self._table, self._lanes, is_slot, self._people)
+
+    def add_outsiders(self, batch: Impressions) -> None:
+        """Takes impressions that are off or forced."""
+        self._refresh()
+        lanes = self._lanes.for_impressions(batch.experiment, batch.time_ms) | OUTSIDE
+        rows = new_rows(batch.key, stamp_of(batch.time_ms, lanes), OPEN)
+        rows = rows[self._lanes.current(rows)]
+        self._add(rows, Sides.none(len(rows)))
 
     def add_conversions(self, batch: Conversions) -> Stragglers:
         self._refresh()
@@ -368,9 +380,12 @@ class Join:
             order = order[np.argsort(column[order], kind="stable")]
         places, numbers, lanes = places[order], numbers[order], lanes[order]
         # All are read before any is remembered, since that adds rows to the table and so may move them.
-        runs = pairwise([0, *(np.flatnonzero(np.diff(numbers)) + 1).tolist(), len(places)])
+        rows = table.rows.take(places)
+        if (outside := is_outside(lanes)).any():
+            places, numbers, lanes = places[~outside], numbers[~outside], lanes[~outside]
+        runs = pairwise([*np.flatnonzero(np.diff(numbers, prepend=np.uint16(0))).tolist(), len(places)])
         settled = [(int(numbers[start]), self._trials(places[start:end], lanes[start])) for start, end in runs]
-        self._remember(table.rows.take(places))
+        self._remember(rows)
         yield from settled
 
     def _remember(self, rows: Array) -> None:

@@ -5,6 +5,10 @@ of time: an impression within the window of the last trial is a copy, and any ot
 the conversions from the clock skew before it to the window after it, except those that the trial before could take.
 Of conversions that are copies of each other, only the earliest counts.
 
+Impressions that are outside an experiment (off or forced) go through the same steps among themselves, so that their
+conversions match something. They are never a trial's copies, and no trial is theirs. A trial takes the conversions that
+it would take without them, except for those dated before it that one of them could take.
+
 Keys that aliases link are matched together, as the members of one group. A trial stands for its person: the members
 that are joined to its own key by links that hold for it (aliases.py). It takes the impressions and the conversions of
 all of them. Rows keep their own keys, so a link that comes or goes needs only another match.
@@ -43,6 +47,7 @@ from stream.join.rows import (
     SHARED,
     WAITING,
     Rows,
+    is_outside,
     lane_of,
     stamp_of,
     time_of,
@@ -71,8 +76,9 @@ def match(
     sums[1] += sums[2] << 20
     amounts = values.sum(axis=1).view(np.int64) * (rows["flags"] & NO_VALUE == 0)
     content = hash_rows([np.where(shown, sums[0], amounts), sums[1] * shown, rows["flags"] & ARM, rows["visitor"]])
-    # Within a group come its conversions, and then each experiment's impressions.
-    kinds = (lanes.rules[:, EXPERIMENT][lane_of(rows["stamp"])] * shown).astype(np.uint16)
+    # Within a group come its conversions, and then each experiment's impressions: those outside it (odd), and the rest.
+    numbers = lanes.rules[:, EXPERIMENT][lane_of(rows["stamp"])]
+    kinds = ((2 * numbers - is_outside(rows["stamp"])) * shown).astype(np.uint16)
     groups, members = people.of(rows["key"])
     ties = (content, members) if len(people.links) else (content,)
     order = np.lexsort((*ties, rows["stamp"], kinds, groups))
@@ -135,9 +141,11 @@ def _match(
         # For each member, in the experiment at hand, `ends` has where the window of its last trial ended. Until
         # `spare_until`, a further impression of it could not become a trial even if a link were cut.
         size, first_of_kind = min(most_members, end_link - first_link + 1), first_shown
+        first_outside = first_shown  # from here to `first_of_kind` are the impressions outside the experiment at hand
         for index in range(first_shown, end):
             if index == first_shown or kinds[index] != kinds[index - 1]:
-                first_of_kind = index
+                follows_outside = kinds[index] % 2 == 0 and kinds[first_of_kind] == kinds[index] - 1
+                first_outside, first_of_kind = first_of_kind if follows_outside else index, index
                 for other in range(size):
                     ends[other] = spare_until[other] = -NEVER
             at, member = places[index], members[index]
@@ -156,7 +164,11 @@ def _match(
                 if len(conversions):
                     candidates = conversions, members[start:first_shown], originals
                     past = sorted_orders[1][first_order:end_order], sorted_orders[2][first_order:end_order]
-                    _convert(rows, values, metric_delays, at, candidates, verdicts, past, person, ends, tables)
+                    outside = places[first_outside:first_of_kind], members[first_outside:first_of_kind]
+                    earliest = _earliest(rows, outside, person, rules, row["stamp"])
+                    _convert(
+                        rows, values, metric_delays, at, earliest, candidates, verdicts, past, person, ends, tables
+                    )
                 for other in range(size):
                     ends[other] = max(ends[other], window_end) if person[other] else ends[other]
             census[lane, before] -= 1
@@ -198,6 +210,19 @@ def _next_end(rows: Array, impressions: Ints, rules: Ints, time_ms: int) -> int:
         if rows[at]["state"] != GONE and rows[at]["state"] != COPY and end_ms >= time_ms:
             first_ms = min(first_ms, end_ms)
     return first_ms
+
+
+@kernel
+def _earliest(rows: Array, outside: tuple[Ints, Ints], person: Flags, rules: Ints, stamp: int) -> int:
+    """From when a trial takes conversions. `outside` has impressions outside its experiment, and their members."""
+    (places, members), time_ms = outside, time_of(stamp)
+    earliest = time_ms - rules[lane_of(stamp), SKEW]
+    for index in range(len(places)):
+        row = rows[places[index]]
+        if person[members[index]] and row["state"] != GONE and row["state"] != COPY and time_of(row["stamp"]) < time_ms:
+            end_ms = time_of(row["stamp"]) + rules[lane_of(row["stamp"]), WINDOW]
+            earliest = max(earliest, min(time_ms, end_ms + 1))
+    return int(earliest)
 
 
 @kernel
@@ -254,6 +279,7 @@ def _convert(
     values: Array,
     metric_delays: Array,
     at: int,
+    earliest: int,
     candidates: tuple[Ints, Ints, Ints],
     verdicts: Ints,
     past: PastOrders,
@@ -265,7 +291,7 @@ def _convert(
     (rules, heeds, _), (conversions, members, originals) = tables, candidates
     row = rows[at]
     time, lane, settled = time_of(row["stamp"]), lane_of(row["stamp"]), row["state"] == SETTLED
-    window, experiment, earliest = rules[lane, WINDOW], rules[lane, EXPERIMENT], time - rules[lane, SKEW]
+    window, experiment = rules[lane, WINDOW], rules[lane, EXPERIMENT]
 
     def is_own(member: int, stamp: int) -> bool:
         return person[member] and time_of(stamp) >= max(earliest, ends[member] + 1) and _is_for(stamp, experiment)

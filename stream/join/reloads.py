@@ -8,7 +8,7 @@ import numpy as np
 from stream.arrays import Array, Flags, Hashes, Ints
 from stream.jit import kernel
 from stream.join.aliases import People
-from stream.join.rows import CONVERTED, MIXED, OPEN, Rows, lane_of, time_of
+from stream.join.rows import CONVERTED, MIXED, OPEN, OUTSIDE, Rows, lane_of, time_of
 from stream.join.timing import EXPERIMENT, WINDOW, Lanes
 
 
@@ -65,7 +65,7 @@ def _mark_mixed(
         while at >= 0:
             row = rows[at]
             lane, age_ms = lane_of(row["stamp"]), time_of(stamp) - time_of(row["stamp"])
-            is_trial = row["key"] == keys[index] and OPEN <= row["state"] <= CONVERTED
+            is_trial = row["key"] == keys[index] and OPEN <= row["state"] <= CONVERTED and lane < OUTSIDE
             if is_trial and rules[lane, EXPERIMENT] == experiment and 0 <= age_ms <= rules[lane, WINDOW]:
                 found[index] = True
                 for column in range(min(codes.shape[1], is_slot.shape[1])):

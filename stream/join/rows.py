@@ -32,6 +32,7 @@ MIXED = 64  # a trial has no use for NO_VALUE, and has in its place whether a re
 
 DELAY_STEPS, NO_DELAY = 65_534, 65_535
 MAX_LANE = 0xFFFF
+OUTSIDE = 0x8000  # each lane has a twin, with this bit, for impressions that are outside the experiment
 NEVER = 1 << 62
 BLOCK = 512
 _SPARE = 1 / 8  # more room means fewer rebuilds, and more bytes for each open impression
@@ -53,6 +54,10 @@ def time_of(stamp: T) -> T:
 @inlined
 def lane_of(stamp: T) -> T:
     return stamp & MAX_LANE
+
+
+def is_outside(stamps: Ints) -> Flags:
+    return (stamps & OUTSIDE).astype(np.bool_)
 
 
 def new_rows(keys: Hashes, stamps: Ints, state: int) -> Array:
@@ -252,8 +257,8 @@ def _expire(
 @kernel
 def _list_open(rows: Array, size: int, next_place: Ints, found: Array) -> None:
     for at in range(size):
-        if OPEN <= rows[at]["state"] <= CONVERTED:
-            lane = lane_of(rows[at]["stamp"])
+        lane = lane_of(rows[at]["stamp"])
+        if OPEN <= rows[at]["state"] <= CONVERTED and lane < OUTSIDE:
             found[next_place[lane]] = at
             next_place[lane] += 1
 

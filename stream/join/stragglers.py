@@ -4,7 +4,7 @@ import numpy as np
 
 from stream.arrays import Array, Hashes, Ints
 from stream.join.aliases import People
-from stream.join.rows import REFUND, SECOND_KEY, SETTLED, WAITING, Rows, lane_of, time_of
+from stream.join.rows import REFUND, SECOND_KEY, SETTLED, WAITING, Rows, is_outside, lane_of, time_of
 from stream.join.settled import Settled
 from stream.join.timing import EXPERIMENT, SKEW, WINDOW, Lanes
 from stream.records.journal import WAS_CONVERTED
@@ -28,6 +28,9 @@ class Stragglers:
         conversions["key"] = people.of(conversions["key"])[0]  # from here on, a person has one key
         # One whose person has an open or a converted trial is in time for it, or is a copy.
         explaining = people.of(held["key"][~unconverted])[0]
+        # Nor does one from outside the experiment say that a trial went without.
+        outside = is_outside(stamps)
+        explaining, keys, stamps = np.r_[explaining, keys[outside]], keys[~outside], stamps[~outside]
         for code in np.unique(conversions["delay"]).tolist():
             own = conversions[conversions["delay"] == code]
             own = own[np.argsort(own["key"])]

@@ -1,7 +1,8 @@
 """Each experiment's window, grace, clock skew and metrics, as the tables that the join's kernels read.
 
 A window can be changed for trials from some time on. So rows do not name their experiment but a lane, which is one
-experiment with one length of window. An experiment's number is that of its first lane.
+experiment with one length of window. An experiment's number is that of its first lane. Each lane has a twin with
+the same rules, for impressions that are off or forced.
 """
 
 from itertools import chain
@@ -14,7 +15,7 @@ from stream.errors import InputError
 from stream.events.arrays import metric_hashes
 from stream.experiment.catalog import MAX_METRICS_EVER
 from stream.experiment.goal import NO_METRIC
-from stream.join.rows import COPY, MAX_LANE, NEVER, NO_DELAY, OPEN, SETTLED, STATES, WAITING, lane_of, time_of
+from stream.join.rows import COPY, MAX_LANE, NEVER, NO_DELAY, OPEN, OUTSIDE, SETTLED, STATES, WAITING, lane_of, time_of
 from stream.records.checkpoint import JoinState, Timing, Window
 
 WINDOW, GRACE, SKEW, EXPERIMENT, VALUED, METRICS = range(6)  # the columns of `Lanes.rules`
@@ -29,6 +30,10 @@ class Rules(NamedTuple):
     skew_ms: int
     metrics: list[str | None]  # the goal's, then one for each bit of a trial's `metrics`; None for a retired one
     valued: bool
+
+
+def with_twins(lanes: list[int]) -> list[int]:
+    return lanes + [lane | OUTSIDE for lane in lanes]
 
 
 class Lanes:
@@ -66,7 +71,8 @@ class Lanes:
 
     def refresh(self) -> None:
         timings = self._state.timings
-        self.hold[self.in_use, :WAITING] = self.remember[self.in_use] = -NEVER
+        before = with_twins(self.in_use)
+        self.hold[before, :WAITING] = self.remember[before] = -NEVER
         self.next_retirement_ms = min(map(self._retire_windows, timings.values()), default=NEVER)
         self.in_use = [window.lane for timing in timings.values() for window in timing.windows]
         self._revised = [number for number in timings if self.of(number) != [number]]
@@ -95,6 +101,9 @@ class Lanes:
                 self.hold[lane, SETTLED] = window_ms + longest_wait
                 self.remember[lane] = 2 * (window_ms + timing.grace_ms)
                 self._first_ms[lane] = max(timing.closed_ms - window_ms, window.from_ms)
+        twins = [lane | OUTSIDE for lane in self.in_use]
+        for table in (self.rules, self.heeds, self.hold, self.remember, self._first_ms):
+            table[twins] = table[self.in_use]
         self.rules[0] = self.rules[self.in_use].min(axis=0) if timings else 0
 
     def for_impressions(self, numbers: Array | int, time_ms: Ints) -> Array | int:
@@ -168,8 +177,8 @@ class Lanes:
         """Lanes go round, so that the journal's rows of a dropped experiment are long gone before one returns."""
         state = self._state
         taken = {window.lane for timing in state.timings.values() for window in timing.windows} | state.timings.keys()
-        for lane in chain(range(state.last_lane + 1, MAX_LANE + 1), range(1, MAX_LANE + 1)):
+        for lane in chain(range(state.last_lane + 1, OUTSIDE), range(1, OUTSIDE)):
             if lane not in taken:
                 state.last_lane = lane
                 return lane
-        raise InputError(f"window: a group has room for {MAX_LANE:,} at a time; wait until earlier ones have passed")
+        raise InputError(f"window: a group has room for {OUTSIDE - 1:,} at a time; wait until earlier ones have passed")

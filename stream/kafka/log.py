@@ -1,7 +1,7 @@
 """Reads a topic of the product's own, outside any consumer group."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Self
 
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, Message, TopicPartition
@@ -10,18 +10,18 @@ from stream.errors import Unavailable
 from stream.kafka.connect import client, explain, translating_errors
 from stream.kafka.settings import Settings
 
-__all__ = ["OFFSET_END", "SILENCE_SECONDS", "Log", "Message", "key_of", "latest", "reading"]
+__all__ = ["OFFSET_END", "SILENCE_SECONDS", "Log", "Message", "entries", "key_of", "latest", "reading"]
 
 SILENCE_SECONDS = 15.0
 
 
-def reading(settings: Settings) -> dict[str, object]:
+def reading(settings: Settings, *, committed: bool = True) -> dict[str, object]:
     """What every consumer with assigned partitions is set to."""
     return {
         "group.id": settings.group,  # required, though never joined
         "enable.auto.commit": False,
         "enable.partition.eof": True,
-        "isolation.level": "read_committed",
+        "isolation.level": "read_committed" if committed else "read_uncommitted",
         "fetch.queue.backoff.ms": 10,
     }
 
@@ -34,8 +34,7 @@ class Log:
     ) -> None:
         self._settings, self._topic = settings, topic
         own = {"auto.offset.reset": "earliest", "fetch.wait.max.ms": 20, "queued.max.messages.kbytes": 16_384}
-        own["isolation.level"] = "read_committed" if committed else "read_uncommitted"
-        self._consumer = client(Consumer, settings, reading(settings) | own)
+        self._consumer = client(Consumer, settings, reading(settings, committed=committed) | own)
         try:
             with translating_errors(settings, f"read {topic}"):
                 found = self._consumer.list_topics(topic, SILENCE_SECONDS / 3).topics[topic]
@@ -92,6 +91,12 @@ def latest(settings: Settings, topic: str, prefix: str = "") -> dict[str, bytes]
             if (key := key_of(message)).startswith(prefix):
                 values[key] = message.value()
     return {key: value for key, value in values.items() if value is not None}
+
+
+def entries(messages: Iterable[Message]) -> Iterator[tuple[int, int, str, bytes | None]]:
+    """The offset, time, key and value of those in the first partition."""
+    own = (message for message in messages if message.partition() == 0)
+    return ((message.offset() or 0, message.timestamp()[1], key_of(message), message.value()) for message in own)
 
 
 def key_of(message: Message) -> str:

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from typing import NamedTuple
 
-from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from stream.errors import Unavailable
 from stream.kafka.cluster import Cluster, TopicInfo
-from stream.kafka.connect import client, explain
+from stream.kafka.connect import Denied, client, explain, is_denied
 from stream.kafka.log import reading
 from stream.kafka.settings import Settings
 
@@ -23,17 +23,18 @@ _REPEAT_LOG_SECONDS = 60.0
 
 
 class Batch(NamedTuple):
-    values: list[bytes | None]
+    messages: list[Message]
     caught_up: bool  # every partition has been read to the end of what is committed, at least once
+    topic_id: str | None  # None while it is not known
 
 
 class Tail:
-    """A topic that does not exist reads as empty. Other threads may read `connected` and `trouble`."""
+    """A topic that does not exist reads as empty. Other threads may read `connected`, `denied` and `trouble`."""
 
-    def __init__(self, settings: Settings, topic: str, stop: threading.Event) -> None:
-        self.connected = False
+    def __init__(self, settings: Settings, topic: str, stop: threading.Event, *, committed: bool = True) -> None:
+        self.connected = self.denied = False
         self.trouble: str | None = "no answer yet"
-        self._settings, self._name, self._stop = settings, topic, stop
+        self._settings, self._name, self._stop, self._committed = settings, topic, stop, committed
         self._cluster: Cluster | None = None
         self._consumer: Consumer | None = None
         self._topic: TopicInfo | None = None
@@ -50,13 +51,13 @@ class Tail:
         while not self._stop.is_set():
             try:
                 self._check_topic()
-                values = self._read()
+                messages = self._read()
             except Exception as error:  # were the reading to end, the reader's state would grow stale for good
                 self._report(error.args[0] if isinstance(error, KafkaException) else error)
                 self._topic = None
                 self._stop.wait(_CHECK_SECONDS)
             else:
-                yield Batch(values, self._topic is not None and not self._unfinished)
+                yield Batch(messages, self._topic is not None and not self._unfinished, self._topic and self._topic.id)
         self._close_consumer()
         self._cluster = self._description = None
 
@@ -91,24 +92,24 @@ class Tail:
                 "auto.offset.reset": "earliest",
                 "queued.max.messages.kbytes": 16_384,
             }
-            self._consumer = client(Consumer, self._settings, reading(self._settings) | own)
+            self._consumer = client(Consumer, self._settings, reading(self._settings, committed=self._committed) | own)
             self._consumer.assign([TopicPartition(self._name, number, OFFSET_BEGINNING) for number in self._unfinished])
         self._topic = topic
 
-    def _read(self) -> list[bytes | None]:
+    def _read(self) -> list[Message]:
         if self._consumer is None:
             self._stop.wait(0.01 if self._description else _POLL_SECONDS)
             return []
         first = self._consumer.poll(_POLL_SECONDS)
-        values = []
+        records = []
         for message in [] if first is None else [first, *self._consumer.consume(100, 0)]:
             if (error := message.error()) is None:
-                values.append(message.value())
+                records.append(message)
             elif error.code() == KafkaError._PARTITION_EOF:
                 self._unfinished.discard(message.partition() or 0)
             elif error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED or error.fatal():
                 raise KafkaException(error)
-        return values
+        return records
 
     def _close_consumer(self) -> None:
         if self._consumer is not None:
@@ -117,6 +118,7 @@ class Tail:
 
     def _report(self, error: object) -> None:
         self.connected, self.trouble = False, explain(self._settings, error, f"Read on topic {self._name}")
+        self.denied = isinstance(error, Denied) or is_denied(error)
         if self._warned_at is None or time.monotonic() > self._warned_at + _REPEAT_LOG_SECONDS:
             self._warned_at = time.monotonic()
             log.warning("cannot read %s, and will keep trying: %s", self._name, self.trouble)

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from stream.errors import InputError, NewerFormat, Unavailable
-from stream.experiment.revisions import Apply, Command, Definition, Delete, Import, check_owner
+from stream.errors import Conflict, InputError, NewerFormat, Unavailable
+from stream.experiment.revisions import Apply, Command, Definition, Delete, Import, check_owner, version_after
 from stream.kafka.log import Log, Message, key_of
 from stream.kafka.probe import now_ms
 from stream.kafka.settings import Settings
@@ -21,6 +21,7 @@ from stream.learn.pipeline import Pipeline
 from stream.records.checkpoint import CommandsState
 from stream.records.commands import STEP_KEY, TALLIES_KEY, Answer, Queued, Step
 from stream.records.pages import read_tallies, table_pages
+from stream.records.snapshot import CommandsRead
 from stream.records.trial_index import key_of_record
 from stream.records.trials import Trials
 
@@ -63,7 +64,7 @@ class Commands:
         note: Callable[[Step], None],
     ) -> None:
         if state.topic_id != topic_id:
-            state.topic_id, state.offset = topic_id, 0
+            state.topic_id, state.offset, state.versions = topic_id, 0, {}
         self.blocked: str | None = None  # why no more are read
         self._settings, self._state, self._pipeline, self._attempts, self._note = (
             settings,
@@ -80,6 +81,10 @@ class Commands:
     @property
     def pending(self) -> bool:
         return bool(self._pending)
+
+    @property
+    def position(self) -> CommandsRead:
+        return CommandsRead(self._state.topic_id, self._state.offset)
 
     @property
     def under_suspicion(self) -> bool:
@@ -136,14 +141,22 @@ class Commands:
         return pending.queued is not None and pending.queued.command.group == self._settings.group
 
     def _pass(self, pending: _Pending, *, refused: bool = False) -> None:
-        """Moves beyond a record, noting who owns its experiment."""
+        """Moves beyond a record, noting its experiment's version and who owns it."""
         self._state.offset, owners = pending.offset + 1, self._state.owners
+        try:
+            if pending.queued:
+                self._state.versions[pending.queued.command.name] = self._version_after(pending, pending.queued)
+        except Conflict:
+            return
         if pending.queued and not refused:
             command = pending.queued.command
             if isinstance(command.action, Apply):
                 owners.setdefault(command.name, command.group)
             elif isinstance(command.action, Delete) and owners.get(command.name) == command.group:
                 del owners[command.name]
+
+    def _version_after(self, pending: _Pending, queued: Queued) -> int:
+        return version_after(queued.command, pending.offset, self._state.versions.get(queued.command.name, 0))
 
     def _outcome(self, pending: _Pending, queued: Queued) -> Outcome:
         command, experiments = queued.command, self._pipeline.experiments
@@ -152,6 +165,7 @@ class Commands:
         if self._attempts.deaths(pending.label) >= MAX_DEATHS:
             return Outcome(command, self._set_aside(command, f"the learner died on it {MAX_DEATHS} times"), None, pages)
         try:
+            self._version_after(pending, queued)
             check_owner(command, self._state.owners.get(command.name, command.group))
             salted = replace(command, id=command.id + self._state.salt)
             changes = self._pipeline.run(salted, pending.time_ms, partial(self._add_table, queued))

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from stream.experiment.revisions import Command, Ship
+from stream.experiment.revisions import CONTROLS, Command
 from stream.kafka.log import Log
 from stream.kafka.settings import Settings
 from stream.kafka.writer import Writer
@@ -53,7 +53,7 @@ class KafkaHost(Host):
 
     def answer(self, command: Command, answer: Answer, live: LiveExperiment[KafkaTrialLog] | None) -> None:
         """A command that leaves its experiment with work to do gets a second answer when that is done."""
-        if live and live.has_work and not answer.refusal and not isinstance(command.action, Ship):
+        if live and live.has_work and not answer.refusal and not isinstance(command.action, CONTROLS):
             answer, self._working[command.id] = Answer(working=True), command.name
         self._answers[command.id] = answer
 

@@ -128,7 +128,7 @@ class Leader:
         writer.begin()
         logs = {name: live.log for name, live in pipeline.experiments.items()}
         self._trials.write(writer, logs.values())
-        for name in self.publisher.write(writer, due, self._notices, sources):
+        for name in self.publisher.write(writer, due, self._notices, sources, self.commands.position):
             self._trials.delete_later(logs[name].take_superseded())
         self._trials.write_deletions(writer)
 

@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 from stream import metrics
 from stream.events.wire import Reason
 from stream.experiment.arm import Arm
+from stream.experiment.revisions import share_in_force
 from stream.exposition import Sample, families
 from stream.records.counts import Counts
 from stream.records.health import LEVELS
@@ -105,6 +106,9 @@ def _of_experiments(leader: "Leader", highest: dict[str, int]) -> Iterator[Sampl
         opened = counts.open + counts.converted + counts.unconverted + counts.unknown
         for fate, count in (("opened", opened), ("duplicate", counts.duplicate), ("late", counts.late)):
             yield metrics.IMPRESSIONS, (name, fate), count
+        yield metrics.IMPRESSIONS, (name, "off"), counts.off
+        yield metrics.IMPRESSIONS, (name, "forced"), counts.forced
+        yield metrics.SHARE, (name,), share_in_force(definition.state, definition.experiment)
         for outcome in ("converted", "unconverted", "unknown"):
             yield metrics.OUTCOMES, (name, outcome), counters[outcome]
         for arm, outcome in product(Arm, ("unconverted", "converted")):

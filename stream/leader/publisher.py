@@ -3,12 +3,14 @@
 import time
 from collections.abc import Collection, Iterable, Sequence
 
+from msgspec.structs import replace
+
 from stream.experiment.revisions import Definition
 from stream.kafka.probe import now_ms
 from stream.kafka.writer import Writer
 from stream.leader.trial_store import KafkaTrialLog
 from stream.learn.pipeline import Pipeline
-from stream.records.snapshot import SourceProgress, deletion_record
+from stream.records.snapshot import CommandsRead, SourceProgress, deletion_record
 
 HEARTBEAT_SECONDS = 50.0  # an unchanged snapshot is published again, so that its age says whether all is well
 _SHARE, _SHARE_IN_BACKLOG = 0.25, 0.05  # of the learner's time
@@ -50,7 +52,12 @@ class Publisher:
         return sorted(filter(is_due, experiments), key=lambda name: (name not in self._urgent, self._last[name][0]))
 
     def write(
-        self, writer: Writer, names: Sequence[str], notices: Sequence[str], sources: Sequence[SourceProgress]
+        self,
+        writer: Writer,
+        names: Sequence[str],
+        notices: Sequence[str],
+        sources: Sequence[SourceProgress],
+        commands_read: CommandsRead,
     ) -> Collection[str]:
         """Adds deletions and these snapshots to the open transaction, and returns the names of those that fitted."""
         for name, definition in self._deleted.items():
@@ -59,7 +66,7 @@ class Publisher:
                 writer.put(self._topic, name, deletion_record(self._pipeline.next_origin(definition, now_ms())))
         written, deadline, spent = [], time.monotonic() + _COMMIT_SECONDS, time.thread_time()
         for snapshot in self._pipeline.snapshots(names, now_ms(), notices, sources):
-            name, data = snapshot.origin.name, snapshot.to_bytes()
+            name, data = snapshot.origin.name, replace(snapshot, commands_read=commands_read).to_bytes()
             if len(data) <= self._most_bytes:
                 writer.put(self._topic, name, data)
                 self.published_ms[name] = snapshot.origin.published_ms

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stream.experiment.file import Experiment
-from stream.experiment.revisions import Definition, Restore
+from stream.experiment.revisions import Definition
 from stream.learn.guardrail_evidence import OPEN_AT_EACH_END, Look
 from stream.model.breaches import Breaches
 from stream.records.counts import Counts
@@ -61,9 +61,6 @@ class Guardrails:
     def open_at_each_end(self) -> int:
         """How many open trials the next look should take. A review must not miss the ones that it rests on."""
         return _OPEN_IN_REVIEW if self._state.in_review else OPEN_AT_EACH_END
-
-    def has_withdrawn(self, asked: Restore) -> bool:
-        return any((each.slot, each.variant) == (asked.slot, asked.variant) for each in self.withdrawn)
 
     def redefine(self, old: Definition, new: Definition) -> None:
         """Ends the withdrawals that a command has ended, and marks for review those that it may have."""

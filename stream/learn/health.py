@@ -16,6 +16,7 @@ from stream.events.arrays import Impressions
 from stream.experiment.arm import Arm
 from stream.experiment.features import Features
 from stream.experiment.revisions import Definition
+from stream.experiment.spans import MAX_TIME_MS
 from stream.hashing import hash_rows
 from stream.health.evidence import BUCKETS, COUNTS, Evidence
 from stream.health.imbalance import MAX_PERIODS
@@ -138,21 +139,22 @@ class HealthLog:
         """
         if first_ms := self._state.first_ms:
             time_ms = time_ms[time_ms >= first_ms + _quantile_ms(delays, 0.9)]
-            self._add("unmatched", np.minimum(time_ms - _quantile_ms(delays, 0.5), self._state.latest_ms), weight)
+            self._add_lost("unmatched", time_ms - _quantile_ms(delays, 0.5), weight)
 
     def came_late(self, time_ms: Ints) -> None:
         if first_ms := self._state.first_ms:
-            self._add("late_conversions", time_ms[time_ms >= first_ms])
+            self._add_lost("late_conversions", time_ms[time_ms >= first_ms])
 
     def rejected(self, kind: Kind, count: float, now_ms: int) -> None:
         """Their own times may be what is wrong with them."""
-        self._add_now(f"rejected_{kind}", count, now_ms)
+        self._add_now(f"rejected_{kind}", count * self._share_at(np.array([MAX_TIME_MS]))[0], now_ms)
 
     def rejected_by_ingest(self, kind: Kind, time_ms: Sequence[int], began_ms: int) -> None:
         """Ingest may be far behind, so each has its own time. Those from before the experiment began are left out."""
         first_ms, latest_ms = min(self._state.first_ms or began_ms, began_ms), self._state.latest_ms or began_ms
-        own = [min(each, latest_ms) for each in time_ms if each >= first_ms]
-        self._add(f"rejected_{kind}", np.array(own, np.int64))
+        self._add_lost(
+            f"rejected_{kind}", np.array([each for each in time_ms if each >= first_ms], np.int64), 1, latest_ms
+        )
 
     def findings(self, outages: Sequence[Outage], watermark_ms: int) -> list[Finding]:
         evidence, state = self._evidence, self._state
@@ -236,6 +238,17 @@ class HealthLog:
         if len(time_ms):
             period = self._periods(time_ms)
             _count(period, float(weight), getattr(self._evidence, name))
+
+    def _add_lost(self, name: str, time_ms: Ints, weight: float = 1.0, latest_ms: int = 0) -> None:
+        """Nothing says whose these events are, so each counts for the chance that its visitor was taking part."""
+        shares = self._share_at(time_ms)
+        for share in np.unique(shares[shares > 0]).tolist():
+            self._add(name, np.minimum(time_ms[shares == share], latest_ms or self._state.latest_ms), weight * share)
+
+    def _share_at(self, time_ms: Ints) -> Floats:
+        starts_ms = [start_ms for start_ms, _ in self._definition.shares]
+        shares = np.array([1.0, *(share for _, share in self._definition.shares)])
+        return shares[np.searchsorted(starts_ms, time_ms, "right")]
 
     def _add_now(self, name: str, count: float, now_ms: int) -> None:
         """Dated as the latest impression, or as `now_ms` before the first."""

@@ -14,7 +14,19 @@ from stream.events.wire import Alias, Conversion, Impression
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment, ModelSettings
 from stream.experiment.goal import Goal, Guardrail
-from stream.experiment.revisions import Action, Apply, Command, Ignore, Relearn, Restore, Ship
+from stream.experiment.revisions import (
+    Action,
+    Apply,
+    Command,
+    Ignore,
+    Pause,
+    Relearn,
+    Restore,
+    Resume,
+    SetShare,
+    Ship,
+    Withdraw,
+)
 from stream.experiment.spans import MAX_TIME_MS, MIN_TIME_MS, Time, parse_span
 from stream.join.join import Join
 from stream.learn.live import Host
@@ -88,32 +100,46 @@ class Learner:
         """What was asked of it and what it did by itself, each at the watermark of the time."""
         return list(self._history.events)
 
-    def apply(self, experiment: Experiment) -> list[str]:
+    def apply(self, experiment: Experiment, *, reason: str = "") -> list[str]:
         """Moves to an edited experiment, keeping what was learned. Returns the changes, or raises InputError."""
         if experiment.name != self._name:
             raise InputError(f"name: this learner has {self._name!r}; make another for {experiment.name!r}")
-        return self._run(Apply(experiment))
+        return self._run(Apply(experiment), reason)
 
-    def ship(self, layout: Mapping[str, str] | Sequence[object] | None) -> list[str]:
+    def ship(self, layout: Mapping[str, str] | Sequence[object] | None, *, reason: str = "") -> list[str]:
         """Pins later snapshots to this layout, or to a list of rules that each have a context and a layout.
 
         None undoes that. The changes say if a withdrawn variant is then served.
         """
-        return self._run(Ship.of(layout))
+        return self._run(Ship.of(layout), reason)
 
-    def restore(self, slot: str, variant: str) -> list[str]:
-        """Brings back a variant that a guardrail withdrew. Only later trials can withdraw it again."""
-        return self._run(Restore(slot, variant))
+    def pause(self, *, reason: str = "") -> list[str]:
+        """Later snapshots show everyone the control."""
+        return self._run(Pause(), reason)
 
-    def ignore(self, start: Time, end: Time, *, undo: bool = False) -> list[str]:
+    def resume(self, *, reason: str = "") -> list[str]:
+        return self._run(Resume(), reason)
+
+    def set_share(self, share: float, *, reason: str = "") -> list[str]:
+        return self._run(SetShare(share), reason)
+
+    def withdraw(self, slot: str, variant: str, *, reason: str = "") -> list[str]:
+        """Later snapshots leave this variant out, until it is restored."""
+        return self._run(Withdraw(slot, variant), reason)
+
+    def restore(self, slot: str, variant: str, *, reason: str = "") -> list[str]:
+        """Brings back a withdrawn variant. Only later trials can make a guardrail withdraw it again."""
+        return self._run(Restore(slot, variant), reason)
+
+    def ignore(self, start: Time, end: Time, *, undo: bool = False, reason: str = "") -> list[str]:
         """Leaves out the trials dated from `start` until just before `end`, or takes them back."""
-        return self._run(Ignore(parse_span(start, end), undo))
+        return self._run(Ignore(parse_span(start, end), undo), reason)
 
-    def relearn(self, trusting: tuple[Time, Time] | None = None) -> None:
+    def relearn(self, trusting: tuple[Time, Time] | None = None, *, reason: str = "") -> None:
         """Learns the trials again. Those in the span `trusting` that were taken to be unknown count after all."""
-        self._run(Relearn(trusting and parse_span(*trusting)))
+        self._run(Relearn(trusting and parse_span(*trusting)), reason)
 
-    def warm_start(self, tallies: Trials) -> bool:
+    def warm_start(self, tallies: Trials, *, reason: str = "") -> bool:
         """Folds in a past test, unless it was folded in before."""
         if not isinstance(tallies, Trials):
             raise InputError("tallies: give stream.read_table(path, learner.catalog)")
@@ -124,13 +150,13 @@ class Learner:
             for page in table_pages(table, self.catalog.sizes, action.digest):
                 log.append(page)
 
-        return bool(self._run(action, add_table))
+        return bool(self._run(action, reason, add_table))
 
-    def _run(self, action: Action, add_table: Callable[[MemoryLog], None] | None = None) -> list[str]:
+    def _run(self, action: Action, reason: str = "", add_table: Callable[[MemoryLog], None] | None = None) -> list[str]:
         history, watermark_ms = self._history.events, self._state.join.watermark_ms
         place = len(history)  # before any step that the command leads to
         if changes := self._pipeline.run(Command(self._name, action), watermark_ms, add_table):
-            history.insert(place, Event(watermark_ms, "caller", "; ".join(changes)))
+            history.insert(place, Event(watermark_ms, "caller", "; ".join(changes), reason))
         return changes
 
     def _catch_up(self) -> None:

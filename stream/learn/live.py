@@ -42,6 +42,7 @@ from stream.records.pages import Page
 from stream.records.posterior import Posterior
 from stream.records.snapshot import Snapshot, Summary, TrialRecord
 from stream.records.trials import Trials
+from stream.records.withdrawals import Withdrawal, all_withdrawn
 
 _DROPPED_KEPT = 20
 _CONTEXT_SEEN_BYTES = 760_000  # less the weights, so that with its names and counts a snapshot fits in one record
@@ -84,6 +85,10 @@ class LiveExperiment(Generic[AnyTrialLog]):
     @property
     def fault(self) -> str | None:
         return self._state.fault
+
+    @property
+    def withdrawn(self) -> tuple[Withdrawal, ...]:
+        return all_withdrawn(self.definition, self.guardrails.withdrawn)
 
     @property
     def by_metric(self) -> dict[str, int]:
@@ -131,6 +136,10 @@ class LiveExperiment(Generic[AnyTrialLog]):
         self._state.received += received
         self._state.counts.late += late
         self._state.counts.without_context += without_context
+
+    def count_outsiders(self, off: int, forced: int) -> None:
+        self._state.counts.off += off
+        self._state.counts.forced += forced
 
     def count_dropped(self, key: str, value: str | None, count: int) -> None:
         """Keeps the commonest. A newcomer takes the place of the rarest, so a new mistake is always seen."""
@@ -305,6 +314,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
             delays=trainer.delays.histogram(),
             dropped_context=self._state.dropped_context,
             shipped_spans=self.definition.shipped_spans,
+            shares=self.definition.shares,
             unconverged=trainer.model.unconverged,
             relearned=self._progress(),
             set_aside=self.fault,

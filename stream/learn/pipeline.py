@@ -17,6 +17,7 @@ from stream.arrays import Ints
 from stream.events.arrays import Conversions, Impressions
 from stream.events.notes import PastOrder, Rejection, read_notes
 from stream.events.reader import Reading
+from stream.experiment.arm import Outside
 from stream.experiment.revisions import Apply, Command, Definition, Import, Relearn, Restore, Ship, carry_out
 from stream.join.join import Join, OpenTrials
 from stream.join.journal import Journal
@@ -31,6 +32,7 @@ from stream.records.checkpoint import ExperimentState, GroupState, TrainerState
 from stream.records.counts import Counts
 from stream.records.definitions import StoredDefinition
 from stream.records.journal import Entry
+from stream.records.secret import Secret
 from stream.records.snapshot import Origin, Snapshot, SourceProgress
 from stream.records.visitors import VisitorEntry
 from stream.records.withdrawals import shipping_notes
@@ -80,10 +82,12 @@ class Pipeline(Generic[AnyTrialLog]):
         if live and isinstance(action, Restore):  # no trial that it has now may count as new evidence
             time_ms = max(time_ms, 1 + live.latest_ms(self._join.open_trials()[live.number]))
         definition, changes = carry_out(command, live.definition if live else None, time_ms)
-        if not changes or (live and isinstance(action, Restore) and not live.guardrails.has_withdrawn(action)):
+        if not changes or (
+            live and isinstance(action, Restore) and not any(each.is_of(action) for each in live.withdrawn)
+        ):
             return []
         if live and isinstance(action, Ship):
-            changes += shipping_notes(action, live.guardrails.withdrawn)
+            changes += shipping_notes(action, live.withdrawn)
         if live and definition and live.definition.era == definition.era:
             if isinstance(action, Import) and add_table is not None:
                 add_table(live.log)
@@ -134,6 +138,10 @@ class Pipeline(Generic[AnyTrialLog]):
         self._changes.to_publish.update(self._by_name)
 
     def join_impressions(self, batch: Impressions, ids: Ids | None = None) -> None:
+        if (outside := np.broadcast_to(batch.arm, batch.key.shape) >= Outside.OFF).any():
+            self._join_outsiders(batch.at(np.flatnonzero(outside)))
+            inside, all_ids = np.flatnonzero(~outside), ids
+            batch, ids = batch.at(inside), all_ids and (lambda rows: all_ids(inside[rows]))
         if not len(batch.key):
             return
         arrived = Arrived(batch, self._join.add_impressions(batch, self._intake.is_slot), ids)
@@ -271,13 +279,15 @@ class Pipeline(Generic[AnyTrialLog]):
                 catalog=catalog,
                 posterior=posterior,
                 revision=definition.revision,
+                paused=definition.paused,
+                secret=Secret.derived(self._state.secret, name, definition.started_ms),
                 shipped=definition.shipped,
                 shipped_by_context=definition.shipped_by_context,
                 summary=replace(
                     summary, notices=list(notices), sources=list(sources), metrics_seen=seen, open_counts=open_counts
                 ),
                 trials=live.record(),
-                withdrawn=live.guardrails.withdrawn,
+                withdrawn=live.withdrawn,
                 control_traffic=live.guardrails.control_traffic,
             )
             self.look_ahead(name)
@@ -329,6 +339,15 @@ class Pipeline(Generic[AnyTrialLog]):
         del self._by_number[live.number]
         if self._by_name[live.name] is live:  # after a reset, its successor has the name
             del self._by_name[live.name]
+
+    def _join_outsiders(self, batch: Impressions) -> None:
+        self._join.add_outsiders(batch)
+        numbers, arms = (np.broadcast_to(column, batch.key.shape) for column in (batch.experiment, batch.arm))
+        all_, forced = np.bincount(numbers), np.bincount(numbers, arms == Outside.FORCED).astype(np.int64)
+        for number in np.flatnonzero(all_).tolist():
+            live = self._by_number[number]
+            live.count_outsiders(int(all_[number] - forced[number]), int(forced[number]))
+            self._changes.to_store.add(live.name)
 
     def _count_rejected(self, kind: Kind, records: Sequence[bytes | None], reading: Reading) -> None:
         if reading.rejected:

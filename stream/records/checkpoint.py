@@ -4,6 +4,7 @@ None of them grows with traffic. Open windows are in the journal, aliases and pa
 settled trials in the trials topic.
 """
 
+import secrets
 from typing import Literal, TypeAlias, TypeVar
 
 import msgspec
@@ -87,6 +88,7 @@ class GroupState(msgspec.Struct):
     metrics: dict[str, int] = {}  # conversions by name: every metric that is heeded, and some others
     sequences: dict[str, int] = {}  # each experiment's last snapshot number, which outlives a reset
     exact_ids_until_ms: int = 0  # until then, windows that 0.1.0 opened may be waiting under ids as they were spelled
+    secret: bytes = field(default_factory=secrets.token_bytes)  # each experiment's is derived from it
 
 
 class CommandsState(msgspec.Struct):
@@ -95,6 +97,7 @@ class CommandsState(msgspec.Struct):
     owners: dict[str, str] = {}  # the group of every experiment, this group's or not
     salt: str = ""  # in every era, so that commands replayed after losing the checkpoints start a new one
     set_aside: dict[str, tuple[int, str]] = {}  # by experiment, when and why its last command was not carried out
+    versions: dict[str, int] = {}  # of this group's experiments and the others'; see `version_after`
 
 
 class JournalState(msgspec.Struct):

@@ -4,13 +4,29 @@ A command is stored as version 1 whenever 0.1.0 would carry it out in the same w
 that has not been upgraded yet.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import msgspec
+from msgspec.structs import asdict
 
 from stream.errors import FormatError, NewerFormat
 from stream.experiment.file import Layout
-from stream.experiment.revisions import Action, Apply, Command, Delete, Ignore, Import, Relearn, Reset, Restore, Ship
+from stream.experiment.revisions import (
+    Action,
+    Apply,
+    Command,
+    Delete,
+    Ignore,
+    Import,
+    Pause,
+    Relearn,
+    Reset,
+    Restore,
+    Resume,
+    SetShare,
+    Ship,
+    Withdraw,
+)
 from stream.experiment.shipping import ContextLayout
 from stream.experiment.spans import Span
 from stream.records.definitions import Additions, StoredCatalog, StoredExperiment
@@ -48,6 +64,23 @@ class _Ignore(msgspec.Struct, tag="Ignore"):
     undo: bool
 
 
+class _Pause(msgspec.Struct, tag="Pause"):
+    pass
+
+
+class _Resume(msgspec.Struct, tag="Resume"):
+    pass
+
+
+class _SetShare(msgspec.Struct, tag="SetShare"):
+    share: float
+
+
+class _Withdraw(msgspec.Struct, tag="Withdraw"):
+    slot: str
+    variant: str
+
+
 class _Restore(msgspec.Struct, tag="Restore"):
     slot: str
     variant: str
@@ -65,7 +98,27 @@ class _Delete(msgspec.Struct, tag="Delete"):
     pass
 
 
-_Action = _Apply | _Ship | _Import | _Ignore | _Restore | _Relearn | _Reset | _Delete
+_Control = _Pause | _Resume | _Ship | _SetShare | _Withdraw | _Restore
+_Action = _Control | _Apply | _Import | _Ignore | _Relearn | _Reset | _Delete
+
+# These are stored with the same fields as they have.
+_STORED_AS: dict[type, Any] = {
+    Pause: _Pause,
+    Resume: _Resume,
+    Ship: _Ship,
+    SetShare: _SetShare,
+    Withdraw: _Withdraw,
+    Restore: _Restore,
+    Ignore: _Ignore,
+    Relearn: _Relearn,
+    Reset: _Reset,
+    Delete: _Delete,
+}
+_OPENED_AS: dict[type, Any] = {stored: action for action, stored in _STORED_AS.items()}
+
+
+class _Named(msgspec.Struct):
+    name: str
 
 
 class _Command(msgspec.Struct):
@@ -75,6 +128,7 @@ class _Command(msgspec.Struct):
     group: str = ""
     by: str = ""
     reason: str = ""
+    if_version: int | None = None  # needs version 2, since 0.1.0 would not check it
 
 
 class Queued(NamedTuple):
@@ -86,6 +140,8 @@ class Queued(NamedTuple):
 
     @property
     def version(self) -> int:
+        if self.command.if_version is not None:
+            return 2
         match self.command.action:
             case Apply(experiment, _, names_only):
                 plain = Additions.of(experiment) == Additions() and experiment.listed_context == experiment.context
@@ -95,9 +151,8 @@ class Queued(NamedTuple):
         return 2
 
     def to_bytes(self) -> bytes:
-        command = self.command
-        body = _Command(command.name, self._stored(), command.id, command.group, command.by, command.reason)
-        return seal("command", self.version, body)
+        fields: dict[str, Any] = asdict(self.command) | {"action": self._stored()}
+        return seal("command", self.version, _Command(**fields))
 
     @classmethod
     def from_bytes(cls, data: bytes | None) -> "Queued":
@@ -107,49 +162,35 @@ class Queued(NamedTuple):
             stored = decode("command", body, _Command)
         except FormatError as error:
             raise NewerFormat(f"{error}; upgrade") from None
-        command = Command(
-            stored.name, _opened(stored.action, version), stored.id, stored.group, stored.by, stored.reason
-        )
+        fields: dict[str, Any] = asdict(stored) | {"action": _opened(stored.action, version)}
+        command = Command(**fields)
         if isinstance(stored.action, _Import):
             return cls(command, tuple(stored.action.pages), stored.action.parts)
         return cls(command)
 
     def _stored(self) -> _Action:
-        match self.command.action:
+        match action := self.command.action:
             case Apply(experiment, last_sequence):
                 return _Apply(StoredExperiment.of(experiment), last_sequence, Additions.of(experiment))
-            case Ship(layout, by_context):
-                return _Ship(layout, by_context)
             case Import(digest, catalog, totals):
                 return _Import(digest, StoredCatalog.of(catalog), totals, pages=list(self.pages))
-            case Ignore(span, undo):
-                return _Ignore(span, undo)
-            case Restore(slot, variant):
-                return _Restore(slot, variant)
-            case Relearn(trusted):
-                return _Relearn(trusted)
-            case Reset():
-                return _Reset()
-        return _Delete()
+        stored: _Action = _STORED_AS[type(action)](**asdict(action))
+        return stored
 
 
 def _opened(action: _Action, version: int) -> Action:
     match action:
         case _Apply(experiment, last_sequence, additions):
             return Apply(experiment.opened(additions), last_sequence, names_only=version == 1)
-        case _Ship(layout, by_context):
-            return Ship(layout, by_context)
         case _Import(digest, catalog, totals):
             return Import(digest, catalog.opened(), totals)
-        case _Ignore(span, undo):
-            return Ignore(span, undo)
-        case _Restore(slot, variant):
-            return Restore(slot, variant)
-        case _Relearn(trusted):
-            return Relearn(trusted)
-        case _Reset():
-            return Reset()
-    return Delete()
+    opened: Action = _OPENED_AS[type(action)](**asdict(action))
+    return opened
+
+
+def experiment_of(command: bytes) -> str:
+    """Its name, at a small part of the cost of reading the command. Raises FormatError."""
+    return read("command", command, _Named).name
 
 
 class Step(msgspec.Struct, frozen=True):

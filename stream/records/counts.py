@@ -13,6 +13,8 @@ class Counts(msgspec.Struct, kw_only=True):
     duplicate: int = 0  # copies and reloads that belong to another's trial
     late: int = 0
     unknown: int = 0  # left out, because conversions were lost, stopped or came too late
+    off: int = 0  # shown the control, during a pause or beyond the share; with their copies, however late
+    forced: int = 0  # the same for those whose caller chose the layout
 
     # Conversions, over all of a learner's experiments
     waiting: int = 0

@@ -57,6 +57,7 @@ class Additions(msgspec.Struct, frozen=True, omit_defaults=True):
     guardrails: dict[str, _Guardrail] = {}
     min_duration: str | None = None
     expect_unmatched: float = 0.0
+    share: float = 1.0
 
     @classmethod
     def of(cls, experiment: Experiment) -> "Additions":
@@ -65,7 +66,7 @@ class Additions(msgspec.Struct, frozen=True, omit_defaults=True):
     @property
     def matter_to_workers(self) -> bool:
         """Whether a worker of 0.1.0 would serve the experiment, or pass on its events, wrongly."""
-        return self.propensities or self.goal != StoredGoal() or bool(self.guardrails)
+        return self.propensities or self.goal != StoredGoal() or bool(self.guardrails) or self.share < 1
 
 
 class StoredExperiment(msgspec.Struct, frozen=True, kw_only=True):
@@ -126,6 +127,9 @@ class StoredDefinition(msgspec.Struct, frozen=True):
     additions: Additions = Additions()
     shipped_by_context: tuple[ContextLayout, ...] = ()
     shipped_spans: tuple[Span, ...] = ()
+    paused: bool = False
+    withdrawn: tuple[tuple[str, str, int], ...] = ()
+    shares: tuple[tuple[int, float], ...] = ()
 
     @classmethod
     def of(cls, new: Definition) -> "StoredDefinition":

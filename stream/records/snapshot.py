@@ -1,12 +1,12 @@
 """All that passes from the learner to the workers, and to the commands that only read.
 
-A snapshot is stored as version 1, which workers of 0.1.0 serve, unless it has a goal, guardrails, propensities or
-binned keys, or is shipped by context.
+A snapshot is stored as version 1, which workers of 0.1.0 serve, unless it has a goal, guardrails, propensities, binned
+keys, a share or a withdrawn variant, or is shipped by context. They take a pause for a shipped control.
 """
 
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
-from typing import TypeAlias
+from typing import Annotated, NamedTuple, TypeAlias
 
 import msgspec
 
@@ -15,6 +15,7 @@ from stream.errors import FormatError, InputError, suggest
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
 from stream.experiment.file import Experiment, Layout
+from stream.experiment.revisions import State, state_of
 from stream.experiment.shipping import ContextLayout, check_shipped
 from stream.experiment.spans import Span
 from stream.records.checkpoint import Outage
@@ -23,6 +24,7 @@ from stream.records.definitions import Additions, StoredCatalog, StoredExperimen
 from stream.records.envelope import read, seal
 from stream.records.health import Finding, OpenCounts
 from stream.records.posterior import Posterior, StoredPosterior
+from stream.records.secret import Secret
 from stream.records.trial_index import TrialIndex
 from stream.records.withdrawals import ControlTraffic, Withdrawal, as_served
 
@@ -44,6 +46,13 @@ class Origin(msgspec.Struct, frozen=True, kw_only=True):
         return (self.started_ms, self.sequence) > (other.started_ms, other.sequence)
 
 
+class CommandsRead(NamedTuple):
+    """The learner had dealt with every record of the commands topic before this offset."""
+
+    topic_id: str
+    offset: int
+
+
 class Summary(msgspec.Struct, frozen=True, kw_only=True):
     """What the learner has seen so far."""
 
@@ -55,6 +64,7 @@ class Summary(msgspec.Struct, frozen=True, kw_only=True):
     metrics_seen: dict[str, int] = {}  # the group's conversions by metric: this experiment's, and the commonest others
     by_metric: dict[str, int] = {}  # settled trials in which each signal or guardrail's metric happened
     shipped_spans: tuple[Span, ...] = ()  # when the bandit was off; while it is, the last has no end
+    shares: tuple[tuple[int, float], ...] = ()  # from when each share of the visitors took part; 0 in a pause
     unconverged: int = 0  # fits that stopped at their limit of steps
     relearned: float | None = None  # while the posterior is behind the trials, the share of them that has been read
     set_aside: str | None = None  # why the learner has stopped work on the experiment
@@ -74,6 +84,10 @@ class TrialRecord(msgspec.Struct, frozen=True):
     outages: tuple[Outage, ...] = ()
 
 
+class _Pause(msgspec.Struct, frozen=True):
+    shipped: Layout | None  # what was shipped before it; the body's `shipped` is the control meanwhile
+
+
 class _Body(msgspec.Struct, frozen=True):
     experiment: StoredExperiment
     catalog: StoredCatalog
@@ -86,6 +100,9 @@ class _Body(msgspec.Struct, frozen=True):
     withdrawn: tuple[Withdrawal, ...] = ()
     control_traffic: ControlTraffic = ControlTraffic()
     shipped_by_context: list[list[int]] = []  # as rows of the catalog's codes: names might not fit beside the weights
+    pause: _Pause | None = None
+    commands_read: CommandsRead | None = None
+    secret: Annotated[bytes, msgspec.Meta(max_length=32)] = b""
 
 
 class _Head(msgspec.Struct, frozen=True):
@@ -107,8 +124,15 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
     shipped_by_context: tuple[ContextLayout, ...] = ()  # the first that matches counts
     summary: Summary = msgspec.field(default_factory=Summary)
     trials: TrialRecord | None = None  # None if a learner of 0.1.0 published it
-    withdrawn: tuple[Withdrawal, ...] = ()  # variants that break a guardrail, oldest first
+    withdrawn: tuple[Withdrawal, ...] = ()  # by a guardrail or by hand, oldest first
     control_traffic: ControlTraffic = ControlTraffic()
+    paused: bool = False  # everyone sees the control, whatever is shipped
+    commands_read: CommandsRead | None = None  # None unless a learner of this release published it to Kafka
+    secret: Secret | None = None  # signs tokens
+
+    @property
+    def state(self) -> State:
+        return state_of(self.paused, self.shipped)
 
     @property
     def sequence(self) -> int:
@@ -157,7 +181,10 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
             catalog=StoredCatalog.of(self.catalog),
             posterior=self.posterior.stored(),
             revision=self.revision,
-            shipped=self.shipped,
+            shipped=self.experiment.control_layout if self.paused else self.shipped,
+            pause=_Pause(self.shipped) if self.paused else None,
+            commands_read=self.commands_read,
+            secret=self.secret.key if self.secret else b"",
             summary=self.summary,
             additions=Additions.of(self.experiment),
             trials=self.trials,
@@ -165,7 +192,8 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
             control_traffic=self.control_traffic,
             shipped_by_context=[self.catalog.encode(r.layout, r.context).tolist() for r in self.shipped_by_context],
         )
-        version = 2 if body.additions.matter_to_workers or body.shipped_by_context or self.catalog.bins else 1
+        is_new = body.additions.matter_to_workers or body.shipped_by_context or body.withdrawn or self.catalog.bins
+        version = 2 if is_new else 1
         return seal("snapshot", version, _Record(self.origin, body))
 
     @classmethod
@@ -188,6 +216,7 @@ def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:
     body = record.body
     if body is None:
         return record.origin, None
+    shipped = body.pause.shipped if body.pause else body.shipped
     try:
         experiment = body.experiment.opened(body.additions)
         catalog = body.catalog.opened().with_goal_of(experiment)
@@ -196,8 +225,10 @@ def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:
         rules = tuple(
             ContextLayout(context, layout) for layout, context in map(catalog.decode, body.shipped_by_context)
         )
-        if body.shipped is not None or rules:
-            check_shipped(experiment, body.shipped or {}, rules, "shipped")
+        if shipped is not None or rules:
+            check_shipped(experiment, shipped or {}, rules, "shipped")
+        if body.pause and experiment.control_layout is None:
+            raise InputError("it is paused, and has no control")
         for each in body.withdrawn:
             experiment.check_choices({each.slot: each.variant}, "withdrawn")
     except InputError as error:
@@ -208,7 +239,10 @@ def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:
         catalog=catalog,
         posterior=Posterior.restore(body.posterior, _features(catalog, experiment.model.interactions).size),
         revision=body.revision,
-        shipped=body.shipped,
+        shipped=shipped,
+        paused=body.pause is not None,
+        commands_read=body.commands_read,
+        secret=Secret(body.secret) if body.secret else None,
         shipped_by_context=rules,
         summary=body.summary,
         trials=body.trials,

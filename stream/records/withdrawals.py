@@ -1,4 +1,4 @@
-"""Variants that the learner has stopped serving, because they break a guardrail, and what it stores to decide that."""
+"""Variants that a person or a guardrail has withdrawn, and what the learner stores to judge the guardrails."""
 
 from collections.abc import Iterable
 from typing import Annotated
@@ -7,7 +7,7 @@ import msgspec
 
 from stream.arrays import Packed
 from stream.experiment.file import Experiment, Holdout, spell
-from stream.experiment.revisions import Ship
+from stream.experiment.revisions import Definition, Restore, Ship
 
 _Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
@@ -15,17 +15,26 @@ _Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 class Withdrawal(msgspec.Struct, frozen=True):
     slot: str
     variant: str
-    metric: str
+    metric: str  # empty if a person withdrew it, and then the bound and the ratio mean nothing
     bound: str  # the one that it broke, in words: "at most +20%"
     ratio: float  # its rate as a multiple of the control's, as estimated when it was withdrawn
     time_ms: int  # of the latest trial by then
+
+    @property
+    def by_hand(self) -> bool:
+        return not self.metric
 
     @property
     def choice(self) -> str:
         """As `restore` takes it."""
         return spell({self.slot: self.variant})
 
+    def is_of(self, asked: Restore) -> bool:
+        return (self.slot, self.variant) == (asked.slot, asked.variant)
+
     def describe(self) -> str:
+        if self.by_hand:
+            return f"{self.choice} was withdrawn by hand"
         found = f"about {self.ratio - 1:+.0%} against the control"
         return f"{self.choice} breaks the guardrail on {self.metric}: {found}, where the bound is {self.bound}"
 
@@ -53,6 +62,14 @@ class EvidenceState(msgspec.Struct):
     visitors: dict[str, Packed]
 
 
+def all_withdrawn(definition: Definition, by_guardrails: Iterable[Withdrawal]) -> tuple[Withdrawal, ...]:
+    """Oldest first. A variant that was withdrawn both ways is listed once, with its guardrail."""
+    by_hand = [Withdrawal(slot, variant, "", "", 1.0, time_ms) for slot, variant, time_ms in definition.withdrawn]
+    found = {(each.slot, each.variant): each for each in (*by_hand, *by_guardrails)}
+    own = [each for choice, each in found.items() if definition.experiment.can_withdraw(*choice)]
+    return tuple(sorted(own, key=lambda each: each.time_ms))
+
+
 def shipping_notes(ship: Ship, withdrawn: Iterable[Withdrawal]) -> list[str]:
     """What someone who ships these layouts should know."""
     layouts = [ship.layout or {}, *(rule.layout for rule in ship.by_context)]
@@ -61,7 +78,7 @@ def shipping_notes(ship: Ship, withdrawn: Iterable[Withdrawal]) -> list[str]:
 
 
 def as_served(experiment: Experiment, withdrawn: Iterable[Withdrawal]) -> Experiment:
-    """The experiment without these variants. The control has none of them, so a layout always remains.
+    """The experiment without these variants. The control has none of them, and no slot loses all of its own.
 
     A holdout's layout takes the control's variants in their place, or the whole control if a rule forbids that.
     """
@@ -70,9 +87,9 @@ def as_served(experiment: Experiment, withdrawn: Iterable[Withdrawal]) -> Experi
         experiment.control_layout,
         experiment.holdout,
     )
-    if not gone or control is None:
+    if not gone:
         return experiment
-    if holdout and holdout.layout:
+    if control and holdout and holdout.layout:
         layout = {slot: control[slot] if (slot, name) in gone else name for slot, name in holdout.layout.items()}
         holdout = Holdout(holdout.share, control if experiment.forbids(layout) else layout)
     return experiment.without(gone, holdout)

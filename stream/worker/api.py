@@ -1,11 +1,14 @@
 """The /v1 routes."""
 
+from typing import Annotated
+
 import msgspec
 
 from stream.client.connection import Connection, confirm, confirmed
 from stream.client.records import Event, each, impression_of
 from stream.events import wire
 from stream.events.wire import Alias, Conversion, Id, Impression, Visitor
+from stream.experiment.file import Layout
 from stream.worker.http import MAX_BATCH, Refusal, Reply, Request, encode, parse
 from stream.worker.meter import Meter
 from stream.worker.sender import Sender
@@ -20,6 +23,10 @@ class DecideRequest(msgspec.Struct, forbid_unknown_fields=True):
     exclude: dict[str, list[str]] | None = None
     record: bool | None = None
     id: Id | None = None
+    force: Annotated[Layout | None, msgspec.Meta(description="Variants to show. Nothing is learned from it.")] = None
+    token: Annotated[str | None, msgspec.Meta(description="From the visitor's last decision, to keep their page.")] = (
+        None
+    )
 
 
 class Accepted(msgspec.Struct):
@@ -42,7 +49,9 @@ class Api:
     async def decide(self, request: Request) -> Reply:
         asked = parse(request.body, _DECIDE)
         policy = self._connection.policy(asked.experiment)
-        decision = policy.decide(asked.visitor, asked.context, asked.exclude, asked.id)
+        decision = policy.decide(
+            asked.visitor, asked.context, asked.exclude, asked.id, force=asked.force, token=asked.token
+        )
         if asked.record:
             record = self._connection.record(impression_of(decision, policy.snapshot, asked.visitor, asked.context))
             decision.recorded = confirmed(await self._sender.send(Impression, [record], brief=True))

@@ -21,6 +21,7 @@ _BUCKETS = (*map(str, LATENCY_BOUNDS), "+Inf")
 _COUNTERS = (
     metrics.DECISIONS,
     metrics.VARIANT_DECISIONS,
+    metrics.TOKENS,
     metrics.REQUESTS,
     metrics.EVENTS_SENT,
     metrics.SNAPSHOTS_SKIPPED,
@@ -47,6 +48,8 @@ class Meter:
     def decided(self, experiment: str, decision: Decision) -> None:
         values = self._values
         values[self._index(_DECISIONS, experiment, decision.arm)] += 1
+        if decision.token_status:
+            values[self._index(metrics.TOKENS.name, experiment, decision.token_status)] += 1
         indexes = self._variants[experiment]
         for choice in decision.layout.items():
             values[indexes.get(choice) or indexes.setdefault(choice, self._index(_VARIANTS, experiment, *choice))] += 1
@@ -86,6 +89,7 @@ class _Scrape:
         yield _family(metrics.SNAPSHOT_SEQUENCE, {key: origin.sequence for key, origin in origins.items()})
         yield _family(metrics.WORKER_READY, {(): self._follower.ready})
         yield _family(metrics.WORKER_CONNECTED, {(): self._follower.connected})
+        yield _family(metrics.WORKER_HEARS_COMMANDS, {(): self._follower.hears_commands})
 
     def _latency(self) -> Metric:
         metric, sums = metrics.REQUEST_SECONDS, self._sums[_SECONDS]

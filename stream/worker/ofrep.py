@@ -6,10 +6,11 @@ import msgspec
 from xxhash import xxh3_128_hexdigest
 
 from stream.client.connection import Connection
-from stream.decide.policy import Arm, Policy
+from stream.decide.decision import Arm, TokenStatus
+from stream.decide.policy import Policy
 from stream.errors import InputError, UnknownExperiment
 from stream.events.wire import Visitor
-from stream.experiment.file import Layout
+from stream.experiment.file import Experiment, Layout
 from stream.worker.http import JSON, NotJson, Reply, Request, encode, parse
 from stream.worker.meter import Meter
 
@@ -19,7 +20,10 @@ FLAGS = "/ofrep/v1/evaluate/flags"
 
 
 class EvaluationRequest(msgspec.Struct):
-    """In the context, `targetingKey` is the visitor and `exclude` lists variants by slot."""
+    """In the context, `targetingKey` is the visitor, and `exclude`, `force` and `token` are as for /v1/decide.
+
+    `token` may also be an object, with a token for each experiment.
+    """
 
     context: dict[str, Any] | None = None
 
@@ -29,6 +33,8 @@ class Metadata(msgspec.Struct, omit_defaults=True):
     arm: Arm
     snapshot: int
     propensity: float | None = None  # if the experiment asks for it
+    token: str | None = None
+    token_status: TokenStatus | None = None
 
 
 class Evaluation(msgspec.Struct):
@@ -52,6 +58,19 @@ class Evaluations(msgspec.Struct):
 class _Asked(msgspec.Struct, rename="camel"):
     targeting_key: Visitor = None
     exclude: dict[str, list[str]] | str | bool | None = None  # a plain value is a context key of that name
+    force: Layout | str | float | bool | None = None  # the same
+    token: Any = None
+
+    def excluded(self) -> dict[str, list[str]]:
+        return self.exclude if isinstance(self.exclude, dict) else {}
+
+    def forced(self) -> Layout:
+        return self.force if isinstance(self.force, dict) else {}
+
+    def token_for(self, experiment: Experiment) -> Any:
+        if isinstance(self.token, dict):
+            return self.token.get(experiment.name)
+        return None if "token" in experiment.context else self.token
 
 
 _REQUEST = msgspec.json.Decoder(EvaluationRequest)
@@ -62,19 +81,21 @@ class Ofrep:
         self._connection, self._meter = connection, meter
 
     async def flag(self, request: Request) -> Reply:
-        context, visitor, exclude = _read(request.body)
+        context, asked = _read(request.body)
         policy = self._connection.policy(request.path[len(FLAGS) + 1 :])
-        return Reply(200, encode(self._evaluate(policy, visitor, context, exclude)))
+        return Reply(200, encode(self._evaluate(policy, context, asked, asked.excluded(), asked.forced())))
 
     async def flags(self, request: Request) -> Reply:
-        context, visitor, exclude = _read(request.body)
+        context, asked = _read(request.body)
+        exclude, force = asked.excluded(), asked.forced()
         flags: list[Evaluation | EvaluationFailure] = []
         for name, policy in sorted(self._connection.policies().items()):
             # One context serves every experiment, so each heeds only the names that it has.
             slots = policy.snapshot.experiment.slots
             own = {slot: list(set(exclude[slot]).intersection(slots[slot])) for slot in slots if slot in exclude}
+            forced = {slot: variant for slot, variant in force.items() if variant in slots.get(slot, ())}
             try:
-                flags.append(self._evaluate(policy, visitor, context, own))
+                flags.append(self._evaluate(policy, context, asked, own, forced))
             except InputError as error:
                 flags.append(failure(error, name))
         # Decision ids are new each time, so the ETag leaves them out. A caller who gets 304 keeps its old ids.
@@ -85,16 +106,21 @@ class Ofrep:
         return Reply(200, encode(Evaluations(flags)), (*JSON, (b"etag", tag)))
 
     def _evaluate(
-        self, policy: Policy, visitor: Visitor, context: dict[str, Any], exclude: dict[str, list[str]]
+        self, policy: Policy, context: dict[str, Any], asked: _Asked, exclude: dict[str, list[str]], force: Layout
     ) -> Evaluation:
-        decision, name = policy.decide(visitor, context, exclude), policy.snapshot.experiment.name
-        self._meter.decided(name, decision)
+        snapshot, token = policy.snapshot, asked.token_for(policy.snapshot.experiment)
+        made, name = (
+            policy.decide(asked.targeting_key, context, exclude, force=force, token=token),
+            snapshot.origin.name,
+        )
+        self._meter.decided(name, made)
+        # A provider may keep a STATIC value for every context, and may answer DISABLED with the caller's default.
         reason: Reason = "SPLIT"
-        if policy.snapshot.shipped:  # a provider may keep a STATIC value for every context
-            reason = "TARGETING_MATCH" if policy.snapshot.shipped_by_context else "STATIC"
-        variant = ",".join(map("=".join, decision.layout.items()))
-        metadata = Metadata(decision.id, decision.arm, decision.snapshot, decision.propensity)
-        return Evaluation(name, decision.layout, reason, variant, metadata)
+        if force or snapshot.state != "running":
+            reason = "TARGETING_MATCH" if force or snapshot.paused or snapshot.shipped_by_context else "STATIC"
+        variant = ",".join(map("=".join, made.layout.items()))
+        metadata = Metadata(made.id, made.arm, made.snapshot, made.propensity, made.token, made.token_status)
+        return Evaluation(name, made.layout, reason, variant, metadata)
 
 
 def failure(error: Exception, key: str | None) -> EvaluationFailure:
@@ -105,11 +131,11 @@ def failure(error: Exception, key: str | None) -> EvaluationFailure:
     return EvaluationFailure("INVALID_CONTEXT" if isinstance(error, InputError) else "GENERAL", str(error), key)
 
 
-def _read(body: bytes) -> tuple[dict[str, Any], Visitor, dict[str, list[str]]]:
+def _read(body: bytes) -> tuple[dict[str, Any], _Asked]:
     context = parse(body, _REQUEST).context or {}
     try:
         asked = msgspec.convert(context, _Asked)
     except msgspec.ValidationError as error:
         cause, _, place = str(error).partition(" - at `$")
         raise InputError(f"context{place[:-1]}: {cause}") from None
-    return context, asked.targeting_key, asked.exclude if isinstance(asked.exclude, dict) else {}
+    return context, asked

@@ -16,6 +16,7 @@ from stream import Client
 from stream.control.admin import Admin
 from stream.control.read import read_published
 from stream.experiment.revisions import Apply, Command
+from stream.kafka.addressed import append
 from stream.kafka.log import latest
 from stream.records.commands import Queued
 from tests.support.broker import free_port
@@ -131,7 +132,7 @@ def test_reset_and_delete_ask_first_and_snapshot_numbers_never_restart(site):
 def test_a_reset_also_forgets_events_that_had_not_been_read(site):
     site.apply(page_toml(window="1h"))
     send(site, [impression(n, now()) for n in range(5)])
-    site.run("reset", "page", "--yes")
+    site.run("reset", "page", "--yes", "--queue")
     send(site, [impression("after", now() - 60_000)])
     site.learner()
     counted(site, open=1, foreign=5)
@@ -143,7 +144,8 @@ def test_groups_share_the_topics_and_never_an_experiment(site):
     site.apply(page_toml(window="1h", name="second"), *other)
     assert "belongs to group" in site.apply(page_toml(window="1h"), *other, check=False).stderr
     # Two `apply`s at the same moment both pass that check; the log's order decides.
-    Admin(site.settings)._ask([Queued(Command("page", Apply(experiment()), "raced", other[1]))])
+    raced = Queued(Command("page", Apply(experiment()), "raced", other[1]))
+    append(site.settings, site.settings.commands, [("raced", raced.to_bytes())])
     _, second = site.learner(), site.learner(*other)
     send(site, [impression(n, now(), experiment=name) for n, name in enumerate(["page", "page", "second"])])
     assert counted(site, open=2, foreign=1).origin.group == site.settings.group
