@@ -1,7 +1,7 @@
 """From trials to a report."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -12,6 +12,7 @@ from stream.analysis.fits import Fits
 from stream.analysis.health import health_checks
 from stream.analysis.lift import holdout_lift, holdout_value_lift
 from stream.analysis.pace import covered_ms, daily_impressions
+from stream.analysis.prepared import prepare
 from stream.analysis.result import ArmCounts, Change, RatioTest, Report
 from stream.analysis.tallies import Tallies
 from stream.analysis.timeline import delay_curve, timeline
@@ -32,13 +33,17 @@ _PAST_A_WEEKEND_MS = 4 * 86_400_000
 def analyse(
     experiment: Experiment,
     catalog: Catalog,
-    trials: Tallies | Trials,
+    trials: Tallies | Trials | Callable[[], Iterable[Trials]],
     live: Summary | None = None,
     withdrawn: Sequence[Withdrawal] = (),
 ) -> Report:
-    """The same input always gives the same report. `live` is the learner's summary, unless the trials are a table's."""
-    given = Tallies.of([trials], len(catalog.columns)) if isinstance(trials, Trials) else trials
-    every = Fits.of(experiment, catalog, given)
+    """The same input always gives the same report. `live` is the learner's summary, unless the trials are a table's.
+
+    `trials` may be a function that reads their pages, and is called once or twice. That needs the least memory.
+    """
+    prepared = prepare(experiment, catalog, trials, live.shipped_spans if live else ())
+    catalog, given = prepared.catalog, prepared.tallies
+    every = Fits.of(experiment, catalog, given, prepared.selection)
     rows, values = every.tallies.rows, every.values
     # While layouts are shipped, each context sees only one. A context's own drift would pass for its layout's effect.
     whole = every.outside(live.shipped_spans if live else ())
@@ -62,7 +67,7 @@ def analyse(
         tests = now.ratio_tests()
         report = replace(report, tests=tests, interactions_p_value=tests["pairs"].p_value)
         report = replace(report, pairs=comparison.pairs(report), dispersion=goal.dispersion.factor)
-        report = replace(report, notes=[*_notes(now.design, report.dispersion), *report.notes])
+        report = replace(report, notes=[*_notes(now.design, report.dispersion), *prepared.notes, *report.notes])
     if since is not None:
         before = Comparison(whole.before(since), withdrawn)
         name = given.labels[-since - 1] if since < 0 else period_text(since)
@@ -87,7 +92,7 @@ def analyse(
         daily_impressions=daily_impressions(whole.tallies),
         layouts=math.prod(map(len, experiment.slots.values())),
     )
-    health = health_checks(experiment, catalog, given, live, judged(report, standing))
+    health = health_checks(experiment, prepared, live, judged(report, standing))
     return judged(replace(report, health=health), standing)
 
 

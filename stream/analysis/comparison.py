@@ -8,15 +8,15 @@ import numpy as np
 from msgspec.structs import replace
 
 from stream.analysis.audience import Audience
-from stream.analysis.context_plan import plan_rules
+from stream.analysis.context_plan import named_context, plan_rules
 from stream.analysis.decision import CLEAR_P, CONVINCING_BAYES_FACTOR
-from stream.analysis.effects import EffectEstimates
+from stream.analysis.effects import EffectEstimates, declared_codes
 from stream.analysis.families import Sinh
 from stream.analysis.fits import Fits
 from stream.analysis.guardrails import Guardrails
 from stream.analysis.intervals import at_every_look, estimate, gain_at_every_look
 from stream.analysis.rates import Rates, Rule, first_match
-from stream.analysis.result import ContextPlan, ContextRule, Estimate, PairEffect, PassedOver, Report
+from stream.analysis.result import ContextKey, ContextPlan, ContextRule, Estimate, PairEffect, PassedOver, Report
 from stream.arrays import Floats
 from stream.grouping import sums
 from stream.records.trials import Trials
@@ -73,12 +73,17 @@ class Comparison:
         others = self._ranked[(self._contenders[self._ranked] != self.best).any(axis=1)]
         candidates, means = self._contenders[self._advisable], self._compared.means[:, self._advisable]
         lift, gain = self._over_control(own)
-        plan = self._plan(plan_rules(self._declared_audience(), candidates, means), own) if differ else None
+        catalog, audience = self._fits.design.catalog, self._declared_audience()
+        plan = self._plan(plan_rules(catalog, audience, candidates, means), own) if differ else None
         notes = self._notes(own, median, self._reference)
         if plan and (broken := " and ".join(each.metric for each in plan.guardrails if each.status == "breaks")):
             plan, self._compared = None, self._compared._replace(by_context=draws.max(axis=0))
             notes.append(f"A layout for each context would do better on the goal, but break the guardrail on {broken}.")
         largest = estimate(ratio(self._compared.by_context, self._reference) - 1)
+        by_context = self._effects.by_context(self.best, candidates, means, rows)
+        matter = {each.key for each in by_context if differ and each.gain.low > 0}
+        matter.update(key for rule in (plan.rules if plan else ()) for key in rule.context)
+        keys = [ContextKey(key, key in matter, key in catalog.context_columns) for key in self._fits.experiment.context]
         return replace(
             report,
             layouts_differ=differ,
@@ -97,7 +102,8 @@ class Comparison:
             context_plan=plan,
             passed_over=self._passed_over(),
             variants=self._effects.variants(self.best, self._contenders[winners], rows),
-            by_context=self._effects.by_context(self.best, candidates, means, rows),
+            context_keys=sorted(keys, key=lambda each: not each.matters),
+            by_context=sorted(by_context, key=lambda each: each.key not in matter),
             notes=notes,
         )
 
@@ -132,11 +138,13 @@ class Comparison:
         return at_every_look(lifts), gain_at_every_look(draws - self._reference, lifts) if self._fits.values else None
 
     def _declared_audience(self) -> Audience:
-        """Context values that an edit has removed count as missing, since nothing can be shipped to them."""
-        audience, context = self._rates.audience, self._fits.experiment.context
+        """Rare texts, and values that an edit has removed, count as absent, since no rule can name them."""
+        audience = self._rates.audience
         codes = audience.codes.copy()
         for column, own in zip(self._fits.design.catalog.columns, codes.T, strict=True):
-            own[~np.isin(own, [column.codes[value] for value in context.get(column.name, ())])] = 0
+            own[~np.isin(own, declared_codes(self._fits.experiment, column))] = 0
+            if column.kind == "text":
+                own[own == len(column.edges) + 1] = 0
         return Audience(codes, audience.impressions)
 
     def _plan(self, rules: list[Rule], of_best: Floats) -> ContextPlan | None:
@@ -146,16 +154,10 @@ class Comparison:
         gain = at_every_look(self._rates.ratio(draws, of_best) - 1)
         if gain.low <= 0:
             return None
-        columns = self._fits.design.catalog.columns
+        shares = sums(first_match(rules, audience.codes), audience.impressions, len(rules))
         named = [
-            ContextRule(
-                {c.name: c.values[code - 1] for c, code in zip(columns, rule.context.tolist(), strict=True) if code},
-                self.layouts.named(rule.layout),
-                float(share),
-            )
-            for rule, share in zip(
-                rules, sums(first_match(rules, audience.codes), audience.impressions, len(rules)), strict=True
-            )
+            ContextRule(named_context(self._fits.design.catalog, rule), self.layouts.named(rule.layout), share)
+            for rule, share in zip(rules, shares.tolist(), strict=True)
         ]
         checks = self._guardrails.checks(rules) if self._guardrails else []
         return ContextPlan(named, gain, self._loss(draws), *self._over_control(draws), checks)

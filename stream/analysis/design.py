@@ -1,9 +1,10 @@
 """The weights of the joint model: those of `Features`, and blocks for three slots or more."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import combinations
+from typing import NamedTuple
 
 import numpy as np
 
@@ -20,6 +21,16 @@ _MAX_PRODUCTS = 3e10  # distinct rows × terms² / 2, the work in one Hessian
 _MAX_WHOLE_LAYOUTS = 600
 
 
+class Selection(NamedTuple):
+    """How the context keys of a catalog were chosen, if `screening.py` chose them."""
+
+    log_choices: Mapping[str, float] = {}  # by key: the log of how many alternatives it was the best of
+    base_rates: int = 0  # so many of the last columns only move the base rate
+
+
+EVERY_KEY = Selection()
+
+
 class Design:
     """Which weights the report fits. They lie in blocks, one for each column, pair of columns or larger set.
 
@@ -28,12 +39,15 @@ class Design:
     groups are included: pairs, and variants in a context. `higher` lists the sets of three or more columns.
     """
 
-    def __init__(self, features: Features, groups: Sequence[Group], higher: Sequence[Sequence[int]]) -> None:
-        self.features, self.groups = features, groups
+    def __init__(
+        self, features: Features, groups: Sequence[Group], higher: Sequence[Sequence[int]], selection: Selection
+    ) -> None:
+        self.features, self.groups, self.selection = features, groups, selection
         self.catalog = features.catalog
         self.sizes = [len(column.values) for column in self.catalog.columns]
         self.first_level: Ints = np.cumsum([0, *self.sizes])
         wanted = np.isin(features.group_of, [Group.VARIANT, Group.CONTEXT, *groups])
+        wanted &= features.terms[features.term_of, 2] < len(self.sizes) - selection.base_rates
         self._kept = np.flatnonzero(wanted)
         terms = np.unique(features.term_of[wanted])
         self.blocks = [tuple(c for c in features.terms[t, 1:3].tolist() if c >= 0) for t in terms]
@@ -49,26 +63,27 @@ class Design:
             self.levels[start:stop, : len(block)] = np.transpose(codes) + self.first_level[list(block)]
 
     @classmethod
-    def largest(cls, catalog: Catalog, rows: int) -> "Design":
+    def largest(cls, catalog: Catalog, rows: int, selection: Selection = EVERY_KEY) -> "Design":
         """The richest design that is quick to fit to this many distinct rows."""
         slots = _slots(catalog)
         variants = sum(slots.values())
         values = sum(len(column.values) for column in catalog.columns) - variants
         room = MAX_JOINT_WEIGHTS - variants - values
         if room < 0:
-            raise InputError(f"a report takes up to {MAX_JOINT_WEIGHTS:,} variants and context values in all")
+            raise InputError(f"a report takes up to {MAX_JOINT_WEIGHTS:,} variants in all")
         terms, groups = len(catalog.columns), []
+        keys = [len(c.values) for c in catalog.columns[: terms - selection.base_rates] if not c.is_slot]
         for group, weights, more in (
-            (Group.PAIR, (variants**2 - sum(size**2 for size in slots.values())) // 2, math.comb(len(slots), 2)),
-            (Group.VARIANT_CONTEXT, variants * values, len(slots) * (len(catalog.columns) - len(slots))),
+            (Group.PAIR, _pair_weights(slots), math.comb(len(slots), 2)),
+            (Group.VARIANT_CONTEXT, variants * sum(keys), len(slots) * len(keys)),
         ):
-            if weights <= room and rows * (terms + more) ** 2 / 2 <= _MAX_PRODUCTS:
+            if weights <= room and _is_quick(rows, terms + more):
                 groups.append(group)
                 room, terms = room - weights, terms + more
         # A weight for each whole layout lets one stand out in a way that its pairs do not explain.
         varied = [column for column, size in slots.items() if size > 1]
         whole = len(varied) > 2 and math.prod(slots.values()) <= min(room, _MAX_WHOLE_LAYOUTS)
-        return cls(Features(catalog, Group.PAIR in groups), groups, [varied] if whole else [])
+        return cls(Features(catalog, Group.PAIR in groups), groups, [varied] if whole else [], selection)
 
     def with_triples(self) -> "Design | None":
         """This design with every triple of slots in place of whole layouts, unless that is too large."""
@@ -77,7 +92,7 @@ class Design:
         weights = sum(slots[a] * slots[b] * slots[c] for a, b, c in triples)
         if len(self._kept) + weights > MAX_JOINT_WEIGHTS or len(triples) > 300:
             return None
-        return Design(self.features, self.groups, triples)
+        return Design(self.features, self.groups, triples, self.selection)
 
     def active(self, codes: Codes, blocks: int | None = None) -> Array:
         """For each row and block, the weight that is on, or -1. With `blocks`, only for that many of the first."""
@@ -89,6 +104,12 @@ class Design:
         """For each weight, the column of the context key that it needs, or -1."""
         keys = [next((c for c in block if not self.catalog.columns[c].is_slot), -1) for block in self.blocks]
         return np.repeat(keys, np.diff(self.starts))
+
+    @cached_property
+    def log_choices(self) -> Floats:
+        """For each weight, that of the key which it needs; see `Selection`."""
+        by_column = [self.selection.log_choices.get(column.name, 0.0) for column in self.catalog.columns]
+        return np.append(by_column, 0.0)[self.key_of]
 
     def needs(self, marked: Flags) -> Flags:
         """Which weights need one of the marked levels."""
@@ -136,6 +157,23 @@ def weights_on(by_column: Codes, sizes: Ints, block_columns: Ints, starts: Ints)
         for row in range(len(line)):
             line[row] += start if line[row] >= 0 else 0
     return out
+
+
+def room_for_values(catalog: Catalog, keys: int, rows: int) -> int:
+    """How many values that many keys may have in all, for `Design.largest` to have variants in a context."""
+    slots = _slots(catalog)
+    room, terms = MAX_JOINT_WEIGHTS - sum(slots.values()), len(slots) + keys * (1 + len(slots))
+    if (pairs := _pair_weights(slots)) <= room:
+        room, terms = room - pairs, terms + math.comb(len(slots), 2)
+    return max(0, room) // (1 + sum(slots.values())) if _is_quick(rows, terms) else 0
+
+
+def _pair_weights(slots: dict[int, int]) -> int:
+    return (sum(slots.values()) ** 2 - sum(size**2 for size in slots.values())) // 2
+
+
+def _is_quick(rows: int, terms: int) -> bool:
+    return rows * terms**2 / 2 <= _MAX_PRODUCTS
 
 
 def _slots(catalog: Catalog) -> dict[int, int]:

@@ -9,6 +9,7 @@ from stream.analysis.layouts import Layouts
 from stream.analysis.rates import Rates
 from stream.analysis.result import ContextBest, PairEffect, VariantEffect
 from stream.arrays import Codes, Flags, Floats, Ints
+from stream.experiment.columns import Column
 from stream.experiment.features import Group
 from stream.experiment.file import Experiment
 from stream.grouping import sums
@@ -17,6 +18,16 @@ from stream.records.trials import Trials
 _MAX_PAIRS = 4
 _MAX_CONTEXT_VALUES = 24
 _CLEAR = 0.975  # a pair of slots matters if one of its cells has this chance of being above zero, or below
+
+
+def declared_codes(experiment: Experiment, column: Column) -> list[int]:
+    """Those of a key's codes that the experiment has today, in the file's order."""
+    declared = experiment.context.get(column.name, [])
+    return [
+        column.codes[name]
+        for name in (column.values if isinstance(declared, str) else declared)
+        if name in column.codes
+    ]
 
 
 class EffectEstimates:
@@ -90,11 +101,11 @@ class EffectEstimates:
         """For the values that gain most, then the commonest, in the file's order. `means` are the candidates'."""
         earned, place = means * self._audience.impressions[:, None], (candidates == overall).all(axis=1).argmax()
         seen = []
-        for key, values in self._experiment.context.items():
+        for key in filter(self._layouts.columns.__contains__, self._experiment.context):
             column = self._layouts.columns[key]
             shown = sums(tallies.codes[:, column], tallies.impressions)
-            for value in values:
-                code = self._design.catalog.columns[column].codes[value]
+            for code in declared_codes(self._experiment, own := self._design.catalog.columns[column]):
+                value = own.values[code - 1]
                 if (rows := self._audience.codes[:, column] == code).any():
                     totals = earned[rows].sum(axis=0)
                     rank = totals.max() - totals[place], shown[code]

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stream.analysis.amounts import CountedValues, counted_values
 from stream.analysis.change import Changes, in_time_order
-from stream.analysis.design import Design
+from stream.analysis.design import EVERY_KEY, Design, Selection
 from stream.analysis.joint import Joint
 from stream.analysis.layouts import Layouts
 from stream.analysis.outcomes import Outcomes
@@ -33,12 +33,13 @@ class Fits:
         catalog: Catalog,
         tallies: Tallies,
         values: CountedValues | None,
+        selection: Selection,
         never_seen: Flags | None = None,
     ) -> None:
         self.experiment, self.tallies, self.values = experiment, tallies, values
         self._of_rate = Outcomes.of(tallies.rows)
         self._of_goal = Outcomes.of_values(tallies.rows, values.squares) if values else self._of_rate
-        self.design = Design.largest(catalog, max(len(self._of_rate.cells), len(self._of_goal.cells)))
+        self.design = Design.largest(catalog, max(len(self._of_rate.cells), len(self._of_goal.cells)), selection)
         rows, sizes = tallies.rows, self.design.sizes
         shown = [sums(codes, rows.impressions, size + 1)[1:] for codes, size in zip(rows.codes.T, sizes, strict=True)]
         self.unseen: Flags = np.concatenate(shown) == 0  # for each level
@@ -47,16 +48,16 @@ class Fits:
         self.layouts = Layouts.seen(experiment, self.design, self._never_seen)
 
     @classmethod
-    def of(cls, experiment: Experiment, catalog: Catalog, tallies: Tallies) -> "Fits":
+    def of(cls, experiment: Experiment, catalog: Catalog, tallies: Tallies, selection: Selection = EVERY_KEY) -> "Fits":
         with_value = experiment.goal.value
         tallies = _mapped(
             tallies, lambda t: replace(t, codes=catalog.padded(t.codes), value=t.value if with_value else None)
         )
         if not with_value:
-            return cls(experiment, catalog, tallies, None)
+            return cls(experiment, catalog, tallies, None, selection)
         values = counted_values(tallies.rows)
         tallies = tallies._replace(rows=values.tallies, visits=counted_values(tallies.visits).tallies)
-        return cls(experiment, catalog, tallies, values)
+        return cls(experiment, catalog, tallies, values, selection)
 
     def since(self, period: int) -> "Fits":
         span_ms = self.tallies.span_ms and (max(period, self.tallies.span_ms[0]), self.tallies.span_ms[1])
@@ -68,9 +69,7 @@ class Fits:
     def outside(self, spans: Sequence[Span]) -> "Fits":
         """Without the dated periods that lie wholly in one of these spans."""
         periods = np.unique(self.tallies.rows.period) if spans else np.zeros(0, np.int64)
-        inside = np.zeros(len(periods), np.bool_)
-        for start, end in spans:
-            inside |= (max(start, 1) <= periods) & (periods + PERIOD_MS <= end)
+        inside = wholly_in(spans, periods)
         if not inside.any() or (span_ms := self.tallies.span_ms) is None:
             return self
         kept = periods[~inside & (periods > 0)].tolist()
@@ -118,7 +117,14 @@ class Fits:
         values = self.values and self.values._replace(
             tallies=tallies.rows, squares=self.values.squares[wanted(self.tallies.rows.period)]
         )
-        return Fits(self.experiment, self.design.catalog, tallies, values, self._never_seen)
+        return Fits(self.experiment, self.design.catalog, tallies, values, self.design.selection, self._never_seen)
+
+
+def wholly_in(spans: Sequence[Span], periods: Ints) -> Flags:
+    inside = np.zeros(len(periods), np.bool_)
+    for start, end in spans:
+        inside |= (max(start, 1) <= periods) & (periods + PERIOD_MS <= end)
+    return inside
 
 
 def _mapped(tallies: Tallies, change: Callable[[Trials], Trials]) -> Tallies:

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from stream.analysis.prepared import Prepared
 from stream.analysis.result import HealthCheck, Report
 from stream.analysis.tallies import Tallies
 from stream.arrays import Array, Flags, Floats, Ints
@@ -21,23 +22,19 @@ _DUE_CONVERSIONS = 30
 
 
 def health_checks(
-    experiment: Experiment, catalog: Catalog, tallies: Tallies, live: Summary | None, report: Report
+    experiment: Experiment, prepared: Prepared, live: Summary | None, report: Report
 ) -> list[HealthCheck]:
     """`report` is finished but for these, and has the decision that it would have on healthy data."""
-    findings = live.health if live and live.health else _of_table(experiment, catalog, tallies, report)
-    findings = [*findings, _silent_variant(experiment, catalog, tallies, live is not None)]
+    findings = live.health if live and live.health else _of_table(experiment, prepared, report)
+    findings = [*findings, _silent_variant(experiment, prepared.catalog, prepared.tallies, live is not None)]
     has_verdict = report.winner or report.decision != "keep_going"
     return [HealthCheck(each.check, each.ok, each.detail, each.withholds(has_verdict=has_verdict)) for each in findings]
 
 
-def _of_table(experiment: Experiment, catalog: Catalog, tallies: Tallies, report: Report) -> list[Finding]:
-    rows = tallies.rows
+def _of_table(experiment: Experiment, prepared: Prepared, report: Report) -> list[Finding]:
+    tallies, rows = prepared.tallies, prepared.tallies.rows
     total = float(rows.impressions.sum())
-    missing = {
-        column.name: float(rows.impressions[codes == 0].sum())
-        for column, codes in zip(catalog.columns, catalog.padded(rows.codes).T, strict=True)
-        if column.name in experiment.context
-    }
+    missing = {key: prepared.missing[key] * total for key in experiment.context}
     periods, period = _in_order(rows)
     return [
         _holdout_share(experiment, tallies, periods, period),

@@ -20,9 +20,9 @@ def find_large_effects(priors: Priors, place: int, further: Further) -> LargeEff
     `further` is for the group's members, under a prior that gives the group its smallest scale.
     """
     members = priors.members[place]
-    weight_odds = float(priors.odds_of_large[members[0]])
-    alone = further.log_factors_alone(LARGE_WEIGHT_SD).max(axis=1) + math.log(weight_odds / len(LARGE_WEIGHT_SD))
-    choices = [(alone[k], np.array([k]), LARGE_WEIGHT_SD, weight_odds) for k in np.flatnonzero(alone > 0)]
+    weight_odds = priors.odds_of_large[members]
+    alone = further.log_factors_alone(LARGE_WEIGHT_SD).max(axis=1) + np.log(weight_odds / len(LARGE_WEIGHT_SD))
+    choices = [(alone[k], np.array([k]), LARGE_WEIGHT_SD, weight_odds[k]) for k in np.flatnonzero(alone > 0)]
     for block, odds in priors.blocks(place):
         if (gain := further.of(block).log_factor(LARGE_BLOCK_SD).max() + math.log(odds / len(LARGE_BLOCK_SD))) > 0:
             choices.append((gain, block, LARGE_BLOCK_SD, odds))

@@ -77,7 +77,7 @@ class Priors:
             np.array(_SCALES[g] if len(own) else [0.0]) for g, own in zip(GROUPS, self.members, strict=True)
         ]
         # Visitors differ as much, whether thirty keys describe them or one.
-        self._scales[GROUPS.index(Group.VARIANT_CONTEXT)] /= math.sqrt(max(keys, 1))
+        self._scales[GROUPS.index(Group.VARIANT_CONTEXT)] /= math.sqrt(max(keys - design.selection.base_rates, 1))
         # The first scale is tried only beside large effects. The other variants then matter little, even together.
         self._scales[0][0] /= len(design.sizes) - keys
         if not shrink_variants:
@@ -86,6 +86,11 @@ class Priors:
         self.odds_of_large = np.zeros(design.size)
         for group, own in zip(GROUPS, self.members, strict=True):
             self.odds_of_large[own] = _odds(group, len(own))
+        # The odds of all sets add up to the product of (1 + odds) over weights and blocks, less 1 for the empty set.
+        self._odds_of_all_sets = math.expm1(2 * self.odds_of_large.sum())
+        # A key that was chosen from many has only its share of the prior. The keys that were left out have the rest.
+        self.odds_of_large *= np.exp(-design.log_choices)
+        self._log_choices = sum(design.selection.log_choices.values())
 
     def first_guess(self) -> Setting:
         scales = (min(index, len(own) - 1) for index, own in zip(_FIRST_GUESS, self._scales, strict=True))
@@ -111,15 +116,13 @@ class Priors:
         of_scales = self._log_mass_of_scales(setting, _FOR_TESTING)
         if not any(setting.large):
             return of_scales + math.log(1 - _TESTING_LARGE)
-        # The odds of all sets add up to the product of (1 + odds) over weights and blocks, less 1 for the empty set.
-        all_sets = math.expm1(2 * self.odds_of_large.sum())
-        return of_scales + math.log(_TESTING_LARGE / all_sets) + self._log_odds_of_large(setting)
+        return of_scales + math.log(_TESTING_LARGE / self._odds_of_all_sets) + self._log_odds_of_large(setting)
 
     def _log_mass_of_scales(self, setting: Setting, masses: Masses) -> float:
         chance = 1.0
         for mass, scales, index in zip(masses.values(), self._scales, setting.scales, strict=True):
             chance *= mass[index] / sum(mass[: len(scales)])
-        return math.log(chance)
+        return math.log(chance) - self._log_choices * bool(setting.scales[GROUPS.index(Group.VARIANT_CONTEXT)])
 
     def _log_odds_of_large(self, setting: Setting) -> float:
         return sum(self.large[place].log_odds for place, large in enumerate(setting.large) if large)
@@ -144,7 +147,8 @@ class Priors:
             sets = np.unique(set_of)
             for block in (np.flatnonzero(set_of == each) for each in sets):
                 if 2 < len(block) <= min(_LARGEST_BLOCK, len(own) - 1):
-                    yield block, _odds(GROUPS[place], len(ways) * len(sets))
+                    share = math.exp(-design.log_choices[own[block[0]]])
+                    yield block, share * _odds(GROUPS[place], len(ways) * len(sets))
 
 
 def changed(setting: Setting, place: int, scale: int, large: bool) -> Setting:

@@ -42,7 +42,9 @@ def _usual_contexts(snapshot: Snapshot) -> Codes:
     rows = np.zeros((_CONTEXTS if snapshot.experiment.context else 1, len(columns)), np.uint16)
     for place, column in enumerate(columns):
         if (declared := snapshot.experiment.context.get(column.name)) is not None:
-            seen = snapshot.summary.context_seen.get(column.name) or dict.fromkeys(declared, 1)
+            seen = snapshot.summary.context_seen.get(column.name) or dict.fromkeys(
+                column.values if column.is_binned else declared, 1
+            )
             shares = np.cumsum(list(seen.values())) / sum(seen.values())
             codes = np.array([column.codes.get(value, 0) for value in seen])
             rows[:, place] = rng.permutation(codes[shares.searchsorted((np.arange(len(rows)) + 0.5) / len(rows))])

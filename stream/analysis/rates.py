@@ -12,7 +12,7 @@ import numpy as np
 from stream.analysis.audience import Audience
 from stream.analysis.families import REACH
 from stream.analysis.joint import Draws, Joint
-from stream.arrays import Array, Codes, Floats, Ints, Singles
+from stream.arrays import Array, Codes, Flags, Floats, Ints, Singles
 from stream.experiment.features import Group
 from stream.jit import fast_kernel
 
@@ -25,10 +25,16 @@ class Rule(NamedTuple):
 
     context: Codes
     layout: Codes
+    last: Codes  # each key matches the codes from `context` to this one; they differ only for a number's ranges
 
     @classmethod
     def for_everyone(cls, layout: Codes) -> "Rule":
-        return cls(0 * layout, layout)
+        return cls(0 * layout, layout, 0 * layout)
+
+    def matches(self, contexts: Codes) -> Flags:
+        named = np.flatnonzero(self.context)
+        own = contexts[:, named]
+        return np.asarray(((self.context[named] <= own) & (own <= self.last[named])).all(axis=1))
 
 
 class Compared(NamedTuple):
@@ -45,7 +51,7 @@ class Rates:
         self._level, self.mean = level.astype(np.float32), self.weights.mean(axis=1, keepdims=True)
         self._curve = family.curve(base, outcomes.by_period(outcomes.traffic), outcomes.all_traffic).astype(np.float32)
         in_context = np.flatnonzero(design.group_of == Group.VARIANT_CONTEXT)
-        self._weight_of = np.zeros([design.first_level[-1] * bool(len(in_context))] * 2, np.int16)  # by two levels
+        self._weight_of = np.full([design.first_level[-1] * bool(len(in_context))] * 2, -1, np.int16)  # by two levels
         first, second = design.levels[in_context, :2].T
         self._weight_of[first, second] = self._weight_of[second, first] = in_context
         everyone = Audience.of(design, outcomes)
@@ -115,8 +121,7 @@ class Rates:
 def first_match(rules: Sequence[Rule], contexts: Codes) -> Ints:
     chosen = np.zeros(len(contexts), np.int64)
     for index, rule in reversed(list(enumerate(rules))):
-        named = np.flatnonzero(rule.context)
-        chosen[(contexts[:, named] == rule.context[named]).all(axis=1)] = index
+        chosen[rule.matches(contexts)] = index
     return chosen
 
 
@@ -154,7 +159,7 @@ def _add_contexts(
                     alone[draw] += weights[value, draw]
                 for k in range(len(variants) if len(weight_of) else 0):
                     weight = weight_of[variants[k], value]
-                    for draw in range(draws):
+                    for draw in range(draws if weight >= 0 else 0):
                         with_variant[k, draw] += weights[weight, draw]
         for layout in range(len(own)):
             for draw in range(draws):

@@ -8,10 +8,12 @@ and stops showing those that began badly, which inflates the ratio further. The 
 keeps its mean on such data, so it takes the ratio's place there, and for values, which have no true likelihood.
 """
 
+import math
 from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
+from msgspec.structs import replace
 from scipy.linalg import cho_solve, solve_triangular
 from scipy.linalg.lapack import dpstrf
 from scipy.special import chdtrc
@@ -56,7 +58,10 @@ def ratio_tests(
     if slots > 2:
         tests["triples"] = _TOO_LARGE if wider is None else tester.test(HIGHER, left_out=[])
     if slots < len(design.catalog.columns):
-        tests["context"] = test_of(Group.VARIANT_CONTEXT)
+        tests["context"] = test = test_of(Group.VARIANT_CONTEXT)
+        if test.p_value is not None:  # Bonferroni's correction, for keys that were chosen because they looked good
+            choices = math.exp(min(sum(design.selection.log_choices.values()), 700))
+            tests["context"] = replace(test, p_value=min(1.0, test.p_value * choices))
     return tests
 
 

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 import msgspec
 
 from stream.experiment.file import Layout
-from stream.experiment.shipping import ContextLayout
+from stream.experiment.shipping import ContextLayout, RuleContext
 
 Decision: TypeAlias = Literal["ship", "ship_by_context", "keep_control", "no_difference", "keep_going", "fix_data"]
 Status: TypeAlias = Literal["holds", "breaks", "unknown"]
@@ -41,7 +41,7 @@ class ArmCounts(msgspec.Struct, frozen=True):
 
 
 class ContextRule(msgspec.Struct, frozen=True):
-    context: dict[str, str]
+    context: RuleContext
     layout: Layout
     share: float  # of the traffic, for which this is the first rule that matches
 
@@ -94,6 +94,12 @@ class ContextBest(msgspec.Struct, frozen=True):
     rate: Estimate | None  # None only if the goal has a value, and all trials or none converted
     gain: Estimate  # over the layout that is best overall
     best_value: Estimate | None = None  # for each trial
+
+
+class ContextKey(msgspec.Struct, frozen=True):
+    key: str
+    matters: bool  # whether the plan names it, or one of its values clearly gains from a layout of its own
+    fitted: bool  # otherwise the fit has only its effect on the base rate
 
 
 class GuardrailCheck(msgspec.Struct, frozen=True):
@@ -244,6 +250,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     passed_over: PassedOver | None = None
     variants: list[VariantEffect] = []
     pairs: list[PairEffect] = []
+    context_keys: list[ContextKey] = []  # those that matter come first, as their values do in `by_context`
     by_context: list[ContextBest] = []
     interactions_p_value: float | None = None
     tests: dict[str, RatioTest] = {}  # "pairs", "triples" and "context", where the experiment has such a thing

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stream.experiment.columns import Column
 from stream.records.trials import Trials
 
 MAX_VISITS = 400_000
@@ -18,6 +19,7 @@ class Tallies(NamedTuple):
     sampled: float  # the share of visitors who are in `visits`
     span_ms: tuple[int, int] | None  # the times of the first and the last dated trial
     labels: tuple[str, ...] = ()  # the names of periods -1, -2, ..., if that is known to be their order in time
+    texts: tuple[Column, ...] = ()  # as for a `Table`
 
     @classmethod
     def of(cls, pages: Iterable[Trials], columns: int) -> "Tallies":

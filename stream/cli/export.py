@@ -30,7 +30,7 @@ def export(
     """Write the settled trials: summed by hour, arm, layout and context, or one by one."""
     from stream.control.read import read_experiment, read_summed, read_trials
     from stream.tables.export import check_format, write_trials
-    from stream.tables.table import write_table
+    from stream.tables.export_sums import write_table
 
     format = format or ("parquet" if out and out.suffix.lower() == ".parquet" else "csv")
     check_format(format)

@@ -92,6 +92,7 @@ def dead_letters(
 
 
 def _facts(snapshot: "Snapshot") -> dict[str, Any]:
+    from msgspec import to_builtins
     from msgspec.structs import asdict
 
     from stream.decide.policy import Policy
@@ -120,7 +121,7 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
         "share": snapshot.experiment.share,
         "control": snapshot.experiment.control_layout,
         "shipped": snapshot.shipped,
-        "shipped_by_context": [asdict(rule) for rule in snapshot.shipped_by_context],
+        "shipped_by_context": to_builtins(list(snapshot.shipped_by_context)),
         "withdrawn": [_withdrawal(each) for each in snapshot.withdrawn],
         "control_traffic": asdict(snapshot.control_traffic),
         **asdict(snapshot.counts),
@@ -227,7 +228,9 @@ def _leader(facts: dict[str, Any]) -> str:
 def _shipped(facts: dict[str, Any]) -> str:
     if not facts["shipped"]:
         return ""
-    lines = describe_shipped(facts["shipped"], [ContextLayout(**rule) for rule in facts["shipped_by_context"]])
+    from msgspec import convert
+
+    lines = describe_shipped(facts["shipped"], convert(facts["shipped_by_context"], list[ContextLayout]))
     if len(lines) > _RULES_SHOWN + 2:
         lines[_RULES_SHOWN:-1] = [f"and {len(lines) - _RULES_SHOWN - 1} more rules (see --json)"]
     return "\n".join(lines)

@@ -50,7 +50,7 @@ from stream.records.commands import Event, Queued
 from stream.records.pages import table_pages
 from stream.records.snapshot import Snapshot
 from stream.records.trial_index import Address, key_of_record
-from stream.records.trials import PERIOD_MS, Trials
+from stream.records.trials import PERIOD_MS, Trials, with_texts_of
 from stream.records.withdrawals import Withdrawal, all_withdrawn, as_served, shipping_notes
 from stream.tables.header import ColumnTitles
 
@@ -239,7 +239,8 @@ class Admin:
         from stream.tables.table import read_table
 
         definition = self.definition(name)
-        catalog, rows = definition.catalog, read_table(table, definition.catalog, **titles).without_arms()
+        rows = read_table(table, definition.catalog, **titles)
+        catalog, rows = with_texts_of(rows, definition.catalog), rows.without_arms()
         if len(rows) > (most := min(MAX_TABLE_ROWS, MAX_TABLE_CELLS // len(catalog.columns))):
             raise InputError(f"{table}: has {len(rows):,} distinct rows, and this page takes {most:,}; split it")
         action = rows.as_import(catalog)
@@ -269,7 +270,8 @@ class Admin:
 
     def _store_table(self, name: str, action: Import, rows: Trials) -> tuple[Address, ...]:
         """The pages mean nothing until a command names them, so an import that is cut short changes nothing."""
-        pages = {Address.new(len(page.trials)): page for page in table_pages(rows, action.catalog.sizes, action.digest)}
+        sizes = action.catalog.with_bins(()).sizes
+        pages = {Address.new(len(page.trials)): page for page in table_pages(rows, sizes, action.digest)}
         records = ((key_of_record(name, address.id), page.to_bytes()) for address, page in pages.items())
         offsets = append(self._settings, self._settings.trials, records)
         return tuple(replace(address, offset=offset) for address, offset in zip(pages, offsets, strict=True))

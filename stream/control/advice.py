@@ -1,12 +1,14 @@
 """The report on a live experiment, and what `ship` pins when it is given no layout."""
 
+from functools import partial
+
 from msgspec.structs import replace
 
 from stream.analysis.analysis import analyse
 from stream.analysis.provisional import provisional
 from stream.analysis.result import Report, Serving
 from stream.analysis.tallies import Tallies
-from stream.control.read import tally_trials
+from stream.control.read import read_trials
 from stream.decide.policy import Policy
 from stream.errors import InputError
 from stream.experiment.revisions import Ship
@@ -19,8 +21,8 @@ from stream.report.summary import advice
 
 def live_report(settings: Settings, snapshot: Snapshot, tallies: Tallies | None = None) -> Report:
     """`tallies` are those of the snapshot's trials, if they have been read already."""
-    tallies = tallies or tally_trials(settings, snapshot)
-    report = analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary, snapshot.withdrawn)
+    trials = tallies or partial(read_trials, settings, snapshot, recent={})
+    report = analyse(snapshot.experiment, snapshot.catalog, trials, snapshot.summary, snapshot.withdrawn)
     served = serving(snapshot)
     return replace(report, serving=served, provisional=provisional(snapshot, served.leader))
 
@@ -45,7 +47,7 @@ def advised(report: Report, *, by_context: bool = False) -> tuple[Ship, list[str
         if report.context_plan:
             return Ship.of(report.context_plan.rules), [f"the report does not advise this. It says: {report.verdict}"]
         lack = "no context clearly gains from a layout of its own"
-        if not report.by_context:
+        if not report.context_keys:
             lack = "it has no outcomes by context; declare [context] in its file, and send it with each impression"
         raise _refusal(report, f"--by-context: the report on {report.experiment!r} has no plan, since {lack}.")
     raise _refusal(report, f"the report on {report.experiment!r} does not advise shipping. {report.verdict}")

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Generator, Iterator, Sequence
 from itertools import chain
+from typing import TypeAlias
 
 from stream.analysis.tallies import Tallies
 from stream.control.history import History
@@ -16,6 +17,8 @@ from stream.records.pages import Page, read_tallies, tallies_prefix
 from stream.records.snapshot import Origin, Snapshot
 from stream.records.trial_index import Address, TrialIndex, key_of_record, page_records
 from stream.records.trials import Trials
+
+Recent: TypeAlias = dict[int, list[tuple[int, bytes]]]  # the newest pages of a record, by how many rows were skipped
 
 logger = logging.getLogger(__name__)
 
@@ -47,14 +50,18 @@ def read_experiment(settings: Settings, name: str) -> Snapshot:
     return snapshots[name]
 
 
-def read_trials(settings: Settings, snapshot: Snapshot) -> Iterator[Trials]:
-    """The trials that count, as of this snapshot, a page at a time. Raises FormatError if any are gone."""
+def read_trials(settings: Settings, snapshot: Snapshot, recent: Recent | None = None) -> Iterator[Trials]:
+    """The trials that count, as of this snapshot, a page at a time. Raises FormatError if any are gone.
+
+    To read them more than once, pass the same dict as `recent`. It keeps the pages that the learner will soon delete.
+    """
     from stream.learn.selection import counted_trials
 
     if snapshot.trials is None:
         yield _tallies_of_first_release(settings, snapshot)
         return
-    for trials in counted_trials(read_pages(settings, snapshot), snapshot.trials.ignored, snapshot.trials.outages):
+    pages = read_pages(settings, snapshot, recent=recent)
+    for trials in counted_trials(pages, snapshot.trials.ignored, snapshot.trials.outages):
         yield in_catalog(trials, snapshot)
 
 
@@ -71,7 +78,9 @@ def tally_trials(settings: Settings, snapshot: Snapshot) -> Tallies:
     return Tallies.of(read_trials(settings, snapshot), len(snapshot.catalog.columns))
 
 
-def read_pages(settings: Settings, snapshot: Snapshot, skip: int = 0) -> Generator[Page, None, None]:
+def read_pages(
+    settings: Settings, snapshot: Snapshot, skip: int = 0, recent: Recent | None = None
+) -> Generator[Page, None, None]:
     """The snapshot's record of trials as it is stored, after its first `skip` rows."""
     name, index = snapshot.origin.name, snapshot.trials.index if snapshot.trials else TrialIndex()
     with Fetcher(settings, settings.trials) as fetcher:
@@ -82,8 +91,10 @@ def read_pages(settings: Settings, snapshot: Snapshot, skip: int = 0) -> Generat
         try:
             # The recent ones first, since the learner will soon merge and delete them.
             sealed_rows = sum(address.rows for address in index.sealed)
-            recent = list(page_records(index.recent, fetch, max(0, skip - sealed_rows)))
-            for before, data in chain(page_records(index.sealed, fetch, skip), recent):
+            recent = {} if recent is None else recent
+            if skip not in recent:
+                recent[skip] = list(page_records(index.recent, fetch, max(0, skip - sealed_rows)))
+            for before, data in chain(page_records(index.sealed, fetch, skip), recent[skip]):
                 yield Page.from_bytes(data).after(before)
         except MissingRecord as error:
             raise FormatError(

@@ -61,7 +61,6 @@ class Policy:
         self._sequence = snapshot.sequence
         self._salt = xxh3_64_intdigest(experiment.name.encode())
         self._layout = self._search.namer(tuple(experiment.slots))
-        self._contexts = Contexts(snapshot.catalog)
         secret = snapshot.secret
         self._tokens = Tokens(secret, experiment.name, snapshot.sequence, self._search) if secret else None
         self._running = snapshot.state == "running"
@@ -73,6 +72,7 @@ class Policy:
         self._holdout = self._search.picks_of(holdout.layout) if holdout and holdout.layout else None
         shipped = None if snapshot.paused else snapshot.shipped
         self._shipped = ShippedLayouts(shipped, snapshot, self._search) if shipped else None
+        self._contexts = Contexts(self._shipped.catalog if self._shipped else snapshot.catalog)
         self._withdrawn = tuple(self._search.picks[each.slot][each.variant] for each in snapshot.withdrawn)
         self._avoid = self._withdrawn if self._shipped is None else ()  # see `_for_shipped`
         self._usual = self._search.allowed({}, self._avoid) if self._avoid else self._search.everything
@@ -190,7 +190,7 @@ class Policy:
         """The best layout by posterior mean, of those still served; with no context, on average over those seen."""
         search, weights = self._search, self._mean()
         if context is None:  # add each context's weights to the variants' own, in proportion to its traffic
-            for place, key, column in self._contexts.keys:
+            for place, key, column in self._contexts.keys[: len(self.snapshot.catalog.context_columns)]:
                 seen = self.snapshot.summary.context_seen.get(key, {})
                 total = sum(seen.values()) or 1
                 for value, code in column.codes.items():

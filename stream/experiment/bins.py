@@ -42,7 +42,7 @@ def fitted(catalog: Catalog, sample: Sample, room: int) -> Catalog:
             edges, lacking = _range_edges(readings[given], most), False
         else:
             most = min(_FIRST_TEXTS + sample.trials // _TRIALS_FOR_A_TEXT, MOST_TEXTS, room - missing - 1)
-            texts, visitors = _common_texts(readings[given], sample.visitors[given], most)
+            texts, visitors = common_texts(readings[given], sample.visitors[given], most)
             # Which of the rarest get a bin is a matter of chance, and no reason to change.
             clearly_common = texts[visitors >= 2 * (visitors[-1] if len(texts) == most else LEAST_VISITORS)]
             edges, lacking = texts.tolist(), not set(clearly_common.tolist()) <= set(old.edges)
@@ -62,7 +62,7 @@ def _is_better(new: Column, old: Column, readings: Readings) -> bool:
     return entropy(new) > entropy(old) + _MORE_ENTROPY
 
 
-def _common_texts(readings: Readings, visitors: Array, most: int) -> tuple[Readings, Ints]:
+def common_texts(readings: Readings, visitors: Array, most: int) -> tuple[Readings, Ints]:
     """The commonest first, with how many visitors had each. Every trial with no visitor counts as another one."""
     known = visitors != 0
     pairs = np.unique(readings[known].astype(np.uint64) << np.uint64(32) | visitors[known].astype(np.uint64))
@@ -83,11 +83,11 @@ def _range_edges(readings: Readings, most: int) -> list[int]:
     for target in np.arange(1, ranges) * (filled[-1] / ranges) if ranges else ():
         distance = np.abs(filled[:-1] - target)  # for a cut after each value
         near = np.flatnonzero(distance <= max(size / 4, distance.min()))
-        edges.add(_roundest(int(values[near[0]]), int(values[near[-1] + 1])))
+        edges.add(roundest(int(values[near[0]]), int(values[near[-1] + 1])))
     return sorted(edges)
 
 
-def _roundest(above: int, at_most: int) -> int:
+def roundest(above: int, at_most: int) -> int:
     """The reading between these two whose number has the fewest digits, so that people can read the ranges."""
     low, high = Decimal(number_text(above)), Decimal(number_text(at_most))
     first = math.ceil(math.log10(max(abs(low), abs(high)))) + 1

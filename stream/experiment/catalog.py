@@ -22,7 +22,7 @@ from stream.experiment.file import LEAST_BINS, MAX_DEFINITION_BYTES, Experiment,
 from stream.experiment.goal import Goal
 
 MAX_METRICS_EVER = 32
-_MOST_BINS = 2_048  # of all keys together, so that their names fit in a snapshot
+MOST_BINS = 2_048  # of all keys together, so that their names fit in a snapshot
 
 
 class Catalog(msgspec.Struct, frozen=True, dict=True):
@@ -111,7 +111,7 @@ class Catalog(msgspec.Struct, frozen=True, dict=True):
     def room_for_bins(self, experiment: Experiment) -> int:
         """How many bins each binned key may have, for the model to fit in a snapshot."""
         keys = max(len(self.binned_places), 1)
-        return min(LEAST_BINS + spare_values(*self._counts(), experiment) // keys, _MOST_BINS // keys)
+        return min(LEAST_BINS + spare_values(*self._counts(), experiment) // keys, MOST_BINS // keys)
 
     @cached_property
     def context_columns(self) -> dict[str, Column]:

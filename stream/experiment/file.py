@@ -39,6 +39,11 @@ def is_name(text: str) -> bool:
     return re.fullmatch(r"\w[\w.-]{0,99}", text) is not None
 
 
+def is_printable_name(text: str) -> bool:
+    """What a slot, a variant, a context key and its values must be."""
+    return bool(text.strip()) and len(text) <= MAX_NAME and not re.search(r"[\x00-\x1f\x7f-\x9f]", text)
+
+
 def spell(layout: Mapping[str, str]) -> str:
     """As `ship` takes it in a shell."""
     return shlex.join(f"{slot}={variant}" for slot, variant in layout.items())
@@ -279,7 +284,7 @@ def _check_names(table: str, columns: Mapping[str, Sequence[str]], most: int) ->
         if not 1 <= len(names) <= MAX_VALUES:
             raise InputError(f"{place}: has {len(names) or 'no'} names; list 1 to {MAX_VALUES:,}, or remove it")
         for name in (column, *names):
-            if not name.strip() or len(name) > MAX_NAME or re.search(r"[\x00-\x1f\x7f-\x9f]", name):
+            if not is_printable_name(name):
                 raise InputError(f"{place}: {name[:40]!r} must be 1 to {MAX_NAME} characters, none a control character")
         name, copies = Counter(names).most_common(1)[0]
         if copies > 1:

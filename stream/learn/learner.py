@@ -38,7 +38,7 @@ from stream.records.commands import Event
 from stream.records.counts import Counts
 from stream.records.pages import table_pages
 from stream.records.snapshot import Snapshot
-from stream.records.trials import Trials
+from stream.records.trials import Trials, with_texts_of
 from stream.records.visitors import LINK, VisitorEntry
 
 _BATCH = 20_000
@@ -144,7 +144,7 @@ class Learner:
         if not isinstance(tallies, Trials):
             raise InputError("tallies: give stream.read_table(path, learner.catalog)")
         table = tallies.with_codes(self.catalog.padded(tallies.codes)).without_arms()
-        action = table.as_import(self.catalog)
+        action = table.as_import(with_texts_of(tallies, self.catalog))
 
         def add_table(log: MemoryLog) -> None:
             for page in table_pages(table, self.catalog.sizes, action.digest):

@@ -6,6 +6,7 @@ keys, a share or a withdrawn variant, or is shipped by context. They take a paus
 
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
+from itertools import chain, repeat
 from typing import Annotated, NamedTuple, TypeAlias
 
 import msgspec
@@ -16,7 +17,7 @@ from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
 from stream.experiment.file import Experiment, Layout
 from stream.experiment.revisions import State, state_of
-from stream.experiment.shipping import ContextLayout, check_shipped
+from stream.experiment.shipping import ContextLayout, RuleContext, check_shipped, unlisted
 from stream.experiment.spans import Span
 from stream.records.checkpoint import Outage
 from stream.records.counts import CappedValues, Counts
@@ -100,6 +101,7 @@ class _Body(msgspec.Struct, frozen=True):
     withdrawn: tuple[Withdrawal, ...] = ()
     control_traffic: ControlTraffic = ControlTraffic()
     shipped_by_context: list[list[int]] = []  # as rows of the catalog's codes: names might not fit beside the weights
+    shipped_unlisted: list[RuleContext] = []  # for each of those rules, what it asks of number and text keys
     pause: _Pause | None = None
     commands_read: CommandsRead | None = None
     secret: Annotated[bytes, msgspec.Meta(max_length=32)] = b""
@@ -190,11 +192,17 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
             trials=self.trials,
             withdrawn=self.withdrawn,
             control_traffic=self.control_traffic,
-            shipped_by_context=[self.catalog.encode(r.layout, r.context).tolist() for r in self.shipped_by_context],
+            shipped_by_context=[self._listed_codes(rule) for rule in self.shipped_by_context],
+            shipped_unlisted=[unlisted(self.experiment, rule.context) for rule in self.shipped_by_context],
         )
         is_new = body.additions.matter_to_workers or body.shipped_by_context or body.withdrawn or self.catalog.bins
         version = 2 if is_new else 1
         return seal("snapshot", version, _Record(self.origin, body))
+
+    def _listed_codes(self, rule: ContextLayout) -> list[int]:
+        codes = self.catalog.encode(rule.layout, rule.context)
+        codes[self.catalog.binned_places] = 0
+        return list(codes.tolist())
 
     @classmethod
     def from_bytes(cls, data: bytes) -> "Snapshot":
@@ -222,9 +230,10 @@ def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:
         catalog = body.catalog.opened().with_goal_of(experiment)
         if catalog.extended(experiment) != catalog or record.origin.name != experiment.name:
             raise InputError("its names do not fit its experiment")
-        rules = tuple(
-            ContextLayout(context, layout) for layout, context in map(catalog.decode, body.shipped_by_context)
+        parts = zip(
+            map(catalog.decode, body.shipped_by_context), chain(body.shipped_unlisted, repeat({})), strict=False
         )
+        rules = tuple(ContextLayout({**listed, **others}, layout) for (layout, listed), others in parts)
         if shipped is not None or rules:
             check_shipped(experiment, shipped or {}, rules, "shipped")
         if body.pause and experiment.control_layout is None:

@@ -12,6 +12,7 @@ from xxhash import xxh3_128_hexdigest
 from stream.arrays import Array, Codes, Flags, Floats, Ints, Readings, Singles
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
+from stream.experiment.columns import Column
 from stream.experiment.revisions import Import
 from stream.grouping import group_rows
 from stream.hashing import hash_rows
@@ -170,7 +171,8 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
         return len(self.time_ms)
 
     def __getitem__(self, rows: Array | slice) -> "Trials":
-        columns: list[Any] = [column if column is None else column[rows] for column in msgspec.structs.astuple(self)]
+        own = msgspec.structs.astuple(self)[: len(Trials.__struct_fields__)]
+        columns: list[Any] = [column if column is None else column[rows] for column in own]
         return Trials(*columns)
 
     def digest(self, catalog: Catalog) -> str:
@@ -194,6 +196,17 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
         cells = ((Trials.counted(p.time_ms, p.codes, p.impressions, p.conversions), p.readings) for p in (self, other))
         apart = [Trials.merged([msgspec.structs.replace(rows, readings=readings)]) for rows, readings in cells]
         return len(Trials.merged(apart)) < sum(map(len, apart))
+
+
+class Table(Trials, frozen=True, eq=False, dict=True):
+    """The trials of a file, which is the only place where their texts are spelled."""
+
+    texts: tuple[Column, ...] = ()  # each text key, with its common values
+
+
+def with_texts_of(trials: Trials, catalog: Catalog) -> Catalog:
+    """The catalog to import them with, from which the learner takes the spellings of common texts."""
+    return catalog.with_bins(trials.texts if isinstance(trials, Table) else ())
 
 
 def padded(codes: Codes, width: int) -> Codes:

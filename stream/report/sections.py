@@ -9,6 +9,7 @@ from stream.analysis.result import DelayCurve, GuardrailCheck, Provisional, Rati
 from stream.analysis.verdict import percent
 from stream.experiment.durations import format_duration
 from stream.experiment.file import Layout
+from stream.experiment.shipping import describe_context
 from stream.report import numbers
 from stream.report.numbers import Shown, amount, counted, layout_text
 from stream.report.summary import best_noun, check_title, layout_title
@@ -25,6 +26,7 @@ _STATUS = {
     "breaks": Shown("Breaks", tone="bad"),
     "unknown": Shown("Cannot tell yet", tone="unsure"),
 }
+_KEYS_SHOWN = 3  # of more context keys than this, only those that matter get rows
 _ARMS = {"bandit": "Bandit", "holdout": "Holdout", "none": "No arm"}
 _PROVISIONAL_SHARE = 0.1  # open impressions for each settled one
 
@@ -81,7 +83,10 @@ def delay_summary(delays: DelayCurve) -> str:
 def _plan(report: Report) -> Section:
     plan, rows, notes = report.context_plan, [], []
     for rule in plan.rules if plan else ():
-        who = Shown(layout_text(rule.context) or "Everyone else")
+        parts = (
+            layout_text({k: v}) if isinstance(v, str) else describe_context({k: v}) for k, v in rule.context.items()
+        )
+        who = Shown(", ".join(parts) or "Everyone else")
         rows.append(Row([who, rule.layout, Shown(numbers.chance(rule.share))]))
     if plan and report.decision != "ship_by_context":
         gain = numbers.lift(plan.gain)
@@ -221,15 +226,19 @@ def _health(report: Report) -> Section:
 
 
 def _contexts(report: Report) -> Section:
-    rows = []
-    for each in report.by_context:
+    rows, notes = [], []
+    others = [each.key for each in report.context_keys if not each.matters] * (len(report.context_keys) > _KEYS_SHOWN)
+    if others:
+        which = f"the other {counted(len(others), 'key')}" if report.context_keys[0].matters else "any key"
+        notes.append(f"The best layout is not shown to depend on {which}: {', '.join(others)}.")
+    for each in (each for each in report.by_context if each.key not in others):
         gain = Shown("same layout") if each.best == report.best else numbers.lift(each.gain)._replace(tone="", bar=None)
         outcome = numbers.value(each.best_value) if each.best_value else each.rate and numbers.rate(each.rate)
         figures = [gain, Shown(outcome.text if outcome else "–"), Shown(f"{each.impressions:,}")]
         rows.append(Row([Shown(each.value), each.best, *figures], each.key))
     columns = ["Context", layout_title(report), "Gain", "Value per trial" if report.value else "Rate", "Impressions"]
     about = "Each context value on its own, and its gain over the best layout for all traffic."
-    return Section("By context", about, columns, rows, words=2)
+    return Section("By context", about if rows else "", columns if rows else [], rows, notes, words=2)
 
 
 def _amounts(report: Report) -> list[str]:

@@ -4,7 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from itertools import islice
 
 from stream.errors import InputError
 from stream.tables.fields import is_missing, shown
@@ -29,8 +29,8 @@ _NUMBERS = {
 class Amounts:
     """Reads one column's cells. `mark` looks for the column's decimal mark, and is called only if a cell needs it."""
 
-    def __init__(self, mark: Callable[[], str | None]) -> None:
-        self._mark, self._currency = mark, ""
+    def __init__(self, mark: Callable[[], str | None], noun: str = "amount", limit: float = MAX_AMOUNT) -> None:
+        self._mark, self._noun, self._limit, self._currency = mark, noun, limit, ""
 
     def read(self, cell: str) -> float:
         """NaN if the cell is empty. Raises InputError unless it can be read in exactly one way."""
@@ -39,6 +39,8 @@ class Amounts:
         if is_missing(cell):
             return math.nan
         currency, readings = _readings(cell)
+        if not readings:
+            raise InputError(f"{shown(cell)} is not a finite {self._noun}; write it as 1234.50, or -1234.50")
         self._currency = self._currency or currency
         if currency not in ("", self._currency):
             raise InputError(f"{shown(cell)} is not in {self._currency}, as earlier rows are; use one currency")
@@ -46,22 +48,21 @@ class Amounts:
         if len(amounts) > 1:
             if (mark := self._mark()) is None:
                 raise InputError(
-                    f"{shown(cell)} could be thousands or a fraction; save the amounts with two decimals, or four"
+                    f"{shown(cell)} could be thousands or a fraction; save the {self._noun}s with two decimals, or four"
                 )
             amounts = {readings[mark]}
-        if abs(amount := amounts.pop()) > MAX_AMOUNT:
-            raise InputError(f"{shown(cell)} is beyond the limit of {MAX_AMOUNT:.0e}")
+        if abs(amount := amounts.pop()) > self._limit:
+            raise InputError(f"{shown(cell)} is beyond the limit of {self._limit:.0e}")
         return amount + 0.0
 
 
-def decimal_mark(cells: Iterable[str]) -> str | None:
-    """The mark that these cells show, as "12.50" or "1,200,000" shows a point. None if they show neither, or both."""
-    marks = set[str]()
-    for cell in cells:
-        if "." in cell or "," in cell:
-            with suppress(InputError):  # reported when its row is read
-                if len(readings := _readings(cell)[1]) == 1:
-                    marks.update(readings)
+def decimal_mark(cells: Iterable[str], enough: int | None = None) -> str | None:
+    """The mark that these cells show, as "12.50" or "1,200,000" shows a point. None if they show neither, or both.
+
+    It stops once `enough` cells have shown one.
+    """
+    found = (_readings(cell)[1] for cell in cells if "." in cell or "," in cell)
+    marks = set(islice((next(iter(readings)) for readings in found if len(readings) == 1), enough))
     return marks.pop() if len(marks) == 1 else None
 
 
@@ -89,6 +90,4 @@ def _readings(cell: str) -> tuple[str, dict[str, float]]:
             if number := pattern.fullmatch(signed[signed.lastindex or 0].strip()):
                 whole = re.sub(r"\D", "", number["whole"])
                 readings[mark] = sign * float(f"{whole}.{number['part'] or 0}{number['power'] or ''}")
-    if not readings:
-        raise InputError(f"{shown(cell)} is not a finite amount; write it as 1234.50, or -1234.50")
     return currency, readings

@@ -11,6 +11,7 @@ from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
 from stream.grouping import group_rows
 from stream.records.trials import Trials, period_text
+from stream.tables.context_cells import named_texts, readings_by_column
 from stream.tables.fields import arm_text
 from stream.tables.header import metric_title, own_titles
 
@@ -19,8 +20,8 @@ _NO_DELAY = -1
 
 class ExportColumn(NamedTuple):
     title: str
-    kind: Literal["time", "name", "count", "chance", "amount"]
-    values: Array  # epoch milliseconds, indexes into `names`, whole numbers, probabilities or amounts
+    kind: Literal["time", "name", "text", "number", "count", "chance", "amount"]
+    values: Array  # epoch milliseconds, indexes into `names`, readings, whole numbers, probabilities or amounts
     given: Flags  # the other cells are empty
     names: Sequence[str] = ()
 
@@ -43,8 +44,15 @@ def export_columns(catalog: Catalog, trials: Trials) -> list[ExportColumn]:
         ExportColumn(titles["period"], "name", periods.of_row, always, period_names),
         ExportColumn(titles["arm"], "name", trials.arm, trials.arm != Arm.NONE, list(map(arm_text, Arm))),
     ]
-    for column, codes in zip(catalog.columns, catalog.padded(trials.codes).T, strict=True):
-        columns.append(ExportColumn(column.name, "name", codes.astype(np.int32) - 1, codes > 0, column.values))
+    readings = readings_by_column(catalog, trials)
+    for place, (column, codes) in enumerate(zip(catalog.columns, catalog.padded(trials.codes).T, strict=True)):
+        if column.kind == "number":
+            columns.append(ExportColumn(column.name, "number", readings[place], readings[place] > 0))
+        elif column.kind == "text":
+            which, names = named_texts(column, readings[place])
+            columns.append(ExportColumn(column.name, "text", which, readings[place] > 0, names))
+        else:
+            columns.append(ExportColumn(column.name, "name", codes.astype(np.int32) - 1, codes > 0, column.values))
     for role, counts, least in (
         ("impressions", trials.impressions, 0),
         ("converted", trials.conversions, 0),

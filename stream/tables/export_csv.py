@@ -6,17 +6,20 @@ matrices are put side by side, and the padding is dropped.
 
 import csv
 import io
+import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import BinaryIO
 
 import numpy as np
 
-from stream.arrays import Array, Floats, Ints, Singles
+from stream.arrays import Array, Floats, Ints, Readings, Singles
 from stream.records.trials import PERIOD_MS
 from stream.tables.amounts import amount_text
+from stream.tables.context_cells import number_cells, text_cell
 from stream.tables.export_columns import ExportColumn
 from stream.tables.fields import as_text
 
+_SPECIAL = re.compile(r'[,"\r\n]')
 _PAD = 0xFF
 _BLOCK_BYTES = 2_000_000
 _WIDEST_NUMBER = 24
@@ -26,7 +29,7 @@ def write_csv(file: BinaryIO, batches: Iterable[list[ExportColumn]]) -> None:
     """Writes UTF-8 in which a spreadsheet runs nothing."""
     for number, columns in enumerate(batches):
         if number == 0:
-            file.write(b",".join(_quoted(column.title) for column in columns) + b"\n")
+            file.write(b",".join(_quoted(as_text(column.title)) for column in columns) + b"\n")
         formats, widths = zip(*map(_format_of, columns), strict=True)
         step = 1 + _BLOCK_BYTES // sum(widths)
         for start in range(0, len(columns[0].values), step):
@@ -44,11 +47,12 @@ def write_csv(file: BinaryIO, batches: Iterable[list[ExportColumn]]) -> None:
 
 def _format_of(column: ExportColumn) -> tuple[Callable[[Array], Array], int]:
     """What turns the column's values into a matrix, and how wide that can be."""
-    if column.kind == "name":
-        names = _matrix([_quoted(name) for name in column.names])
+    if column.kind in ("name", "text"):
+        names = _matrix([_quoted(cell) for cell in map(as_text if column.kind == "name" else text_cell, column.names)])
         return lambda values: names.take(values, axis=0), names.shape[1]
     formats: dict[str, Callable[[Array], Array]] = {
         "time": _times,
+        "number": _numbers,
         "count": _counts,
         "chance": _chances,
         "amount": _amounts,
@@ -56,9 +60,11 @@ def _format_of(column: ExportColumn) -> tuple[Callable[[Array], Array], int]:
     return formats[column.kind], _WIDEST_NUMBER
 
 
-def _quoted(name: str) -> bytes:
+def _quoted(cell: str) -> bytes:
+    if not _SPECIAL.search(cell):
+        return cell.encode()
     line = io.StringIO()
-    csv.writer(line).writerow([as_text(name)] if name else [])
+    csv.writer(line).writerow([cell])
     return line.getvalue().removesuffix("\r\n").encode()
 
 
@@ -89,6 +95,11 @@ def _counts(values: Ints) -> Array:
             digits[-place, values == 0] = _PAD
         values = higher
     return digits.T
+
+
+def _numbers(readings: Readings) -> Array:
+    cells = number_cells(readings).view(np.uint8).reshape(len(readings), -1)
+    return np.where(cells, cells, np.uint8(_PAD))
 
 
 def _chances(values: Singles) -> Array:

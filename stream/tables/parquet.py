@@ -10,6 +10,7 @@ import pyarrow.csv
 import pyarrow.parquet
 
 from stream.errors import InputError
+from stream.experiment.readings import numbers_of
 from stream.tables.export_columns import ExportColumn
 
 
@@ -59,7 +60,9 @@ def _table(columns: list[ExportColumn]) -> pyarrow.Table:
 
 
 def _array(column: ExportColumn) -> pyarrow.Array:
-    if column.kind == "name":
+    if column.kind == "number":
+        return pyarrow.array(numbers_of(column.values), pyarrow.float32(), mask=~column.given)
+    if column.kind in ("name", "text"):
         indexes = pyarrow.array(column.values.astype(np.int32), mask=~column.given)
         return pyarrow.DictionaryArray.from_arrays(indexes, pyarrow.array(column.names, pyarrow.string()))
     types = {

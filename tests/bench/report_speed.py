@@ -30,7 +30,8 @@ from stream.records.trial_index import Address, TrialIndex, directory_record, ke
 from stream.records.trials import Trials
 from stream.simulate.worlds import Effects, World, page
 from stream.tables.export import write_trials
-from stream.tables.table import read_table, write_table
+from stream.tables.export_sums import write_table
+from stream.tables.table import read_table
 from tests.bench.backlog import broker_address, installed
 from tests.support.processes import COMMAND
 from tests.support.tables import DAY_MS, START_MS

@@ -13,7 +13,8 @@ from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
 from stream.records.trials import Trials
-from stream.tables.table import read_table, write_table
+from stream.tables.export_sums import write_table
+from stream.tables.table import read_table
 
 JAN_13, JAN_2 = 1799798400000, 1798848000000
 HEADER = "period,arm,title,hero_image,device,impressions,conversions\n"

@@ -14,7 +14,7 @@ from stream.records.pages import table_pages
 from stream.records.trials import Trials
 from stream.tables.amounts import Amounts, amount_text
 from stream.tables.export import write_trials
-from stream.tables.table import write_table
+from stream.tables.export_sums import write_table
 from tests.support.tables import START_MS
 
 

@@ -1,0 +1,57 @@
+"""Trials as the fit takes them: summed and, if their context calls for it, screened."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from stream.analysis.design import EVERY_KEY, Selection
+from stream.analysis.fits import wholly_in
+from stream.analysis.screening import Screening, needs_screening
+from stream.analysis.survey import Survey, lacking
+from stream.analysis.tallies import Tallies
+from stream.experiment.catalog import Catalog
+from stream.experiment.file import Experiment
+from stream.experiment.spans import Span
+from stream.records.trials import Trials
+
+_PAGE_ROWS = 50_000
+_NO_ROOM = (
+    "More context keys change variants' effects than the fit has room for. It has the clearest of them, "
+    "so a layout for each context may gain more than the report says."
+)
+
+
+class Prepared(NamedTuple):
+    catalog: Catalog  # what the codes of `tallies` mean
+    tallies: Tallies
+    missing: dict[str, float]  # for each of the experiment's columns, the share of impressions that lack it
+    selection: Selection = EVERY_KEY
+    notes: Sequence[str] = ()
+
+
+def prepare(
+    experiment: Experiment,
+    catalog: Catalog,
+    trials: Tallies | Trials | Callable[[], Iterable[Trials]],
+    shipped: Sequence[Span] = (),
+) -> Prepared:
+    """The trials in the spans `shipped` have no say in the screening."""
+    names = [column.name for column in catalog.columns]
+    summed = trials if isinstance(trials, Tallies) else None
+    read = trials if callable(trials) else partial(_pages, trials.rows if isinstance(trials, Tallies) else trials)
+    if not needs_screening(catalog):
+        tallies = summed or Tallies.of(read(), len(names))
+        shares = lacking(catalog, tallies.rows) / max(tallies.rows.impressions.sum(), 1)
+        return Prepared(catalog, tallies, dict(zip(names, shares.tolist(), strict=True)))
+
+    survey = Survey.of((page[~wholly_in(shipped, page.period)] if shipped else page for page in read()), catalog)
+    screening = Screening(experiment, catalog, survey, summed.texts if summed else ())
+    tallies = Tallies.of(map(screening.recoded, read()), len(screening.catalog.columns))
+    if summed:
+        tallies = summed._replace(rows=tallies.rows, visits=screening.recoded(summed.visits))
+    missing = dict(zip(names, survey.missing.tolist(), strict=True))
+    return Prepared(screening.catalog, tallies, missing, screening.selection, [_NO_ROOM] * screening.left_out_matter)
+
+
+def _pages(trials: Trials) -> Iterator[Trials]:
+    return (trials[at : at + _PAGE_ROWS] for at in range(0, len(trials), _PAGE_ROWS))

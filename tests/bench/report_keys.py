@@ -1,0 +1,84 @@
+"""Holds reports with thirty context keys against the truth, and against reports with only the keys that matter.
+
+python -m tests.bench.report_keys [RUNS [FIRST_SEED [part of a case's name ...]]]
+python -m tests.bench.report_keys speed
+"""
+
+import sys
+import time
+import tracemalloc
+from functools import partial
+
+import numpy as np
+from threadpoolctl import threadpool_limits
+
+from stream.analysis.analysis import analyse
+from tests.bench.report_calibration import averaged, covers
+from tests.support.many_keys import CASES, KEYS, Site
+
+TRIALS, PAGE_ROWS = 100_000, 8_192
+
+
+def measures(site, keys):
+    report, best, nothing = site.report(keys), site.best_rate(), np.nan
+    plan, own = report.context_plan, site.rate_of(report.best)
+    of_plan = site.rate_of(plan.rules) if plan else nothing
+    followed = {"ship": own, "ship_by_context": of_plan}.get(report.decision, nothing)
+    test = report.tests.get("context")
+    return {
+        "Layouts differ": report.layouts_differ,
+        "Ship": report.decision == "ship",
+        "By context": report.decision == "ship_by_context",
+        "Loss if followed": 1 - followed / best,
+        "A plan": plan is not None,
+        "Its gain": plan.gain.value if plan else nothing,
+        "Its true gain": of_plan / own - 1,
+        "Gain covered": covers(plan.gain, of_plan / own - 1) if plan else nothing,
+        "Rate covered": covers(report.best_rate, own),
+        "An idle key named": any(each.matters and each.key not in site.case.matter for each in report.context_keys),
+        "Context p < 0.05": bool(test and test.p_value is not None and test.p_value < 0.05),
+    }
+
+
+def calibration(runs=40, first_seed=1_000, *wanted):
+    titled = False
+    for name, case in CASES.items():
+        if wanted and not any(part in name for part in wanted):
+            continue
+        sets = [KEYS, *[case.matter] * (0 < len(case.matter) < len(KEYS))]
+        sites = (Site(case, int(first_seed) + run, TRIALS) for run in range(int(runs)))
+        for keys, rows in zip(
+            sets, zip(*([measures(site, k) for k in sets] for site in sites), strict=True), strict=True
+        ):
+            if not titled:
+                titled = not print("| Truth | Keys |", " | ".join(rows[0]), "|")
+            shares = ("–" if np.isnan(share) else f"{share:.1%}" for share in averaged(rows).values())
+            print(f"| {name} | {len(keys)} |", " | ".join(shares), "|", flush=True)
+    print(f"{time.process_time():.0f} CPU seconds")
+
+
+def _pages(trials):
+    return (trials[at : at + PAGE_ROWS] for at in range(0, len(trials), PAGE_ROWS))
+
+
+def speed():
+    print("| Truth | Trials | CPU s | Peak MB, beyond the trials |")
+    for name, count in (("Two keys", 20_000), ("Two keys", 10**5), ("Two keys", 10**6), ("All keys a little", 10**6)):
+        site = Site(CASES[name], 0, count, (2, 3, 2, 2, 2))
+        arguments = site.experiment(), site.catalog(), partial(_pages, site.trials())
+        del site
+        start = time.process_time()
+        analyse(*arguments)
+        seconds = time.process_time() - start
+        tracemalloc.start()
+        analyse(*arguments)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        if count >= TRIALS:  # the first run compiles
+            print(f"| {name} | {count:,} | {seconds:.1f} | {peak / 1e6:.0f} |", flush=True)
+
+
+if __name__ == "__main__":
+    with threadpool_limits(1), np.testing.suppress_warnings() as warnings:
+        warnings.filter(RuntimeWarning, "Mean of empty slice")
+        speed() if sys.argv[1:] == ["speed"] else calibration(*sys.argv[1:])
