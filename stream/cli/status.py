@@ -8,7 +8,6 @@ import typer
 from stream.cli.options import Json, Name, name_of, print_json, printable, with_kafka
 from stream.experiment.durations import format_duration
 from stream.experiment.file import spell
-from stream.experiment.shipping import ContextLayout, describe_shipped
 from stream.experiment.spans import MAX_TIME_MS, format_span, format_time
 from stream.kafka.settings import Settings
 
@@ -229,6 +228,8 @@ def _shipped(facts: dict[str, Any]) -> str:
     if not facts["shipped"]:
         return ""
     from msgspec import convert
+
+    from stream.experiment.shipping import ContextLayout, describe_shipped
 
     lines = describe_shipped(facts["shipped"], convert(facts["shipped_by_context"], list[ContextLayout]))
     if len(lines) > _RULES_SHOWN + 2:
