@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from stream.cli import demo, export, ingest, learn, manage, report, serve, simulate, status, traffic
+from stream.cli import console, demo, export, ingest, learn, manage, report, serve, simulate, status, traffic
 from stream.cli.interrupts import ending_on_interrupt
 from stream.errors import InputError, Unavailable
 
@@ -24,6 +24,7 @@ app.command("learn")(learn.learn)
 app.command("ingest")(ingest.ingest)
 app.command("retire")(ingest.retire)
 app.command("serve")(serve.serve)
+app.command("console")(console.console)
 app.command("status")(status.status)
 app.command("history")(status.history)
 app.command("dead-letters")(status.dead_letters)

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import json
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -83,6 +84,15 @@ def with_options(run: Callable[..., None], replaced: str, options: Mapping[str, 
     vars(run)["__signature__"] = signature.replace(parameters=parameters)
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def read_key(file: Path | None, variable: str, option: str) -> str | None:
+    """From the file that `option` named, or else from the environment variable."""
+    try:
+        key = file.read_text("utf-8-sig", "replace") if file else os.environ.get(variable) or None
+    except OSError as error:
+        raise InputError(f"{option}: {file}: {error.strerror}") from None
+    return key and key.strip()
 
 
 def print_json(result: object) -> None:

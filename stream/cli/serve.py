@@ -1,13 +1,11 @@
 """`mvt-stream serve`."""
 
-import os
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from stream.cli.options import with_kafka
-from stream.errors import InputError
+from stream.cli.options import read_key, with_kafka
 from stream.kafka.settings import Settings
 
 
@@ -25,8 +23,4 @@ def serve(
     """Run a worker: decisions and events over HTTP."""
     from stream.worker.process import run_worker
 
-    try:
-        key = api_key_file.read_text("utf-8-sig", "replace") if api_key_file else os.environ.get("MVT_API_KEY") or None
-    except OSError as error:
-        raise InputError(f"--api-key-file: {api_key_file}: {error.strerror}") from None
-    run_worker(settings, host, port, api_key=key and key.strip(), workers=workers)
+    run_worker(settings, host, port, api_key=read_key(api_key_file, "MVT_API_KEY", "--api-key-file"), workers=workers)

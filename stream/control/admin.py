@@ -76,6 +76,7 @@ class Standing(NamedTuple):
     definition: Definition  # once its learner has run every command
     version: int
     learner_running: bool  # one that died in the last few seconds may still count
+    history: Sequence[Event] = ()  # as `Admin.history` gives it
 
     @property
     def state(self) -> State:
@@ -106,9 +107,12 @@ class Admin:
 
     def standings(self) -> dict[str, Standing]:
         """Cheap enough to ask every second: it reads only new commands, and no snapshot."""
-        known = [(each.definition, each.version) for each in self._history.experiments().values() if each.definition]
-        running = {group: has_learner(self._cluster, group) for group in {each.group for each, _ in known}}
-        return {each.experiment.name: Standing(each, version, running[each.group]) for each, version in known}
+        known = [(each.definition, each) for each in self._history.experiments().values() if each.definition]
+        running = {group: has_learner(self._cluster, group) for group in {own.group for own, _ in known}}
+        return {
+            own.experiment.name: Standing(own, each.version, running[own.group], tuple(each.history))
+            for own, each in known
+        }
 
     def standing(self, name: str) -> Standing:
         known = self.standings()
@@ -313,11 +317,16 @@ def _checked(reason: str) -> str:
     return reason
 
 
+def account() -> str:
+    """The one that runs this program."""
+    with suppress(KeyError, OSError):  # a container's user may have no name
+        return getpass.getuser()[:MAX_BY]
+    return "unknown"
+
+
 def _who(by: str | None) -> str:
     if by is None:
-        with suppress(KeyError, OSError):  # a container's user may have no name
-            return getpass.getuser()[:MAX_BY]
-        return "unknown"
+        return account()
     if not by.strip() or len(by) > MAX_BY or by == "learner":
         raise InputError(f"--by: give a name of 1 to {MAX_BY} characters, other than 'learner'")
     return by

@@ -65,7 +65,7 @@ class Plot(NamedTuple):
 class TimePlots:
     """The plots of one timeline, which share their time axis and their marks.
 
-    The axis ends with the last period, or at `until_ms` if that is later. Marks before the first period are left out.
+    The axis goes on to `until_ms`, as long as the periods fill half of it. Marks beyond it are left out.
     """
 
     def __init__(self, timeline: Timeline, marks: Sequence[Mark] = (), until_ms: int = 0) -> None:
@@ -73,7 +73,7 @@ class TimePlots:
         starts = [_time_ms(label) if timeline.dated else place for place, label in enumerate(timeline.periods)]
         step = statistics.median_high(later - start for start, later in pairwise(starts))
         ends = [min(start + step, later) for start, later in pairwise([*starts, math.inf])]
-        scale = Scale(starts[0], max(ends[-1], until_ms))
+        scale = Scale(starts[0], min(max(ends[-1], until_ms), 2 * ends[-1] - starts[0]))
         self._periods = [(scale.place(start), scale.place(end)) for start, end in zip(starts, ends, strict=True)]
         self._ticks = time_ticks(scale) if timeline.dated else label_ticks(timeline.periods)
         shown = [
@@ -84,7 +84,7 @@ class TimePlots:
 
     @classmethod
     def of(cls, report: Report) -> "TimePlots | None":
-        return report.timeline and cls(report.timeline, change_marks(report))
+        return cls(report.timeline, change_marks(report)) if report.timeline else None
 
     def shares(self, slot: str) -> Plot:
         shares = _commonest(self.timeline.shares[slot])

@@ -48,10 +48,16 @@ class Section(NamedTuple):
 
 def findings(report: Report) -> list[Section]:
     """What bears on the decision, most pressing first."""
-    found = [_variants(report), _arms(report), _provisional(report), _health(report)]
-    if report.decision != "fix_data":
-        found = [_plan(report), _guardrails(report), *found, _contexts(report)]
-    return [section for section in found if section.rows or section.notes]
+    return [*results(report), *_filled(_health(report)), *by_context(report)]
+
+
+def results(report: Report) -> list[Section]:
+    judged = [_plan(report), _guardrails(report)] if report.decision != "fix_data" else []
+    return _filled(*judged, _variants(report), _arms(report), _provisional(report))
+
+
+def by_context(report: Report) -> list[Section]:
+    return _filled(_contexts(report)) if report.decision != "fix_data" else []
 
 
 def background(report: Report) -> Section:
@@ -78,6 +84,10 @@ def delay_summary(delays: DelayCurve) -> str:
     if delays.cut_off < 0.005:
         return f"{half} {window} seems to cut off next to none."
     return f"{half} {window} seems to cut off about {delays.cut_off:.0%}, or more if delays have a long tail."
+
+
+def _filled(*sections: Section) -> list[Section]:
+    return [section for section in sections if section.rows or section.notes]
 
 
 def _plan(report: Report) -> Section:

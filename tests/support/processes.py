@@ -27,7 +27,7 @@ def until(check, seconds=60, what=None):
 
 
 class Service:
-    """A learner, a worker or ingest."""
+    """A learner, a worker, a console or ingest."""
 
     def __init__(self, arguments, environment, port, log):
         self.url = f"http://127.0.0.1:{port}"
@@ -94,6 +94,9 @@ class Site:
 
     def worker(self, *options):
         return self._start("serve", "--port", options)
+
+    def console(self, *options):
+        return self._start("console", "--port", options)
 
     def ingest(self, file, *options):
         return self._start("ingest", "--metrics-port", (str(file), *options))

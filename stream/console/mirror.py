@@ -1,0 +1,114 @@
+"""What Kafka holds, kept in memory so that no page waits for Kafka."""
+
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from stream.control.admin import Admin, Standing
+from stream.errors import InputError, Unavailable
+from stream.kafka.settings import Settings
+from stream.kafka.tail import Tail
+from stream.records.latest import LatestSnapshots
+from stream.records.snapshot import Snapshot
+
+log = logging.getLogger(__name__)
+
+_EVERY_SECONDS = 0.5
+_PACE_SECONDS, _LEAST_PACE_SECONDS = 60.0, 3.0
+
+
+class State(NamedTuple):
+    standings: Mapping[str, Standing] = {}
+    snapshots: Mapping[str, Snapshot] = {}  # as workers serve them, with the commands that need no learner
+    deleted: tuple[str, ...] = ()  # by a command that the learner has yet to carry out
+    heard_ms: int | None = None  # when Kafka last answered; None until all has been read once
+
+
+class Pace:
+    """Impressions a minute, from how an experiment's count has grown lately."""
+
+    def __init__(self) -> None:
+        self._counts: deque[tuple[float, int]] = deque()  # with the time, in seconds
+        self.per_minute: float | None = None
+
+    def note(self, at: float, count: int) -> None:
+        if self._counts and count < self._counts[-1][1]:  # it was reset
+            self._counts.clear()
+        self._counts.append((at, count))
+        while self._counts[0][0] < at - _PACE_SECONDS:
+            self._counts.popleft()
+        since, before = self._counts[0]
+        self.per_minute = 60 * (count - before) / (at - since) if at - since >= _LEAST_PACE_SECONDS else None
+
+
+class Mirror:
+    """Two threads keep it current through any outage. `state` is replaced whole, so readers need no lock."""
+
+    def __init__(self, settings: Settings, stop: threading.Event) -> None:
+        self.settings, self.state = settings, State()
+        self.paces: dict[str, Pace] = {}
+        self._stop, self._tail = stop, Tail(settings, settings.snapshots, stop)
+        self._admin: Admin | None = None
+        self._published: Mapping[str, Snapshot] | None = None
+        self._trouble: str | None = None
+        self._refreshing = threading.Lock()
+
+    @property
+    def admin(self) -> Admin:
+        """Raises Unavailable if Kafka has never answered."""
+        if self._admin is None:
+            raise Unavailable(self.trouble or "Kafka has not answered yet")
+        return self._admin
+
+    @property
+    def trouble(self) -> str | None:
+        """Why the state is no longer kept current."""
+        return self._trouble or (self._tail.trouble if self.state.heard_ms else None)
+
+    def follow_snapshots(self) -> None:
+        latest, take_at = LatestSnapshots(lambda snapshot: snapshot), 0.0
+        for messages, caught_up, _ in self._tail.batches():
+            for message in messages:
+                latest.add(message.value())
+            if caught_up and time.monotonic() >= take_at:  # not for each batch, since only the newest need decoding
+                changes = {name: snapshot for name, (_, snapshot) in latest.take().latest.items()}
+                self._published = {name: each for name, each in {**(self._published or {}), **changes}.items() if each}
+                take_at = time.monotonic() + _EVERY_SECONDS
+
+    def follow_commands(self) -> None:
+        while not self._stop.is_set():
+            self.refresh()
+            self._stop.wait(_EVERY_SECONDS)
+
+    def refresh(self) -> None:
+        """Waits for Kafka. A fault is kept as `trouble`."""
+        with self._refreshing:
+            try:
+                self._admin = self._admin or Admin(self.settings)
+                self._take(self._admin, self._admin.standings())
+            except Exception as error:  # were the thread to end, pages would grow stale for good
+                if self._trouble is None:
+                    log.warning("%s", error, exc_info=not isinstance(error, InputError | Unavailable))
+                self._trouble = str(error)
+            else:
+                self._trouble = None
+
+    def _take(self, admin: Admin, standings: Mapping[str, Standing]) -> None:
+        if (published := self._published) is None:
+            return
+        served = {name: admin.as_served(snapshot) for name, snapshot in published.items() if name in standings}
+        snapshots = {name: snapshot for name, snapshot in served.items() if snapshot}
+        self.paces = {name: self.paces.get(name) or Pace() for name in snapshots if standings[name].learner_running}
+        for name, pace in self.paces.items():
+            pace.note(time.monotonic(), impressions(snapshots[name]))
+        deleted = tuple(sorted(published.keys() - standings.keys()))
+        self.state = State(standings, snapshots, deleted, round(time.time() * 1000))
+
+
+def impressions(snapshot: Snapshot) -> int:
+    """All that took part, in open windows too."""
+    counts = snapshot.counts
+    return counts.open + counts.converted + counts.unconverted + counts.unknown

@@ -1,0 +1,71 @@
+"""Runs the console."""
+
+import gc
+import logging
+import signal
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from stream.console.access import Access
+from stream.console.analyses import Analyses, AnalystProcess
+from stream.console.app import make_app
+from stream.console.mirror import Mirror
+from stream.console.pages import Pages, compile_templates
+from stream.kafka.connect import check_consumer_properties
+from stream.kafka.settings import Settings
+from stream.listening import listen, url_of
+
+log = logging.getLogger(__name__)
+
+_STOP_SECONDS = 2
+
+
+def run_console(
+    settings: Settings, host: str = "127.0.0.1", port: int = 8090, *, key: str | None = None, read_only: bool = False
+) -> None:
+    """Serves until SIGTERM or SIGINT, on the main thread. It starts without Kafka too, so that its pages can say so."""
+    access = Access(host, key, read_only=read_only)
+    check_consumer_properties(settings)
+    with listen(host, port, lacks="MVT_CONSOLE_KEY or --key-file" if key is None else None) as listener:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda *_: sys.exit(0))
+        with running(settings, access) as app:
+            config = uvicorn.Config(
+                app,
+                interface="asgi3",
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                proxy_headers=False,
+                server_header=False,
+                timeout_graceful_shutdown=_STOP_SECONDS,
+            )
+            gc.freeze()  # a full collection over numba's objects would hold up a page
+            log.info("the console is at %s", url_of(host, listener))
+            uvicorn.Server(config).run([listener])
+
+
+@contextmanager
+def running(settings: Settings, access: Access) -> Iterator[ASGIApp]:
+    """The app, with the threads and the process that keep its pages current."""
+    stop, analyst = threading.Event(), AnalystProcess(settings)
+    mirror = Mirror(settings, stop)
+    analyses = Analyses(lambda: mirror.state.snapshots, analyst.analyse)
+    jobs = mirror.follow_snapshots, mirror.follow_commands, lambda: analyses.run(stop)
+    threads = [threading.Thread(target=job, name="mvt-console", daemon=True) for job in jobs]
+    try:
+        for thread in threads:
+            thread.start()
+        compile_templates()
+        yield make_app(Pages(mirror, analyses, access))
+    finally:
+        stop.set()
+        analyst.close()
+        for thread in threads:
+            thread.join(_STOP_SECONDS)
