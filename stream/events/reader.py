@@ -4,38 +4,30 @@ Nearly every record is read by one call of a decoder that was made for these exp
 is read again the slow way, which takes any allowed spelling and otherwise says what is wrong.
 """
 
-import struct
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from datetime import datetime
-from functools import reduce
 from itertools import compress
-from operator import iadd
 from typing import Any, Union
 
 import msgspec
 import numpy as np
-from msgspec.structs import astuple
 
-from stream.arrays import Array, Codes, Flags, Hashes, Ints
+from stream.arrays import Flags, Hashes, Ints
 from stream.events import wire
 from stream.events.arrays import ANY_EXPERIMENT, VISITOR_SALT, Aliases, Conversions, Impressions
 from stream.events.contexts import ContextReader
-from stream.events.dropped import DroppedContext, count_dropped
+from stream.events.dropped import count_dropped
 from stream.events.foreign import ForeignRows
 from stream.events.ids import NO_ID, hash_as_spelled, hash_ids, short_hashes
 from stream.events.outcomes import Heeding
+from stream.events.packing import layout_codes, optional_column, snapshot_column, time_column
+from stream.events.reading import Reading, decode_all, suggest_variants
 from stream.events.schema import Schema
-from stream.events.wire import BadEvent, Conversion, Impression, UnknownVariant
+from stream.events.wire import BadEvent, Conversion, Impression
 from stream.experiment.arm import Arm, Outside
 from stream.experiment.durations import format_duration
-from stream.jit import kernel
 
-NO_TIME = -1
 _FOREIGN = -1  # no experiment has this number
-_SUGGESTIONS = 3  # at each end of a batch
 
 
 class _Header(msgspec.Struct):
@@ -54,36 +46,6 @@ _HEADER = msgspec.json.Decoder(_Header)
 _IMPRESSION = msgspec.json.Decoder(Impression)
 _CONVERSION = msgspec.json.Decoder(Conversion)
 _ARMS = {None: int(Arm.NONE)} | {arm.name.lower(): int(arm) for arm in (Arm.BANDIT, Arm.HOLDOUT, *Outside)}
-_FAULTS = (ValueError, TypeError, RecursionError, msgspec.DecodeError)
-
-
-@dataclass
-class Reading:
-    """What became of a batch's records, by their place in it."""
-
-    time_ms: Ints  # NO_TIME for a record whose time cannot be trusted
-    rejected: dict[int, BadEvent]
-    foreign: int = 0
-    # About how often each (experiment number, key, value) was dropped. The value is None if the key is not declared.
-    dropped_context: DroppedContext = field(default_factory=Counter)
-    metrics: Counter[str] = field(default_factory=Counter)  # conversions by the metric that they name
-    unheeded: int = 0  # conversions of a metric that their experiments do not name
-    aliases: Aliases | None = None  # the usable ones among records of the conversions topic
-    impressions: list[Any] = field(default_factory=list)  # as they were decoded, for each row of the batch
-
-    def ids(self, rows: Ints) -> tuple[list[Any], list[str]]:
-        """The visitors and the ids of these rows of the batch, as they were sent."""
-        events = [self.impressions[row] for row in rows.tolist()]
-        return [event.visitor for event in events], [f"{event.id}" for event in events]
-
-    @classmethod
-    def of(cls, records: Sequence[object]) -> "Reading":
-        return cls(np.full(len(records), NO_TIME), {})
-
-    def reject(self, place: int, error: BadEvent) -> None:
-        """Keeps the error without the frames and the earlier error that it was raised from."""
-        error.__traceback__ = error.__context__ = None
-        self.rejected[place] = error
 
 
 class Reader:
@@ -114,7 +76,7 @@ class Reader:
         self._future_ms = np.zeros(count, np.int64)
         self._since_ms = np.array([since_ms.get(number, 0) for number in range(count)])
         self._by_visitor = np.zeros(count, np.bool_)
-        self._slots = np.full((count, self._width + 1), -1)  # see `_scatter`
+        self._slots = np.full((count, self._width + 1), -1)  # see `layout_codes`
         self.is_slot = np.zeros((count, self._width), np.bool_)
         for number, schema in schemas.items():
             self.is_slot[number, schema.slots] = True
@@ -127,7 +89,7 @@ class Reader:
         reading = Reading.of(records)
         if self._foreign.grow():
             self._remake_decoder()
-        rows, places = _decode_all(records, self._decode, self._read_impression_slowly, reading)
+        rows, places = decode_all(records, self._decode, self._read_impression_slowly, reading)
         rows, places, numbers = _without_foreign(rows, places, self._numbers_of(rows), reading)
         time_ms, keep = self._times(rows, places, numbers, append_ms, reading)
 
@@ -142,13 +104,13 @@ class Reader:
             reading.foreign += int(earlier.sum())
             keep &= ~earlier
 
-        codes, contexts = self._layout_codes(rows, numbers), [row.context for row in rows]
+        codes, contexts = layout_codes(rows, numbers, self._slots), [row.context for row in rows]
         readings = self.contexts.read(contexts, numbers, codes)
         lacking = np.flatnonzero(self.contexts.lacking(codes, numbers) & keep)
         if len(lacking := lacking[[contexts[at] is not None for at in lacking.tolist()]]):
             gaps = self.contexts.gaps([contexts[at] for at in lacking.tolist()], numbers[lacking], codes[lacking])
             reading.dropped_context = count_dropped(records, places[lacking], numbers[lacking], gaps, self._catalogs)
-        _suggest_variants(reading.rejected)
+        suggest_variants(reading.rejected)
         columns: list[Any] = [
             keys ^ by_visitor * VISITOR_SALT,
             time_ms,
@@ -156,8 +118,8 @@ class Reader:
             numbers,
             short_hashes(visitors),
             np.frombuffer(bytes([_ARMS[row.arm] for row in rows]), np.uint8),
-            _snapshots([row.snapshot for row in rows]),
-            _optional(
+            snapshot_column([row.snapshot for row in rows]),
+            optional_column(
                 [row.propensity for row in rows] if self._has_propensities else [], wire.as_propensity, np.float32
             ),
             readings,
@@ -170,7 +132,7 @@ class Reader:
 
     def conversions(self, records: Sequence[bytes | None], append_ms: Ints | None) -> tuple[Conversions, Reading]:
         reading = Reading.of(records)
-        events, places = _decode_all(records, _CONVERSION.decode, _read_conversion_slowly, reading)
+        events, places = decode_all(records, _CONVERSION.decode, _read_conversion_slowly, reading)
         if aliases := [index for index, event in enumerate(events) if event.alias is not None]:
             reading.aliases = self._aliases([events[index] for index in aliases], places[aliases], append_ms, reading)
             events, places = [event for event in events if event.alias is None], np.delete(places, aliases)
@@ -257,7 +219,7 @@ class Reader:
         self, rows: Sequence[Any], places: Ints, numbers: Ints, append_ms: Ints | None, reading: Reading
     ) -> tuple[Ints, Flags]:
         """Each row's time and whether it is usable. Rejects the others."""
-        time_ms, keep = _epoch_ms(rows)
+        time_ms, keep = time_column(rows)
         for index in np.flatnonzero(~keep).tolist():
             try:
                 wire.epoch_ms(rows[index].time)
@@ -272,44 +234,6 @@ class Reader:
                     reading.reject(place, BadEvent("future_time", message))
         return time_ms, keep
 
-    def _layout_codes(self, rows: Sequence[Any], numbers: Ints) -> Codes:
-        codes = np.zeros((len(rows), self._width), np.uint16)
-        characters: list[str] = reduce(iadd, map(astuple, [row.layout for row in rows]), [])
-        _scatter(_flatten(characters), numbers, self._slots, codes)
-        return codes
-
-
-def _decode_all(
-    records: Sequence[Any],
-    decode: Callable[[bytes], Any],
-    read_slowly: Callable[[bytes, int, Reading], Any],
-    reading: Reading,
-) -> tuple[list[Any], Ints]:
-    """The usable rows and their places. Runs of ordinary records are decoded with no Python in between."""
-    rows: list[Any] = []
-    dropped: list[int] = []
-    remaining: Iterator[Any] = iter(records)
-    unframing = False
-    while len(rows) + len(dropped) < len(records):
-        try:
-            rows.extend(map(decode, remaining))  # keeps what came before a failure
-            continue
-        except _FAULTS:
-            place = len(rows) + len(dropped)
-        if not unframing and records[place] and records[place][0] == 0:  # then the rest are likely framed too
-            unframing, remaining = True, map(wire.unframed, records[place:])
-            continue
-        try:
-            row = read_slowly(wire.unframed(records[place]), place, reading)
-        except BadEvent as error:
-            reading.reject(place, error)
-            row = None
-        if row is None:
-            dropped.append(place)
-        else:
-            rows.append(row)
-    return rows, np.delete(np.arange(len(records)), dropped)
-
 
 def _read_conversion_slowly(text: bytes, place: int, reading: Reading) -> Conversion:
     return wire.parse(text, _CONVERSION)
@@ -320,71 +244,11 @@ def _without_foreign(rows: list[Any], places: Ints, numbers: Ints, reading: Read
     foreign = numbers == _FOREIGN
     if not foreign.any():
         return rows, places, numbers
-    time_ms, plausible = _epoch_ms(list(compress(rows, foreign.tolist())))
+    time_ms, plausible = time_column(list(compress(rows, foreign.tolist())))
     reading.time_ms[places[foreign][plausible]] = time_ms[plausible]
     reading.foreign += len(time_ms)
     return list(compress(rows, (~foreign).tolist())), places[~foreign], numbers[~foreign]
 
 
-def _suggest_variants(rejected: dict[int, BadEvent]) -> None:
-    """Adds "did you mean" for the first and the last few wrong names. `dead-letters` shows the last."""
-    unknown = [(place, error) for place, error in rejected.items() if isinstance(error, UnknownVariant)]
-    suggested: dict[tuple[int, str], BadEvent] = {}
-    for order, most in ((unknown[::-1], _SUGGESTIONS), (unknown, 2 * _SUGGESTIONS)):
-        for place, error in order:
-            name = (id(error.column), error.variant)
-            if name not in suggested and len(suggested) < most:
-                suggested[name] = error.with_suggestion()
-            rejected[place] = suggested.get(name, error)
-
-
 def _keys(hash_each: Callable[[list[Any]], Hashes], ids: list[Any], visitors: list[Any]) -> Hashes:
     return np.concatenate([hash_each(ids), hash_each(visitors) ^ VISITOR_SALT])
-
-
-def _snapshots(given: list[Any]) -> Array | None:
-    if given and given[0] is not None:
-        with suppress(struct.error):
-            if (column := _packed(given, "I")).min() > 1:  # a 1 may have been JSON's true
-                return column
-    return _optional(given, wire.as_snapshot, np.uint32)
-
-
-def _packed(numbers: list[Any], code: str) -> Array:
-    """Three times as quick as `np.array`. Raises struct.error unless each is a number that fits."""
-    return np.frombuffer(bytearray(struct.pack(f"{len(numbers)}{code}", *numbers)), code)
-
-
-def _optional(given: list[Any], usable: Callable[[Any], float | None], dtype: type) -> Array | None:
-    """A column with 0 for each value that is not usable, or None if none is."""
-    if given.count(None) == len(given):
-        return None
-    column: Array = np.array([usable(value) or 0 for value in given], dtype)
-    return column if column.any() else None
-
-
-def _epoch_ms(rows: Sequence[Any]) -> tuple[Ints, Flags]:
-    """Each row's time, and whether it is plausible."""
-    given = [row.time for row in rows]
-    try:
-        times = _packed(given, "d")
-    except struct.error:
-        times = _packed([wire.datetime_ms(time) if type(time) is datetime else time or 0 for time in given], "d")
-    plausible = (times >= wire.MIN_TIME_MS) & (times < wire.MAX_TIME_MS)
-    return np.where(plausible, times, 0).astype(np.int64), plausible
-
-
-def _flatten(codes: Iterable[str]) -> Array:
-    return np.frombuffer("".join(codes).encode("utf-16-le", "surrogatepass"), "<u2")
-
-
-@kernel
-def _scatter(flat: Codes, numbers: Ints, columns: Ints, codes: Codes) -> None:
-    """`flat` has the rows' codes end to end. `columns[number]` says where that experiment's go, and ends with -1."""
-    at = 0
-    for row in range(len(numbers)):
-        place = 0
-        while columns[numbers[row], place] >= 0:
-            codes[row, columns[numbers[row], place]] = flat[at]
-            at += 1
-            place += 1

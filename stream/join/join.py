@@ -26,15 +26,15 @@ from stream.arrays import Array, Flags, Hashes, Ints
 from stream.events.arrays import Aliases, Conversions, Impressions
 from stream.join.aliases import Links, People
 from stream.join.arrivals import conversion_rows, impression_rows
+from stream.join.departures import trials_at
+from stream.join.floods import SpareRows
 from stream.join.journal import Journal
 from stream.join.matching import match
 from stream.join.orders import Orders
 from stream.join.reloads import Arrivals, arrivals
 from stream.join.rows import (
-    ARM,
     CONVERTED,
     COPY,
-    DELAY_STEPS,
     GONE,
     LATE,
     MATCHED,
@@ -51,6 +51,7 @@ from stream.join.rows import (
     WAITING,
     Rows,
     Sides,
+    among,
     distinct,
     is_outside,
     lane_of,
@@ -66,7 +67,6 @@ from stream.records.journal import WAS_CONVERTED, Entry
 from stream.records.trials import Trials
 from stream.records.visitors import VisitorEntry
 
-MAX_SPARE_ROWS = 5_000_000  # conversions and settled trials that no open trial needs: about 200 MB
 _CHUNK = 250_000  # rows handled at once, so that temporary arrays stay small beside the table
 _UNMATCHED_SAMPLE = 50_000  # of those that expire at once, summed over the experiments that look at them
 _AS_ARRIVED = np.array([GONE, OPEN, OPEN, OPEN, SETTLED, WAITING, WAITING, LATE, WAITING], np.uint8)  # by state
@@ -85,8 +85,8 @@ class Join:
         self._unmatched: list[tuple[Array, float]] = []
         self._links = Links(state.aliases, partial(self._note_visitors, "links"))
         self._orders = Orders(state.orders, partial(self._note_visitors, "orders"))
+        self._spare = SpareRows(state, self._table, self._lanes, self._people)
         self._retimed = True
-        self._unchecked = 0  # conversions since the spare rows were last counted
 
     def start(self, rules: Rules) -> int:
         """Adds an experiment, and returns the number by which events are to name it."""
@@ -150,9 +150,8 @@ class Join:
                 self._match(rows["key"][~current], self._table.size)
         wanted = np.flatnonzero(current & (rows["delay"] != UNHEEDED))
         self._add(rows[wanted], sides.at(wanted))
-        self._unchecked += len(rows)
-        if self._unchecked >= MAX_SPARE_ROWS // 8:
-            self._limit_spare_rows()
+        if self._spare.count_is_due(len(rows)):
+            self._discard(self._spare.excess(int(self._census[1:, OPEN : CONVERTED + 1].sum())))
         return stragglers
 
     def remember_orders(self, batch: Conversions) -> None:
@@ -229,7 +228,7 @@ class Join:
             for lane in self._lanes.of(number):
                 for start in range(starts[lane], starts[lane + 1], _CHUNK):
                     places = found[start : min(start + _CHUNK, starts[lane + 1])]
-                    yield self._trials(places, lane)
+                    yield trials_at(self._table, places, self._lanes, lane)
 
         return {number: partial(chunks, number) for number in self._state.timings}
 
@@ -251,15 +250,15 @@ class Join:
         for entry in entries():
             settled = entry.settled[until_ms(entry.settled["stamp"], self._lanes.remember) >= self._state.watermark_ms]
             self._settled.add(settled["key"].copy(), settled["stamp"].copy(), self._lanes.remember)
-            current, old = self._needed(entry.rows), self._forgettable(entry.rows)
+            current, old = self._needed(entry.rows), self._spare.forgettable(entry.rows)
             skipped |= bool((current & old).any())
             shared.append(self._append_again(entry, current & ~old))
         if skipped:  # of those old enough to have been forgotten, only the ones that open trials have are taken
             rows = self._table.rows[: self._table.size]
             open_keys = self._people(rows["key"][rows["state"] < SETTLED]).keys
             for entry in entries():
-                wanted = self._needed(entry.rows) & self._forgettable(entry.rows)
-                shared.append(self._append_again(entry, wanted & _among(entry.rows["key"], open_keys)))
+                wanted = self._needed(entry.rows) & self._spare.forgettable(entry.rows)
+                shared.append(self._append_again(entry, wanted & among(entry.rows["key"], open_keys)))
         # Only now: a row's state can depend on one from later in the journal.
         table = self._table
         self._match_uncounted(np.concatenate(shared), table.size)
@@ -384,7 +383,9 @@ class Join:
         if (outside := is_outside(lanes)).any():
             places, numbers, lanes = places[~outside], numbers[~outside], lanes[~outside]
         runs = pairwise([*np.flatnonzero(np.diff(numbers, prepend=np.uint16(0))).tolist(), len(places)])
-        settled = [(int(numbers[start]), self._trials(places[start:end], lanes[start])) for start, end in runs]
+        settled = [
+            (int(numbers[start]), trials_at(table, places[start:end], self._lanes, lanes[start])) for start, end in runs
+        ]
         self._remember(rows)
         yield from settled
 
@@ -397,81 +398,6 @@ class Join:
         if self._journal is not None:
             self._journal.note_settled(keys, stamps, int(until_ms(stamps, self._lanes.remember).max(initial=0)))
 
-    def _trials(self, places: Ints, lane: int) -> Trials:
-        """From rows of one experiment, of which this is a lane."""
-        table, rules = self._table, self._lanes.rules
-        rows, (codes, decisions, values, readings) = table.rows.take(places), table.sides.at(places)
-
-        def in_ms(delays: Array, happened: Flags) -> Ints:
-            delay_ms, where = np.zeros(delays.shape, np.int64), np.nonzero(happened)
-            delay_ms[where] = np.rint(
-                (delays[where] / DELAY_STEPS) ** 2 * rules[lane_of(rows["stamp"][where[0]]), WINDOW]
-            )
-            return delay_ms
-
-        converted, metrics = rows["delay"] != NO_DELAY, rules[lane, METRICS] - 1
-        others = table.metric_delays.take(places, axis=0)[:, :metrics] if metrics else None
-        return Trials(
-            time_ms=time_of(rows["stamp"]),
-            arm=rows["flags"] & ARM,
-            codes=codes.astype(np.uint16),
-            impressions=np.ones(len(rows), np.int64),
-            conversions=converted.astype(np.int64),
-            visitor=rows["visitor"].copy(),
-            delay_ms=in_ms(rows["delay"], converted),
-            snapshot=decisions[:, 0].copy() if decisions.shape[1] > 0 else None,
-            propensity=decisions[:, 1].copy().view(np.float32) if decisions.shape[1] > 1 else None,
-            metric_delay_ms=None if others is None else in_ms(others - 1, others > 0),
-            value=values[:, 0].copy() if rules[lane, VALUED] else None,
-            metrics=None if others is None else (others > 0) @ (1 << np.arange(metrics, dtype=np.uint32)),
-            readings=readings if readings.shape[1] else None,
-        )
-
-    def _limit_spare_rows(self) -> None:
-        """Rule 6."""
-        self._unchecked = 0
-        if self._table.size - self._census[1:, OPEN : CONVERTED + 1].sum() <= MAX_SPARE_ROWS:
-            return
-        rows = self._table.rows[: self._table.size]
-        states = rows["state"]
-        needed_keys = self._people(
-            rows["key"][(states >= OPEN) & (states <= COPY) & (rows["flags"] & SHARED != 0)]
-        ).keys
-        spare = np.flatnonzero(states >= SETTLED)
-        spare = spare[~_among(rows["key"][spare], needed_keys)]
-        if len(spare) <= MAX_SPARE_ROWS:
-            return
-        self._state.floods += 1
-        ends_ms = self._last_use_ms(rows[spare])
-        # Far more than are ever read ahead of the watermark: these are dated in the future. Were they kept in place of
-        # older ones, every impression would be late until their time came.
-        kept_ahead = MAX_SPARE_ROWS // 4
-        ahead = np.flatnonzero(ends_ms > self._state.watermark_ms)
-        if self._state.watermark_ms and len(ahead) > kept_ahead:
-            furthest = ahead[np.argpartition(ends_ms[ahead], kept_ahead)[kept_ahead:]]
-            self._discard(spare[furthest])
-            spare, ends_ms = np.delete(spare, furthest), np.delete(ends_ms, furthest)
-        if (excess := len(spare) - MAX_SPARE_ROWS * 3 // 4) > 0:
-            self._state.forgotten_ms = max(self._state.forgotten_ms, int(np.partition(ends_ms, excess)[excess]) + 1)
-            self._discard(spare[ends_ms < self._state.forgotten_ms])
-
-    def _forgettable(self, rows: Array) -> Flags:
-        if not self._state.forgotten_ms:
-            return np.zeros(len(rows), np.bool_)
-        return (rows["state"] >= SETTLED) & (self._last_use_ms(rows) < self._state.forgotten_ms)
-
-    def _last_use_ms(self, rows: Array) -> Ints:
-        """A conversion's time, or the end of a settled trial's window."""
-        stamps = rows["stamp"]
-        return time_of(stamps) + np.where(rows["state"] == SETTLED, self._lanes.rules[lane_of(stamps), WINDOW], 0)
-
 
 def _count_waiting(rows: Array) -> int:
     return int(np.count_nonzero((rows["state"] == WAITING) & (rows["flags"] & SECOND_KEY == 0)))
-
-
-def _among(keys: Hashes, sorted_keys: Hashes) -> Flags:
-    if not len(sorted_keys):
-        return np.zeros(len(keys), np.bool_)
-    found: Flags = sorted_keys.take(np.searchsorted(sorted_keys, keys), mode="clip") == keys
-    return found

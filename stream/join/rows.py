@@ -178,6 +178,13 @@ def distinct(keys: Hashes) -> Hashes:
     return keys.compress(np.diff(keys, prepend=~keys[:1]) != 0)
 
 
+def among(keys: Hashes, sorted_keys: Hashes) -> Flags:
+    if not len(sorted_keys):
+        return np.zeros(len(keys), np.bool_)
+    found: Flags = sorted_keys.take(np.searchsorted(sorted_keys, keys), mode="clip") == keys
+    return found
+
+
 @kernel
 def bucket_of(key: np.uint64, buckets: int) -> int:
     return np.int64(((key >> np.uint64(32)) * np.uint64(buckets)) >> np.uint64(32))  # type: ignore[return-value]

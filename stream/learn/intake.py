@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from stream.arrays import Codes, Flags, Ints
 from stream.events.arrays import Conversions, Impressions
 from stream.events.dropped import shown_metric
-from stream.events.reader import Reader, Reading
+from stream.events.reader import Reader
+from stream.events.reading import Reading
 from stream.events.schema import Schema
 from stream.experiment.file import Experiment
 from stream.experiment.revisions import Definition

@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from stream.arrays import Ints
 from stream.events.arrays import Conversions, Impressions
 from stream.events.notes import PastOrder, Rejection, read_notes
-from stream.events.reader import Reading
+from stream.events.reading import Reading
 from stream.experiment.arm import Outside
 from stream.experiment.revisions import Apply, Command, Definition, Import, Relearn, Restore, Ship, carry_out
 from stream.join.join import Join, OpenTrials

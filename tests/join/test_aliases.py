@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from stream import Learner
-from stream.join import join, orders, remembered
+from stream.join import floods, orders, remembered
 from stream.join.aliases import MAX_IDS
 from stream.join.remembered import WEEK_MS, WEEKS
 from stream.records.checkpoint import checkpoint_record
@@ -190,7 +190,7 @@ def test_beyond_the_limit_of_rows_the_oldest_are_forgotten(monkeypatch):
 
 
 def test_a_flood_of_conversions_does_not_take_one_that_an_alias_gave_to_an_open_trial(monkeypatch):
-    monkeypatch.setattr(join, "MAX_SPARE_ROWS", 80)
+    monkeypatch.setattr(floods, "MAX_SPARE_ROWS", 80)
     flood = [bought(n, T0 + 1 + n) for n in range(500)]
     first = (T0, seen("anon"), alias("user", "anon"), bought("user"))
     assert values(first, (T0 + 600, *flood), (T0 + 600, seen("anon", T0 + 600))) == [10]

@@ -7,7 +7,7 @@ from stream import Learner
 from stream.events.arrays import Conversions, Impressions
 from stream.events.ids import hash_ids
 from stream.experiment.revisions import Apply, Delete, Reset
-from stream.join import join
+from stream.join import floods
 from tests.support.events import T0, conversion, experiment, impression
 from tests.support.group import Group
 
@@ -132,7 +132,7 @@ def test_lost_conversions_leave_out_every_trial_that_they_could_have_converted()
 
 @pytest.mark.parametrize("restarts", [False, True])
 def test_conversions_that_wait_for_a_long_experiment_cost_a_short_one_nothing(monkeypatch, restarts):
-    monkeypatch.setattr(join, "MAX_SPARE_ROWS", 800)
+    monkeypatch.setattr(floods, "MAX_SPARE_ROWS", 800)
     group = Group(experiment(), experiment(name="long", window="7d"))
     group.add_impressions([impression("patient", experiment="long")])
     group.add_conversions([conversion("patient")])
@@ -155,7 +155,7 @@ def test_conversions_that_wait_for_a_long_experiment_cost_a_short_one_nothing(mo
 
 
 def test_a_flood_dated_in_the_future_makes_no_impression_late(monkeypatch):
-    monkeypatch.setattr(join, "MAX_SPARE_ROWS", 800)
+    monkeypatch.setattr(floods, "MAX_SPARE_ROWS", 800)
     group = Group(experiment(), experiment(name="nightly", grace="26h"))
     group.advance(T0)
     group.add_conversions([conversion(n, T0 + 25 * 3_600_000) for n in range(5000)])
