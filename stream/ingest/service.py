@@ -59,7 +59,7 @@ def run_ingest(
                 monitor.reported({})
                 stop.wait(0.1)
     finally:
-        membership.leave()
+        membership.leave(5)
 
 
 def _relay_until_reassigned(relay: Relay, membership: Membership, partitions: object, stop: threading.Event) -> None:

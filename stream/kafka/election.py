@@ -6,18 +6,18 @@ Two may both think they lead for a moment. That is safe: the later one's transac
 import logging
 import threading
 import time
-from contextlib import suppress
 
-from confluent_kafka import OFFSET_END, Consumer, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import KafkaError
 
 from stream.errors import InputError, Unavailable
 from stream.kafka.cluster import Cluster
-from stream.kafka.connect import Denied, check_transaction_properties, client, explain
+from stream.kafka.connect import Denied, check_transaction_properties
+from stream.kafka.member import SESSION_MS, Member
+from stream.kafka.progress import PartitionKey
 from stream.kafka.settings import Settings
 
 log = logging.getLogger(__name__)
 
-SESSION_MS = 6_000  # the least that brokers allow by default
 # A dead coordinator is replaced, and has forgotten the old sessions, well within this time.
 _REJOIN_SECONDS = 30.0
 _CANNOT_JOIN = (
@@ -28,8 +28,11 @@ _CANNOT_JOIN = (
 _CLIENT_ID = "mvt-learner:"  # then the topic prefix
 
 
-class Election:
-    """Polls on a thread of its own, so that a long restore or compile does not cost the lead."""
+class Election(Member):
+    """The offsets that it stores are only for lag tools: the checkpoint has the ones that count.
+
+    They are not sent with the transaction, because that call can hang for good if the broker goes away.
+    """
 
     def __init__(self, settings: Settings) -> None:
         """Raises InputError if the user's properties would keep this learner from ever leading."""
@@ -37,107 +40,43 @@ class Election:
         self.leading = threading.Event()
         self.joined = False  # whether the group has taken it in, as leader or standby
         self._resign_at: float | None = None
-        self._settings = settings
-        self._stop = threading.Event()
-        self._offsets: list[TopicPartition] = []
-        self._sent: list[tuple[str, int, int]] = []
-        own = member_of_group(settings, settings.group, _CLIENT_ID + settings.topic_prefix)
-        self._consumer = client(Consumer, settings, own | {"on_commit": self._committed})
-        self._consumer.subscribe(
-            [settings.commands], on_assign=self._assigned, on_revoke=self._revoked, on_lost=self._session_lost
-        )
-        self._thread = threading.Thread(target=self._run, name="mvt-election", daemon=True)
-        self._thread.start()
+        self._lead = (settings.commands, 0)
+        super().__init__(settings, settings.group, _CLIENT_ID + settings.topic_prefix, [settings.commands], {})
 
-    def show_progress(self, offsets: list[TopicPartition]) -> None:
-        """Sets the group's offsets, soon. They are only for lag tools: the checkpoint has the ones that count.
-
-        They are not sent with the transaction, because that call can hang for good if the broker goes away.
-        """
-        self._offsets = offsets
-
-    def resign(self) -> None:
-        """Hands over at once, if the broker can be told."""
-        self._stop.set()
-        self._thread.join(2)
-
-    def _run(self) -> None:
-        while not self._stop.is_set():
-            try:
-                message = self._consumer.poll(0.2)
-                error = message.error() if message is not None else None
-                self._commit()
-            except KafkaException as failure:
-                error = failure.args[0]
-            if error is not None:
-                self._report(error)
-                self._stop.wait(1)
-            if self._resign_at is not None and time.monotonic() > self._resign_at:
-                self._stop_leading()
-        with suppress(KafkaException):
-            self._commit()
-        self._consumer.close()  # which waits for that commit
+    def _poll(self) -> None:
+        if self._resign_at is not None and time.monotonic() > self._resign_at:
+            self._stop_leading()
+        super()._poll()
 
     def _report(self, error: KafkaError) -> None:
-        settings = self._settings
-        about_topic = error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED
-        right = f"Read on topic {settings.commands}" if about_topic else f"Read on group {settings.group}"
-        cause = explain(settings, error, right)
-        if error.code() == KafkaError.INVALID_SESSION_TIMEOUT:
-            cause += "; set session.timeout.ms in --kafka-config to at least the brokers' group.min.session.timeout.ms"
         if error.code() in _CANNOT_JOIN:
             self.joined = False
-        log.warning("in group %s: %s", settings.group, cause)
+        super()._report(error)
 
     def _commit(self) -> None:
-        offsets = self._offsets
-        wanted = [(each.topic, each.partition, each.offset) for each in offsets]
-        if wanted and wanted != self._sent and self.leading.is_set():
-            self._sent = wanted
-            self._consumer.commit(offsets=offsets, asynchronous=True)
+        if self.leading.is_set():
+            super()._commit()
 
-    def _committed(self, error: KafkaError | None, _: list[TopicPartition]) -> None:
-        if error is not None:
-            self._sent = []  # so that it is tried again
-
-    def _assigned(self, consumer: Consumer, partitions: list[TopicPartition]) -> None:
-        """Called after every rebalance, with the partitions that are new to this member."""
-        consumer.incremental_assign([TopicPartition(each.topic, each.partition, OFFSET_END) for each in partitions])
-        consumer.pause(partitions)
-        if any(each.partition == 0 for each in partitions):
+    def _assigned(self, keys: set[PartitionKey]) -> None:
+        if self._lead in keys:
             self._resign_at = None
             self.leading.set()
         elif self._resign_at is not None:
             self._stop_leading()
         self.joined = True
 
-    def _revoked(self, _: Consumer, partitions: list[TopicPartition]) -> None:
-        if any(each.partition == 0 for each in partitions):
+    def _revoked(self, keys: set[PartitionKey]) -> None:
+        if self._lead in keys:
             self._stop_leading()
 
-    def _session_lost(self, _: Consumer, partitions: list[TopicPartition]) -> None:
-        """The session also runs out when the coordinator's broker dies, and then nobody else can be elected.
-
-        So the leader carries on until it has joined again and knows. If there is a new leader, it is fenced anyway.
-        """
-        if any(each.partition == 0 for each in partitions):
+    def _session_lost(self, keys: set[PartitionKey]) -> None:
+        """The leader carries on until it has joined again and knows. If there is a new leader, it is fenced anyway."""
+        if self._lead in keys:
             self._resign_at = time.monotonic() + _REJOIN_SECONDS
 
     def _stop_leading(self) -> None:
         self.leading.clear()
         self._offsets, self._resign_at = [], None
-
-
-def member_of_group(settings: Settings, group: str, client_id: str) -> dict[str, object]:
-    """What every consumer that joins a group is set to."""
-    return {
-        "client.id": client_id,
-        "group.id": group,
-        "enable.auto.commit": False,
-        "partition.assignment.strategy": "cooperative-sticky",  # a new member disturbs the others as little as it can
-        "session.timeout.ms": settings.properties.get("session.timeout.ms", SESSION_MS),
-        "heartbeat.interval.ms": 500,
-    }
 
 
 def has_learner(cluster: Cluster, group: str) -> bool:

@@ -40,7 +40,7 @@ def run_learner(settings: Settings, monitor: Monitor, stop: threading.Event) -> 
             if election.leading.wait(0.1):
                 _lead(settings, cluster, election, monitor, stop)
     finally:
-        election.resign()
+        election.leave(2)
 
 
 def _lead(settings: Settings, cluster: Cluster, election: Election, monitor: Monitor, stop: threading.Event) -> None:
@@ -56,12 +56,12 @@ def _lead(settings: Settings, cluster: Cluster, election: Election, monitor: Mon
             while election.leading.is_set() and not stop.is_set():
                 if leader.step():
                     monitor.show(leader)
-                    election.show_progress(leader.inputs.offsets())
+                    election.store(leader.inputs.offsets())
                 if leader.prober.trouble != trouble and (trouble := leader.prober.trouble):
                     log.warning("cannot see where the input topics end, so no window closes: %s", trouble)
             if stop.is_set():
                 leader.commit(last=True)
-                election.show_progress(leader.inputs.offsets())
+                election.store(leader.inputs.offsets())
             else:
                 log.warning("no longer the leader; standing by")
     except FormatError:
