@@ -16,7 +16,7 @@ from stream.kafka import topics
 from stream.kafka.cluster import Brokers, reach
 from stream.kafka.creation import expected_durability, replica_choices
 from tests.support import chaos, kafka_manual
-from tests.support.broker import JAVA
+from tests.support.broker import BRIEF_JAVA
 from tests.support.processes import Site, until
 from tests.support.shop_events import create_source, example_file, segment
 from tests.support.three_brokers import ThreeBrokers
@@ -85,7 +85,9 @@ def test_the_readmes_loop_runs_from_java_with_only_the_documented_topics_and_rig
 
     requests = re.findall(r"curl http://127.0.0.1:8080(\S+)[\s\\]+-d '(.*)'", README)
     arguments = [part for path, body in requests for part in (worker.url + path, body)]
-    shop = subprocess.run([*JAVA, Path(__file__).with_name("Shop.java"), *arguments], capture_output=True, check=True)
+    shop = subprocess.run(
+        [*BRIEF_JAVA, Path(__file__).with_name("Shop.java"), *arguments], capture_output=True, check=True
+    )
     decision, receipt = map(json.loads, shop.stdout.splitlines())
     assert (decision["id"], receipt["accepted"]) == ("view-1", 1)
     counted(site, "checkout", converted=1, open=0)

@@ -15,6 +15,8 @@ from pathlib import Path
 VERSION = "4.4.0"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "mvt-stream"
 JAVA = ["java", "-Xmx768m", "-XX:+UseSerialGC", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"]
+# For a program that lives for a minute or two, optimising its code and verifying its classes cost more than they gain.
+BRIEF_JAVA = [*JAVA, "-XX:TieredStopAtLevel=1", "-XX:+UnlockDiagnosticVMOptions", "-XX:-BytecodeVerificationRemote"]
 LOG_DENIALS = "-Dorg.slf4j.simpleLogger.log.kafka.authorizer.logger=info"
 
 
@@ -99,6 +101,7 @@ class Broker:
             "log.dirs": self.folder / "data",
             "auto.create.topics.enable": "false",
             "group.initial.rebalance.delay.ms": 0,
+            "metadata.max.idle.interval.ms": 0,  # or an idle controller writes and syncs a record twice a second
             "log.cleaner.backoff.ms": 2000,
             "log.cleaner.dedupe.buffer.size": 16 << 20,
             "offsets.topic.num.partitions": 1,
@@ -119,7 +122,7 @@ class Broker:
         properties = self.folder / "server.properties"
         properties.write_text("".join(f"{key}={value}\n" for key, value in self.config.items()))
         path = classpath() + (f"{os.pathsep}{self.classes}" if self.classes else "")
-        java = [*JAVA, "-XX:TieredStopAtLevel=1", LOG_DENIALS, "-cp", path]
+        java = [*BRIEF_JAVA, LOG_DENIALS, "-cp", path]
         with open(self.folder / "broker.log", "ab") as log:
             if not (self.folder / "data" / "meta.properties").exists():
                 storage = ["kafka.tools.StorageTool", "format", "--cluster-id", "bXZ0LXN0cmVhbS1sb2NhbA"]
