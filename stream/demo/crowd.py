@@ -41,11 +41,11 @@ class Crowd:
     def arrive(self, count: int) -> None:
         world, experiment, catalog = self._world, self._world.experiment, self._world.features.catalog
         arrivals = world.arrivals(self._rng, count)
-        shown = []
+        asked = []
         for number, row in enumerate(world.contexts[arrivals].tolist(), self.visitors):
             context = {c.name: c.values[code - 1] for c, code in zip(catalog.columns, row, strict=True) if code}
-            visit = {"experiment": experiment.name, "visitor": f"{self._seed}-{number}", "context": context}
-            shown.append(visit | self._worker.post("decide", visit))
+            asked.append({"experiment": experiment.name, "visitor": f"{self._seed}-{number}", "context": context})
+        shown = [visit | answer for visit, answer in zip(asked, self._worker.post_each("decide", asked), strict=True)]
         time_ms = now_ms()
         self._worker.post("impressions", [visit | {"time": time_ms} for visit in shown])
 
