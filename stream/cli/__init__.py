@@ -1,5 +1,7 @@
 """The `mvt-stream` command. Each command imports what it needs when it runs, so that `--help` is quick."""
 
+import atexit
+import gc
 import logging
 import sys
 from typing import Annotated
@@ -54,6 +56,10 @@ def _options(version: Annotated[bool, typer.Option("--version", help="Print the 
 
 
 def main() -> None:
+    # Imports make many objects and no garbage. Going through them again and again, and at the end, is a tenth of a
+    # short command's time.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("stream").setLevel(logging.INFO)
     try:

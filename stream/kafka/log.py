@@ -30,10 +30,18 @@ class Log:
     """A topic that does not exist reads as empty. Raises Unavailable if Kafka falls silent."""
 
     def __init__(
-        self, settings: Settings, topic: str, start: int = OFFSET_BEGINNING, *, committed: bool = True
+        self,
+        settings: Settings,
+        topic: str,
+        start: int = OFFSET_BEGINNING,
+        *,
+        committed: bool = True,
+        kept: bool = False,
     ) -> None:
+        """A log that is `kept` open asks less often. It hears of records as soon, but of the topic's end later."""
         self._settings, self._topic = settings, topic
-        own = {"auto.offset.reset": "earliest", "fetch.wait.max.ms": 20, "queued.max.messages.kbytes": 16_384}
+        wait_ms = 250 if kept else 20
+        own = {"auto.offset.reset": "earliest", "fetch.wait.max.ms": wait_ms, "queued.max.messages.kbytes": 16_384}
         self._consumer = client(Consumer, settings, reading(settings, committed=committed) | own)
         try:
             with translating_errors(settings, f"read {topic}"):

@@ -76,7 +76,7 @@ class Commands:
         self._pending: deque[_Pending] = deque()
         self._batch: list[_Pending] = []
         # Commands are written outside transactions, and must not wait for another learner's open one.
-        self.log = Log(settings, settings.commands, state.offset, committed=False)
+        self.log = Log(settings, settings.commands, state.offset, committed=False, kept=True)
 
     @property
     def pending(self) -> bool:

@@ -96,7 +96,8 @@ def _follow(
                 count += 1
             if tracker[_CONVERTED_MS] and tracker[_STATUS] != LATE:
                 weight = min(longest / (tracker[_QUIET] + 1), 1)  # so that one stop does not wreck the rate
-                tracker[_GAPS : _GAP_SLOW + 1] *= 1 - 1 / _MEMORY
+                for field in range(_GAPS, _GAP_SLOW + 1):  # assigning to a slice takes numba 2 s more to compile
+                    tracker[field] *= 1 - 1 / _MEMORY
                 tracker[_GAPS] += 1
                 tracker[_GAP_TRIALS] += weight * (tracker[_QUIET] + 1)
                 tracker[_GAP_SLOW] += weight * tracker[_SLOW]
