@@ -4,7 +4,7 @@ PIP := $(BIN)/python -m pip install --quiet --constraint deploy/constraints.txt
 UV := $(BIN)/uv --quiet --system-certs
 INPUTS := pyproject.toml deploy/constraints.txt
 
-.PHONY: install demo test lint lowest wheels kafka chaos bench up down
+.PHONY: install demo test quick lint lowest wheels kafka chaos bench up down
 
 install: .venv/.product
 
@@ -12,8 +12,12 @@ demo: .venv/.product
 	$(BIN)/mvt-stream demo
 
 # The processes already fill the cores, and idle BLAS threads would spin on them.
-test: .venv/.test
-	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
+test: .venv/.kernels
+	OPENBLAS_NUM_THREADS=1 MVT_TEST_KERNELS=$(CURDIR)/.venv/kernels \
+	  $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
+
+quick: .venv/.test
+	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --quick --quiet --numprocesses 2
 
 lint: .venv/.test
 	$(BIN)/ruff check .
@@ -21,11 +25,13 @@ lint: .venv/.test
 	$(BIN)/mypy
 
 # The tests, or those named in ONLY, with every dependency at its lower bound. It is a new environment each time.
+# Its kernels are compiled for the plainest CPU, as the image's are.
 lowest: .venv/.test
 	$(UV) venv --clear --seed --python $(BIN)/python .venv-lowest
 	sed -n 's/^ *"\([A-Za-z][^">]*\)>=\([^",;]*\).*/\1==\2/p' pyproject.toml > .venv-lowest/bounds.txt
 	$(UV) pip install --python .venv-lowest --constraint .venv-lowest/bounds.txt --editable '.[test]'
-	NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/kernels .venv-lowest/bin/pytest $(ONLY)
+	OPENBLAS_NUM_THREADS=1 NUMBA_CPU_NAME=generic NUMBA_CPU_FEATURES= NUMBA_CACHE_DIR=$(CURDIR)/.venv-lowest/kernels \
+	  .venv-lowest/bin/pytest $(ONLY)
 
 # Fails unless the pinned versions install with no compiler on every Python that pyproject.toml names.
 # vw-estimators, which one test uses, is pure Python and has no wheel.
@@ -63,6 +69,12 @@ $(BIN)/python:
 .venv/.test: $(INPUTS) | $(BIN)/python
 	$(PIP) uv
 	$(UV) pip install --python $(BIN)/python --constraint deploy/constraints.txt --compile-bytecode --editable '.[test]'
+	@touch $@
+
+# Once for all the tests' processes, and from nothing, since numba's cache misses a change to a kernel in another file.
+.venv/.kernels: .venv/.test $(wildcard stream/*.py stream/*/*.py) deploy/image/compile.py
+	rm -rf .venv/kernels
+	OPENBLAS_NUM_THREADS=1 NUMBA_CACHE_DIR=$(CURDIR)/.venv/kernels $(BIN)/python deploy/image/compile.py
 	@touch $@
 
 .venv/.peers: $(INPUTS) | $(BIN)/python

@@ -1,8 +1,12 @@
+import gc
 import os
+import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support import kernels
 from tests.support.broker import Broker, missing_tools
 from tests.support.processes import Site
 
@@ -10,6 +14,7 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+gc.set_threshold(50_000)  # as the command does
 
 
 SLOWEST_FILES = [
@@ -25,11 +30,56 @@ SLOWEST_FILES = [
     "worker/test_worker.py",
 ]
 
+# `--quick` leaves these out, and every test that needs Kafka.
+NOT_QUICK = [
+    "analysis/test_calibration.py",
+    "client",
+    "demo",
+    "deploy",
+    "join/test_join_reference.py",
+    "join/test_metrics.py",
+    "kafka",
+    "report/test_commands.py",
+    "simulate",
+    "worker",
+]
+TESTS = Path(__file__).parent
 
-def pytest_collection_modifyitems(items):
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="Leave out the slow tests, and those that need Kafka.")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_sessionstart(session):
+    """Prepares what xdist's processes share, before they start."""
+    config = session.config
+    if hasattr(config, "workerinput"):
+        return
+    kernels.copy_into(TESTS.parent / "stream")
+    in_parallel = config.getoption("numprocesses", None) and not config.getoption("quick")
+    if in_parallel and not os.environ.get("MVT_TEST_KAFKA") and not missing_tools():
+        folder = tempfile.TemporaryDirectory()
+        config.add_cleanup(folder.cleanup)
+        broker = Broker(folder.name)
+        config.add_cleanup(broker.stop)
+        os.environ["MVT_TEST_KAFKA"] = broker.start().address
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("quick") and any(collection_path == TESTS / name for name in NOT_QUICK)) or None
+
+
+def pytest_collection_modifyitems(config, items):
     """The slowest files go first, so that the run does not end with one process waiting on Kafka and the rest idle."""
+    if config.getoption("quick"):
+        items[:] = [item for item in items if "java" not in item.fixturenames]
     rank = {f"tests/{name}": index for index, name in enumerate(SLOWEST_FILES)}
     items.sort(key=lambda item: rank.get(item.nodeid.partition("::")[0], len(rank)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection goes through all that the tests import
 
 
 @pytest.hookimpl(wrapper=True)

@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -8,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support import kernels
 from tests.support.processes import COMMAND, until
 
 ROOT = Path(__file__).parents[2]
@@ -31,6 +33,8 @@ def test_from_a_wheel_it_learns_accounts_for_every_visitor_and_leaves_nothing_ru
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", wheel]
     subprocess.run(install, check=True, capture_output=True)
+    kernels.copy_into(package := tmp_path / "site" / "stream")
+    shutil.rmtree(package / "__pycache__")  # it compiles these few itself
     command = ["env", f"PYTHONPATH={tmp_path / 'site'}", tmp_path / "site" / "bin" / "mvt-stream"]
 
     demo, processes = start(tmp_path, "--visitors", "30000", "--json", command=command)
@@ -46,7 +50,7 @@ def test_from_a_wheel_it_learns_accounts_for_every_visitor_and_leaves_nothing_ru
     assert result["total_value"] > 20 * result["converted"]
     assert {"slot": "image", "variant": "video", "metric": "page_error"} in result["withdrawn"]
     assert "discount" in (tmp_path / "demo-report.html").read_text()
-    assert list((tmp_path / "site").rglob("*.nbi")), "it ran the checkout's code, not the wheel's"
+    assert list(package.glob("__pycache__/*.nbi")), "it ran the checkout's code, not the wheel's"
     assert processes() == 0
 
 

@@ -11,6 +11,7 @@ import yaml
 from tests.support.stack import DEPLOY, need
 
 RULES = [DEPLOY / "prometheus" / name for name in ("recording.yml", "alerts.yml")]
+EVERY_RULE = [rule for path in RULES for group in yaml.safe_load(path.read_text())["groups"] for rule in group["rules"]]
 HOUR, DAY = 60, 1440  # times are in minutes
 
 
@@ -222,8 +223,7 @@ def expect(expression, minute, alerts):
 def test_alerts(story, tmp_path):
     rules, step = tmp_path / "rules.yml", f"{story.step}m"
     # One group, so that a long step does not leave recorded series stale before they are read.
-    every = [rule for path in RULES for group in yaml.safe_load(path.read_text())["groups"] for rule in group["rules"]]
-    rules.write_text(json.dumps({"groups": [{"name": "all", "rules": every}]}))
+    rules.write_text(json.dumps({"groups": [{"name": "all", "rules": EVERY_RULE}]}))
     ever = 'max_over_time(ALERTS{alertstate="firing"}[30d])'
     checks = [expect(ever, story.fault - 1, []), expect(ever, story.minutes, story.fires)]
     for name, minute in story.fires.items():

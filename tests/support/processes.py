@@ -18,11 +18,11 @@ COMMAND = [sys.executable, "-m", "stream"]
 
 def until(check, seconds=60, what=None):
     """Waits for `check` to give something true, and returns it."""
-    deadline = time.monotonic() + seconds
+    deadline, pause = time.monotonic() + seconds, 0.05
     while not (result := check()):
         assert time.monotonic() < deadline, f"timed out: {what() if what else check}"
         assert what is None or "Traceback" not in what(), what()
-        time.sleep(0.1)
+        time.sleep(pause := min(1.3 * pause, 0.3))  # most checks cost a connection, and some a whole process
     return result
 
 

@@ -17,7 +17,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.broker import CACHE, JAVA, classpath, free_port
+from tests.support.broker import BRIEF_JAVA, CACHE, classpath, free_port
+from tests.support.kernels import COMPILED
 from tests.support.processes import until
 
 ROOT = Path(__file__).parents[2]
@@ -69,12 +70,16 @@ class Stack:
     def build(self):
         """The image's scripts and kernels, around the product as it is installed here."""
         shutil.copytree(DEPLOY / "image", self.image / "bin")
+        if COMPILED:
+            shutil.copytree(COMPILED, self.image / "kernels")
         variables = self.environment("setup", "build") | {"NUMBA_CACHE_DIR": str(self.image / "kernels")}
         self._spawn("build", [sys.executable, DEPLOY / "image" / "compile.py"], variables)
 
     def environment(self, service, name):
         own = {key: self.local(value) for key, value in self.services[service].get("environment", {}).items()}
         image = {key: value.replace("/tmp", str(self.folder / name)) for key, value in image_environment().items()}
+        if COMPILED:  # those were compiled for this machine's CPU, and not for the image's
+            del image["NUMBA_CPU_NAME"], image["NUMBA_CPU_FEATURES"]
         path = os.pathsep.join([str(self.image / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
         return image | own | {"PATH": path}
 
@@ -83,7 +88,7 @@ class Stack:
         config, variables = self.folder / "kafka", self.environment("kafka", "kafka")
         config.mkdir()
         variables["KAFKA_LOG_DIRS"] = str(config / "data")
-        java = [*JAVA, "-XX:TieredStopAtLevel=1", "-cp", classpath()]
+        java = [*BRIEF_JAVA, "-cp", classpath()]
         folders = ["-D", config / "none", "-M", config / "none", "-F", config]
         self._spawn("format", [*java, "kafka.docker.KafkaDockerWrapper", "setup", *folders], variables)
         self.finished("format")
