@@ -25,8 +25,8 @@ _LONGEST_STEP = 8  # periods
 class Adaptive:
     learns_early: ClassVar[bool] = True
 
-    def __init__(self, features: Features, priors: Priors | None = None) -> None:
-        self._features, self._regression = features, Regression(features, probit.fit_levels, priors)
+    def __init__(self, features: Features, priors: Priors | None = None, room: float = 1.0) -> None:
+        self._features, self._regression = features, Regression(features, probit.fit_levels, priors, room)
         self._codes: Codes = np.zeros((0, len(features.catalog.columns)), np.uint16)
         self._converted: Flags = np.zeros(0, np.bool_)
         self.kept = 1.0  # the share of its evidence that outlived the last call of `learn`; below 1 after a change

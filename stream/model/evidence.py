@@ -1,17 +1,18 @@
 """All that outcomes have said about the weights, kept apart from the prior so that the prior can be learned.
 
-Evidence is a Gaussian likelihood, exp(shift·w − w·information·w / 2). On a small page `information` is a matrix;
-on a large one it is only the diagonal, and the weights are taken as independent.
+Evidence is a Gaussian likelihood, exp(shift·w − w·information·w / 2). Priors are independent for the coefficients of
+which the weights are made (see `basis`), so a fit solves for those.
 """
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from stream.arrays import Floats, Ints
-from stream.jit import fast_kernel
+from stream.model.covariance import Covariance
+from stream.model.information import Information
+from stream.model.partition import Partition
 from stream.model.quadratic import Quadratic
 
 # A fit ends when a Newton step moves scores by less than this many probits. In a stream, later fits correct the rest.
@@ -22,58 +23,48 @@ _LONGEST_STEP = 0.7  # in probits; a quadratic is not trusted further
 
 
 class Evidence(NamedTuple):
-    information: Floats
+    information: Information
     shift: Floats
 
     @classmethod
-    def none(cls, size: int, joint: bool) -> "Evidence":
-        return cls(np.zeros((size, size) if joint else size), np.zeros(size))
-
-    @property
-    def joint(self) -> bool:
-        return self.information.ndim == 2
+    def none(cls, partition: Partition) -> "Evidence":
+        return cls(Information.none(partition), np.zeros(len(partition.labels)))
 
     @property
     def diagonal(self) -> Floats:
-        return self.information.diagonal() if self.joint else self.information
+        return self.information.diagonal()
 
     def square(self, step: Floats) -> float:
         """step·information·step."""
-        return float(np.einsum("ij,i,j" if self.joint else "i,i,i", self.information, step, step))
+        return float((step * self.information.times(step)).sum())
+
+    def gradient(self, weights: Floats) -> Floats:
+        """Of the log-likelihood."""
+        return self.shift - self.information.times(weights)
 
     def scaled(self, share: float) -> "Evidence":
-        return Evidence(self.information * share, self.shift * share)
+        return Evidence(self.information.scaled(share), self.shift * share)
 
-    def moved(self, places: Ints, size: int, joint: bool, mean: Floats, prior: Floats) -> "Evidence":
-        """Over a later revision's weights. If the matrix has to go, its diagonal still gives `mean` under `prior`."""
-        moved = Evidence.none(size, joint)
-        if self.joint == joint:
-            moved.information[np.ix_(places, places) if joint else places] = self.information
-            moved.shift[places] = self.shift
-        else:
-            moved.information[places] = self.diagonal
-            moved.shift[places] = (self.diagonal + 1 / prior) * mean
-        return moved
+    def rounded(self, weights: Floats) -> "Evidence":
+        """To the precision that is stored, with the same gradient at these weights."""
+        if (information := self.information.rounded()) is self.information:
+            return self
+        return Evidence(information, self.gradient(weights) + information.times(weights))
+
+    def moved(self, places: Ints, partition: Partition, weights: Floats) -> "Evidence":
+        """Under another partition, in which its weights lie at `places`. The gradient at `weights` stays the same."""
+        information, (at, gradient) = self.information.moved(places, partition), np.zeros((2, len(partition.labels)))
+        at[places], gradient[places] = weights, self.gradient(weights)
+        return Evidence(information, gradient + information.times(at))
 
 
-class Fit(NamedTuple):
-    """Evidence and the posterior that it gives under independent priors centred on zero."""
+class Coefficients(NamedTuple):
+    """Their posterior, under independent priors centred on zero."""
 
-    evidence: Evidence
-    prior: Floats  # each weight's variance
+    prior: Floats  # each one's variance
     mean: Floats
     variance: Floats
-    root: Floats  # lower triangular, with covariance root.T @ root; empty for independent weights
-
-    @classmethod
-    def of(cls, evidence: Evidence, prior: Floats) -> "Fit":
-        if not evidence.joint:
-            variance = 1 / (evidence.information + 1 / prior)
-            return cls(evidence, prior, evidence.shift * variance, variance, np.zeros((0, 0)))
-        root = np.zeros_like(evidence.information)
-        _invert_factor(evidence.information, 1 / prior, root, np.zeros_like(root))
-        mean = np.einsum("ij,i->j", root, np.einsum("ij,j->i", root, evidence.shift))
-        return cls(evidence, prior, mean, np.einsum("ij,ij->j", root, root), root)
+    root: Floats  # lower triangular, with covariance root.T @ root; empty unless the partition is joint
 
     def holds_under(self, prior: Floats) -> bool:
         """Whether this other prior would move no mean by much of its error, and few variances by much."""
@@ -82,88 +73,100 @@ class Fit(NamedTuple):
         return bool(np.abs(moves).max() < 1 and np.abs(np.log1p(change)).mean() < 0.25)
 
 
+class Fit(NamedTuple):
+    """Evidence and the posterior that it gives."""
+
+    evidence: Evidence
+    coefficients: Coefficients
+    covariance: Covariance
+    mean: Floats  # of the weights
+
+    @classmethod
+    def of(cls, evidence: Evidence, prior: Floats) -> "Fit":
+        covariance, basis = Covariance(evidence.information, prior), evidence.information.partition.basis
+        return cls.at(evidence, covariance, covariance.times(basis.transposed_times(evidence.shift)))
+
+    @classmethod
+    def at(cls, evidence: Evidence, covariance: Covariance, mean: Floats) -> "Fit":
+        """Given the coefficients' covariance and mean."""
+        partition = evidence.information.partition
+        root = covariance.roots[0] if partition.is_joint else np.zeros((0, 0))
+        coefficients = Coefficients(covariance.prior, mean, covariance.variance, root)
+        return cls(evidence, coefficients, covariance, partition.basis.times(mean))
+
+    def with_coefficients(self, coefficients: Coefficients) -> "Fit":
+        """With a posterior that rests on more than its evidence. Its `covariance` stays that of the evidence alone."""
+        mean = self.evidence.information.partition.basis.times(coefficients.mean)
+        return self._replace(coefficients=coefficients, mean=mean)
+
+
 def absorb(
-    evidence: Evidence, quadratic: Quadratic, prior: Floats, learn_prior: Callable[[Fit], Floats], tolerance: float
+    evidence: Evidence,
+    quadratic: Quadratic,
+    start: Floats,
+    prior: Floats,
+    learn_prior: Callable[[Coefficients], Floats],
+    tolerance: float,
 ) -> tuple[Fit, Quadratic, bool]:
     """Adds the quadratic's observations by Laplace's method: Newton steps from where it was taken to the new mode.
 
-    The prior is learned along the way. Ends once a step moves scores by less than `tolerance`, or at the
-    step limit. The last value returned says whether it converged.
+    `start` has the coefficients at that point. The prior is learned along the way. Ends once a step moves scores by
+    less than `tolerance`, or at the step limit. The last value returned says whether it converged.
     """
     for _ in range(_MOST_STEPS):
-        fit = Fit.of(with_quadratic(evidence, quadratic, prior, tolerance), prior)
+        fit = with_quadratic(evidence, quadratic, start, prior, tolerance)
         step = fit.mean - quadratic.weights
         moved = quadratic.spread(step)
-        prior = learn_prior(fit)
-        if moved < tolerance and fit.holds_under(prior):
+        prior = learn_prior(fit.coefficients)
+        if moved < tolerance and fit.coefficients.holds_under(prior):
             return fit, quadratic, True
-        quadratic = Quadratic(
-            quadratic.observations, quadratic.weights + step * _LONGEST_STEP / max(moved, _LONGEST_STEP)
-        )
+        share = _LONGEST_STEP / max(moved, _LONGEST_STEP)
+        start = start + share * (fit.coefficients.mean - start)
+        quadratic = Quadratic(quadratic.observations, quadratic.weights + share * step)
     return fit, quadratic, False
 
 
-def cholesky(matrix: Floats, diagonal: Floats) -> Floats:
-    """The lower triangular factor of matrix + diag(diagonal). `diagonal` must be positive."""
-    root, lower = np.zeros_like(matrix), np.zeros_like(matrix)
-    _invert_factor(matrix, diagonal, root, lower)
-    return lower + np.diag(1 / root.diagonal())
+def with_quadratic(evidence: Evidence, quadratic: Quadratic, start: Floats, prior: Floats, tolerance: float) -> Fit:
+    """The fit with the quadratic added. The coefficients are solved for from `start`, to this relative error."""
+    old, at = evidence.information, quadratic.weights
+    information, basis = old.plus(quadratic), old.partition.basis
+    if old.partition.is_joint:
+        return Fit.of(Evidence(information, evidence.gradient(at) + quadratic.gradient + information.times(at)), prior)
+
+    # The new mean is solved for with all of the observations' H. What is stored of H only guides the solver, and gets
+    # a shift with which it gives that same mean.
+    def gradient(weights: Floats) -> Floats:
+        return evidence.gradient(weights) + quadratic.gradient - quadratic.times(weights - at)
+
+    def precision_times(coefficients: Floats) -> Floats:
+        weights = basis.times(coefficients)
+        return basis.transposed_times(old.times(weights) + quadratic.times(weights)) + coefficients / prior
+
+    covariance = Covariance(information, prior)
+    slope = basis.transposed_times(gradient(basis.times(start))) - start / prior
+    step, unsolved = _solve(precision_times, covariance.times, slope, tolerance)
+    weights = basis.times(start + step)
+    unsolved[basis.ordered] = 0  # it is by coefficient, which for these is not by weight
+    shift = gradient(weights) - unsolved + information.times(weights)
+    return Fit.at(Evidence(information, shift), covariance, start + step)
 
 
-def with_quadratic(evidence: Evidence, quadratic: Quadratic, prior: Floats, tolerance: float) -> Evidence:
-    """The evidence with the quadratic added. `tolerance` is the relative error allowed in solving for the mean."""
-    at = quadratic.weights
-    if evidence.joint:
-        matrix = quadratic.matrix()
-        shift = evidence.shift + quadratic.gradient + np.einsum("ij,j->i", matrix, at)
-        matrix += evidence.information
-        return Evidence(matrix, shift)
-    # The new mean is solved for with the observations' full H. Only H's diagonal is then stored, with a shift
-    # chosen so that the stored evidence gives that same mean.
-    precision, diagonal = evidence.information + 1 / prior, quadratic.diagonal()
-    slope = quadratic.gradient + evidence.shift - precision * at
-    step = _solve(lambda v: quadratic.times(v) + precision * v, precision + diagonal, slope, tolerance)
-    return Evidence(evidence.information + diagonal, (precision + diagonal) * (at + step))
-
-
-def _solve(times: Callable[[Floats], Floats], diagonal: Floats, right: Floats, tolerance: float) -> Floats:
-    """Conjugate gradients, for a matrix known by its products and its diagonal."""
+def _solve(
+    times: Callable[[Floats], Floats], rough_inverse: Callable[[Floats], Floats], right: Floats, tolerance: float
+) -> tuple[Floats, Floats]:
+    """Preconditioned conjugate gradients. Returns the answer, and what it leaves of `right`."""
     answer, rest = np.zeros_like(right), right.copy()
-    direction = rest / diagonal
+    direction = rough_inverse(rest)
     error = (rest * direction).sum()
     goal = error * tolerance**2
     for _ in range(_MOST_STEPS):
-        if error <= goal:
+        if error <= max(goal, 0):
             break
         image = times(direction)
         length = error / (direction * image).sum()
         answer += length * direction
         rest -= length * image
-        error, before = (rest**2 / diagonal).sum(), error
-        direction = rest / diagonal + error / before * direction
-    return answer
-
-
-@fast_kernel
-def _invert_factor(information: Floats, precision: Floats, root: Floats, lower: Floats) -> None:
-    """Fills `lower` with the Cholesky factor of information + diag(precision), and `root` with its inverse.
-
-    LAPACK's results vary with its number of threads, and on a busy machine those threads make it ten times slower.
-    Held to one thread it is quicker only above about 200 weights (see docs/model.md).
-    """
-    for i in range(len(root)):
-        rest = information[i, i] + precision[i]
-        for j in range(i):
-            value = information[i, j]
-            for k in range(j):
-                value -= lower[i, k] * lower[j, k]
-            value *= root[j, j]
-            lower[i, j] = value
-            rest -= value * value
-        scale = 1 / math.sqrt(max(rest, precision[i]))  # rounding must not make it smaller than the prior's
-        out = root[i]
-        for j in range(i):
-            share, earlier = lower[i, j] * scale, root[j]
-            for k in range(j + 1):
-                out[k] -= share * earlier[k]
-        out[i] = scale
+        towards = rough_inverse(rest)
+        error, before = (rest * towards).sum(), error
+        direction = towards + error / before * direction
+    return answer, rest

@@ -8,7 +8,9 @@ from stream.arrays import Packed
 from stream.experiment.features import Features
 from stream.model.base import Early
 from stream.model.evidence import TABLE_TOLERANCE, Evidence, absorb
+from stream.model.information import Information
 from stream.model.observations import Level, Observations
+from stream.model.partition import Partition
 from stream.model.pieces import most_rows, pieces
 from stream.model.probit import filter_outcomes
 from stream.model.quadratic import Quadratic
@@ -39,12 +41,11 @@ class Paper:
 
     def _fold(self, observations: Observations) -> None:
         precision, prior = 1 / self._variance, np.ones(len(self._mean))
-        evidence = Evidence(precision - 1, precision * self._mean)
-        observations.join_periods(
-            self._mean, evidence.information, Level.unknown(len(prior)), count_own_information=True
-        )
+        information = Information.none(Partition.independent(self._features))._replace(alone=precision - 1)
+        evidence = Evidence(information, precision * self._mean)
+        observations.join_periods(self._mean, evidence.diagonal, Level.unknown(len(prior)), count_own_information=True)
         start = Quadratic(observations, np.r_[0, self._mean[1:]])
-        fit, _, converged = absorb(evidence, start, prior, lambda _: prior, TABLE_TOLERANCE)
+        fit, _, converged = absorb(evidence, start, start.weights, prior, lambda _: prior, TABLE_TOLERANCE)
         self.unconverged += not converged
         # The fit had a level for each run of periods and no bias. The bias is the one level that suits all rows.
         level = observations.overall(fit.mean, Level.unknown(len(prior)))

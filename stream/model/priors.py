@@ -10,7 +10,7 @@ import numpy as np
 
 from stream.arrays import Floats
 from stream.experiment.features import Features, Group
-from stream.model.evidence import Fit
+from stream.model.evidence import Coefficients
 from stream.model.hierarchy import Hierarchy
 from stream.model.scale_mixture import ScaleLikelihoods
 
@@ -31,7 +31,7 @@ class Priors:
         """Each weight's prior variance before any outcome."""
         return self._given(np.zeros(len(self.own)), np.zeros(len(self.own)))
 
-    def learn(self, fit: Fit) -> Floats:
+    def learn(self, fit: Coefficients) -> Floats:
         """Each weight's next prior variance."""
         information = np.maximum(1 / fit.variance - 1 / fit.prior, 0) * (self.own == 0)
         learned = self._given(information, fit.mean / fit.variance * (information > 0))

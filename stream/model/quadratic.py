@@ -2,16 +2,18 @@
 
 import numpy as np
 
-from stream.arrays import Array, Floats
+from stream.arrays import Array, Floats, Ints
 from stream.jit import fast_kernel
+from stream.model.linear_algebra import product
 from stream.model.observations import NEW_LEVEL_PRECISION, Level, Observations, within_runs
+from stream.model.partition import Block
 
 
 class Quadratic:
     """A step d from `weights` raises the log-likelihood by about gradient·d − d·H·d / 2.
 
     With c a row's curvature, x the 0s and 1s of the weights that it switches on, and x̄ the mean of x over its run
-    (weighted by c), H = Σ c·(x − x̄)(x − x̄)ᵀ + link·linkᵀ. H is built only on small pages.
+    (weighted by c), H = Σ c·(x − x̄)(x − x̄)ᵀ + link·linkᵀ. Only parts of H are ever built.
     """
 
     def __init__(self, observations: Observations, weights: Floats) -> None:
@@ -45,9 +47,24 @@ class Quadratic:
         within = self._centred(self.observations.sums(self._curvature * self.observations.scores(step)))
         return within + self._link * float((self._link * step).sum())
 
-    def matrix(self) -> Floats:
-        """H."""
-        return _matrix(self.observations.active, self._curvature, self._sums, self._link)
+    def block(self, block: Block) -> Floats:
+        """H among the block's weights."""
+        members = np.r_[0, block.members[block.members > 0]]  # weight 0 also stands for those outside the block
+        places = np.zeros(len(self.weights), np.uint32)
+        places[members] = np.arange(len(members))
+        terms = block.terms[block.terms > 0] - 1  # the observations have no term for the bias
+        sums = np.ascontiguousarray(self._sums[:, members])
+        matrix = _block(self.observations.active, terms, places, self._curvature, sums, self._link[members])
+        return matrix if len(members) == len(block.members) else matrix[1:, 1:].copy()
+
+    def rows(self, weights: Ints) -> Floats:
+        """These rows of H. They must not include weight 0."""
+        places = np.full(len(self.weights), -1)
+        places[weights] = np.arange(len(weights))
+        rows = _rows(self.observations.active, places, self._curvature, len(weights))
+        rows -= product((self._sums[:, weights] / self._sums[:, :1]).T, self._sums)
+        rows[:, 0] = 0
+        return rows + np.outer(self._link[weights], self._link)
 
     def diagonal(self) -> Floats:
         """H's diagonal."""
@@ -72,13 +89,30 @@ class Quadratic:
 
 
 @fast_kernel
-def _matrix(active: Array, curvature: Floats, sums: Floats, link: Floats) -> Floats:
-    matrix = np.zeros((len(link), len(link)))
+def _rows(active: Array, places: Ints, curvature: Floats, count: int) -> Floats:
+    """Σ c·x·xᵀ, in the rows of the weights whose `places` are not negative."""
+    rows = np.zeros((count, len(places)))
+    for row in range(len(active)):
+        value, on = curvature[row], active[row]
+        for weight in on:
+            if places[weight] >= 0:
+                out = rows[places[weight]]
+                for other in on:
+                    out[other] += value
+    return rows
+
+
+@fast_kernel
+def _block(active: Array, terms: Ints, places: Array, curvature: Floats, sums: Floats, link: Floats) -> Floats:
+    """`places` has each weight's place in the block, by which `sums` and `link` are given."""
+    matrix, on = np.zeros((len(link), len(link))), np.empty(len(terms), np.uint32)
     for row in range(len(active)):
         value = curvature[row]
-        for term in range(active.shape[1]):
+        for term in range(len(terms)):
+            on[term] = places[active[row, terms[term]]]
+            out = matrix[on[term]]
             for earlier in range(term + 1):
-                matrix[active[row, term], active[row, earlier]] += value
+                out[on[earlier]] += value
     for i in range(len(link)):
         for run in range(len(sums)):
             share = sums[run, i] / sums[run, 0]

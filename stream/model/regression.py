@@ -12,14 +12,17 @@ from stream.arrays import Array, Floats, Packed
 from stream.experiment.features import Features, Group
 from stream.model.change import ChangeDetector
 from stream.model.evidence import STREAM_TOLERANCE, TABLE_TOLERANCE, Evidence, Fit, absorb
+from stream.model.information import Information
+from stream.model.linear_algebra import column_squares
 from stream.model.observations import Level, Likelihood, Observations, Runs
+from stream.model.partition import Partition
 from stream.model.priors import Priors
 from stream.model.quadratic import Quadratic
 from stream.model.serving import WIDTHS, with_probe
+from stream.model.spread import independent_variances, joint_factor
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
 
-_MOST_JOINT_WEIGHTS = 320  # beyond this a draw with correlations is too slow, and their matrix too large
 _WARM_UP = 48  # periods before a fall in the base rate can start a probe
 _LEVEL_MEMORY = 50_000.0  # information; the base rate is then known to about 1%
 # A draw's spread as a multiple of the posterior's (second list), by log10 of the information per weight (first list).
@@ -30,15 +33,21 @@ _PAIR_WIDTH = 0.78  # pairs are many, and trying them all costs more than it fin
 
 class Belief(NamedTuple):
     evidence: Evidence
-    prior: Floats  # each weight's prior variance
-    mean: Floats  # entry 0 is not used: the levels take the place of the bias
+    prior: Floats  # each coefficient's prior variance
+    coefficients: Floats
+    mean: Floats  # of the weights. Entry 0 is not used: the levels take the place of the bias
     recent: Level  # the base rate since it last moved
     overall: Level  # its long-run average, for reporting rates
     seen: float  # all the information taken in and not forgotten
 
+    def rounded(self) -> "Belief":
+        """To the precision that is stored, so that a restart changes nothing."""
+        return self._replace(evidence=self.evidence.rounded(self.mean))
+
     def faded(self, kept: float, recent: Level) -> "Belief":
         overall = self.overall.capped(max(1.0, self.overall.usage[0] * kept))
-        return Belief(self.evidence.scaled(kept), self.prior, self.mean, recent, overall, self.seen * kept)
+        evidence = self.evidence.scaled(kept)
+        return self._replace(evidence=evidence, recent=recent, overall=overall, seen=self.seen * kept).rounded()
 
 
 class Estimate(NamedTuple):
@@ -47,6 +56,7 @@ class Estimate(NamedTuple):
     belief: Belief
     fit: Fit
     probing: bool
+    unexplained: Floats | float = 1.0  # on a large page, the share of each weight's variance that signals leave
 
     @property
     def decade(self) -> float:
@@ -57,17 +67,21 @@ class Estimate(NamedTuple):
         """With these added to the prior's."""
         if not variances.any():
             return self
-        return self._replace(fit=Fit.of(self.fit.evidence, self.fit.prior + variances))
+        return self._replace(fit=Fit.of(self.fit.evidence, self.fit.coefficients.prior + variances))
 
     def published(self, narrowing: float = 1.0) -> Posterior:
         """Puts the long-run base rate in as the bias. The spread of draws is multiplied by `narrowing`."""
         fit, overall = self.fit, self.belief.overall
-        usage, factor, variance = overall.usage, fit.root.T.astype(np.float32, order="C"), fit.variance.copy()
-        variance[0] = 1 / usage[0]
-        if factor.size:  # bias = mean score − Σ share·weight, so its error is correlated with theirs
-            factor[0] = -np.einsum("ij,j->i", fit.root[:, 1:], usage[1:] / usage[0])
-            factor[0, 0] = np.sqrt(variance[0])
-            variance[0] = (factor[0] ** 2).sum()
+        usage, partition = overall.usage, fit.evidence.information.partition
+        if partition.is_joint:
+            exact = joint_factor(fit.coefficients, partition).copy()
+            # bias = mean score − Σ share·weight, so its error is correlated with theirs
+            exact[0] = -np.einsum("ij,i->j", exact[1:], usage[1:] / usage[0])
+            exact[0, 0] = usage[0] ** -0.5
+            factor, variance = exact.astype(np.float32), column_squares(exact.T)
+        else:
+            factor, variance = np.zeros((0, 0), np.float32), independent_variances(fit) * self.unexplained
+            variance[0] = 1 / usage[0]
         mean = np.r_[overall.at(fit.mean), fit.mean[1:]].astype(np.float32)
         widths = np.full(WIDTHS, narrowing * np.interp(self.decade, *_WIDTH_BY_DECADE), np.float32)
         posterior = Posterior(mean, np.sqrt(variance).astype(np.float32), factor, widths, _PAIR_WIDTH)
@@ -75,12 +89,16 @@ class Estimate(NamedTuple):
 
 
 class Regression:
-    def __init__(self, features: Features, likelihood: Likelihood, priors: Priors | None = None) -> None:
-        size, self.unconverged = features.size, 0
+    def __init__(
+        self, features: Features, likelihood: Likelihood, priors: Priors | None = None, room: float = 1.0
+    ) -> None:
+        """`room` is as for `Partition.of`."""
+        size, self.unconverged, self._room = features.size, 0, room
         self.periods = 0  # learned from since the start or the last change
         self._features, self._likelihood, self._priors = features, likelihood, priors or Priors(features)
-        evidence, prior = Evidence.none(size, size <= _MOST_JOINT_WEIGHTS), self._priors.start()
-        self._belief = Belief(evidence, prior, np.zeros(size), Level.unknown(size), Level.unknown(size), 0.0)
+        evidence, prior = Evidence.none(Partition.of(features, room)), self._priors.start()
+        zeros, unknown = np.zeros(size), Level.unknown(size)
+        self._belief = Belief(evidence, prior, zeros, zeros, unknown, unknown, 0.0)
         self._detector = ChangeDetector.fresh(size)
 
     @property
@@ -108,7 +126,7 @@ class Regression:
             self.periods = int(self.periods * kept)
             faded = old.faded(kept, Level.unknown(len(old.mean), quadratic.observations.guess))
             belief, _, _ = self._updated(faded, rows, runs, STREAM_TOLERANCE, count_own_information=False)
-        self._belief = belief
+        self._belief = belief.rounded()
         return kept
 
     def forget(self, kept: float) -> None:
@@ -121,7 +139,7 @@ class Regression:
         """Takes rows of a table. A past test shares no level with live traffic, before it or after."""
         apart = self._belief._replace(recent=Level.unknown(self._features.size))
         belief, _, _ = self._updated(apart, rows, runs, TABLE_TOLERANCE, count_own_information=True)
-        self._belief = belief._replace(recent=self._belief.recent)
+        self._belief = belief._replace(recent=self._belief.recent).rounded()
 
     def estimate(self, rows: Trials, runs: Runs | None = None, *, some_open: bool = False) -> Estimate:
         """Having also seen these rows, which it does not keep."""
@@ -136,7 +154,9 @@ class Regression:
         new, old, detector = copy.copy(self), self._belief, self._detector
         evidence = old.evidence._replace(shift=old.evidence.shift * factor)
         recent, overall = (level._replace(total=level.total * factor) for level in (old.recent, old.overall))
-        new._belief = Belief(evidence, old.prior, old.mean * factor, recent, overall, old.seen)
+        new._belief = Belief(
+            evidence, old.prior, old.coefficients * factor, old.mean * factor, recent, overall, old.seen
+        )
         new._detector = detector._replace(
             errors=detector.errors * factor, levels=detector.levels * factor, floors=detector.floors * factor
         )
@@ -151,32 +171,36 @@ class Regression:
         self._features, self._priors = features, self._priors.grown(features, moved(old.mean))
         prior = self._priors.start()
         prior[places] = old.prior
-        evidence = old.evidence.moved(places, features.size, features.size <= _MOST_JOINT_WEIGHTS, old.mean, old.prior)
+        evidence = old.evidence.moved(places, Partition.of(features, self._room), old.mean)
         recent, overall = (Level(moved(level.usage), level.total) for level in (old.recent, old.overall))
-        self._belief = Belief(evidence, prior, moved(old.mean), recent, overall, old.seen)
+        self._belief = Belief(
+            evidence, prior, moved(old.coefficients), moved(old.mean), recent, overall, old.seen
+        ).rounded()
         self._detector = ChangeDetector.fresh(features.size)
 
     def state(self) -> dict[str, Packed]:
-        (evidence, prior, mean, recent, overall, seen), detector = self._belief, self._detector
+        (evidence, prior, coefficients, mean, recent, overall, seen), detector = self._belief, self._detector
         vectors = [evidence.shift, prior, mean, recent.usage, overall.usage, detector.errors, detector.information]
         arrays: dict[str, Array] = {
-            "information": evidence.information[np.tri(len(mean), dtype=np.bool_) if evidence.joint else slice(None)],
             "vectors": np.array(vectors),
             "own": self._priors.own,
             "numbers": np.array([recent.total, overall.total, seen, self.periods, detector.probing]),
             "watch": np.array([detector.sums, detector.levels, detector.floors]),
         }
-        return {name: Packed.of(array) for name, array in arrays.items()}
+        if not np.array_equal(coefficients, mean):
+            arrays["coefficients"] = coefficients
+        return evidence.information.state() | {name: Packed.of(array) for name, array in arrays.items()}
 
     def restore(self, state: dict[str, Packed]) -> None:
         shift, prior, mean, recent, overall, errors, error_information = state["vectors"].unpack(np.float64)
         recent_total, overall_total, seen, periods, probing = state["numbers"].unpack(np.float64).tolist()
-        information = state["information"].unpack(np.float64)
-        if len(mean) <= _MOST_JOINT_WEIGHTS:
-            triangle, lower, information = information, np.tri(len(mean), dtype=np.bool_), np.empty((len(mean),) * 2)
-            information[lower] = information.T[lower] = triangle
+        evidence = Evidence(Information.restored(state, self._features), shift)
+        partition = Partition.of(self._features, self._room)
+        if not np.array_equal(evidence.information.partition.labels, partition.labels):  # stored by an earlier version
+            evidence = evidence.moved(np.arange(len(mean)), partition, mean).rounded(mean)
+        coefficients = state["coefficients"].unpack(np.float64) if "coefficients" in state else mean
         levels = Level(recent, recent_total), Level(overall, overall_total)
-        self._belief = Belief(Evidence(information, shift), prior, mean, *levels, seen)
+        self._belief = Belief(evidence, prior, coefficients, mean, *levels, seen)
         self._priors = self._priors.with_own(state["own"].unpack(np.float64))
         sums, smoothed, floors = state["watch"].unpack(np.float64)
         self._detector = ChangeDetector(errors, error_information, sums, smoothed, floors, int(probing))
@@ -191,8 +215,11 @@ class Regression:
         else:
             observations.join_as(runs, old.mean, old.recent)
         start = Quadratic(observations, old.mean)
-        fit, quadratic, converged = absorb(old.evidence, start, old.prior, self._priors.learn, tolerance)
+        fit, quadratic, converged = absorb(
+            old.evidence, start, old.coefficients, old.prior, self._priors.learn, tolerance
+        )
         self.unconverged += not converged
         overall = observations.overall(fit.mean, old.overall).capped(_LEVEL_MEMORY)
-        prior, seen = self._priors.learn(fit), old.seen + quadratic.information
-        return Belief(fit.evidence, prior, fit.mean, quadratic.last_level, overall, seen), fit, quadratic
+        prior, seen = self._priors.learn(fit.coefficients), old.seen + quadratic.information
+        belief = Belief(fit.evidence, prior, fit.coefficients.mean, fit.mean, quadratic.last_level, overall, seen)
+        return belief, fit, quadratic

@@ -6,7 +6,8 @@ Neither the slopes nor the residual's size is known, so the prior is a mixture. 
 plain funnel implies, or free and as likely to be negative. The residual has one of a few sizes. The goal's own
 evidence weighs these hypotheses, and the result is the one Gaussian with the mixture's mean and covariance.
 
-A covariance here is a matrix on a small page, and only its diagonal on a large one, as in `Evidence`.
+All of this is done with the weights' coefficients, whose priors are independent. A covariance or an information here is
+a matrix on a small page, and only its diagonal on a large one.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,8 +16,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stream.arrays import Flags, Floats
-from stream.jit import fast_kernel
-from stream.model.evidence import Evidence, Fit, cholesky
+from stream.model.evidence import Coefficients, Fit
+from stream.model.linear_algebra import column_squares, gram, inverse_root, upper_factor
 
 _RESIDUALS = np.array([0.015, 0.08, 0.3, 1.0])  # its variance, as a share of the goal's own learned prior
 _TOTAL, _TOTAL_LOG_SD = 0.7, 0.9  # the same share for the residual and the signals' part together
@@ -30,14 +31,37 @@ _FUNNEL_RESIDUAL, _FREE_RESIDUAL = 0.2, 0.75
 _ROUNDING = 1e-9  # the share of its prior variance that a weight keeps in any case
 
 
+class PlainEvidence(NamedTuple):
+    """About the coefficients."""
+
+    information: Floats
+    shift: Floats
+
+    @property
+    def joint(self) -> bool:
+        return self.information.ndim == 2
+
+
+def plain(fit: Fit) -> tuple[PlainEvidence, Coefficients]:
+    """On a large page the coefficients are taken as independent, with evidence that gives them the same mean."""
+    information, coefficients = fit.covariance.information(), fit.coefficients
+    if information.ndim == 2:
+        basis = fit.evidence.information.partition.basis
+        return PlainEvidence(information, basis.transposed_times(fit.evidence.shift)), coefficients
+    precision = information + 1 / coefficients.prior
+    return PlainEvidence(information, precision * coefficients.mean), coefficients._replace(variance=1 / precision)
+
+
 class Signal(NamedTuple):
-    fit: Fit  # of the signal's own weights
+    fit: Coefficients  # of the signal's own weights
     slope: float  # what a plain funnel implies
     highest_slope: float  # the same, if it were the only signal and everyone who converts sent it
     shared_error: float  # the goal's `Evidence.shift` errs by this multiple of the signal's, and by more of its own
 
 
-def informed_fit(goal: Fit, signals: Sequence[Signal], doubt_scale: float, foretold: Flags) -> Fit:
+def informed_fit(
+    evidence: PlainEvidence, goal: Coefficients, signals: Sequence[Signal], doubt_scale: float, foretold: Flags
+) -> Coefficients:
     """`foretold` marks the weights that signals may speak for. The others keep the goal's own prior.
 
     The covariance of Σ slope·(signal's weights) is found as if each signal had trials of its own, and then multiplied
@@ -46,7 +70,7 @@ def informed_fit(goal: Fit, signals: Sequence[Signal], doubt_scale: float, foret
     # At a signal's posterior mean its log-likelihood still has the gradient mean / prior. That is chance error, and
     # a known part of it is in the goal's evidence too.
     shared = sum(signal.shared_error * signal.fit.mean / signal.fit.prior for signal in signals)
-    evidence = Evidence(goal.evidence.information, goal.evidence.shift - shared)
+    evidence = evidence._replace(shift=evidence.shift - shared)
     effects = np.array([signal.fit.mean * foretold for signal in signals])
     doubt = np.zeros_like(evidence.information)
     for signal in signals:
@@ -67,10 +91,8 @@ def informed_fit(goal: Fit, signals: Sequence[Signal], doubt_scale: float, foret
     for chance, fit, own_mean, spread in zip(by_residual, fits, means, spreads, strict=True):
         covariance += chance * (fit.covariance + _gram(np.vstack([own_mean - mean, spread]), evidence.joint))
     if not evidence.joint:
-        return Fit(evidence, goal.prior, mean, covariance, goal.root)
-    # A `Fit` wants root.T @ root with a lower triangle, which is Cholesky's factor with the weights in reverse order.
-    root = cholesky(covariance[::-1, ::-1].copy(), _ROUNDING * goal.prior[::-1])[::-1, ::-1].T
-    return Fit(evidence, goal.prior, mean, covariance.diagonal(), root)
+        return goal._replace(mean=mean, variance=covariance)
+    return Coefficients(goal.prior, mean, covariance.diagonal(), upper_factor(covariance, _ROUNDING * goal.prior).T)
 
 
 class _Hypothesis(NamedTuple):
@@ -107,7 +129,7 @@ def _residual_prior(implied: float, guess: float) -> Floats:
     return logs
 
 
-def _implied_share(goal: Fit, signals: Sequence[Signal], effects: Floats, foretold: Flags) -> float:
+def _implied_share(goal: Coefficients, signals: Sequence[Signal], effects: Floats, foretold: Flags) -> float:
     """The variance of the effects that a funnel implies, as a share of the goal's prior. It starts at a tenth."""
     slopes = np.array([signal.slope for signal in signals])
     squares = (np.einsum("i,ij->j", slopes, effects) ** 2 / goal.prior).sum()
@@ -126,14 +148,11 @@ class _Slopes(NamedTuple):
 class _GivenSlopes:
     """The goal's posterior under the prior N(slopes @ effects, doubt + diag(residual)), for any slopes."""
 
-    def __init__(self, evidence: Evidence, doubt: Floats, residual: Floats, effects: Floats) -> None:
+    def __init__(self, evidence: PlainEvidence, doubt: Floats, residual: Floats, effects: Floats) -> None:
         if evidence.joint:
-            # Adding information to a precision and inverting the sum is what a `Fit` does, so it serves twice.
-            zeros = np.zeros(len(residual))
-            inverse = Fit.of(Evidence(doubt, zeros), 1 / residual).root
-            precision = Evidence(evidence.information + _gram(inverse, joint=True), zeros)
-            root = Fit.of(precision, (doubt.diagonal() + residual) / _ROUNDING).root
-            self.covariance = _gram(root, joint=True)
+            inverse = inverse_root(doubt, residual)
+            root = inverse_root(evidence.information + gram(inverse), _ROUNDING / (doubt.diagonal() + residual))
+            self.covariance = gram(root)
             log_narrowing = np.log(root.diagonal() * inverse.diagonal()).sum()
         else:
             self.covariance = 1 / (evidence.information + 1 / (doubt + residual))
@@ -162,8 +181,8 @@ class _GivenSlopes:
         return self._mean + np.einsum("i,ij->j", mean, self._left), np.einsum("ik,ij->kj", factor, self._left)
 
 
-def _covariance(fit: Fit, kept: Flags) -> Floats:
-    return _gram(fit.root * kept, joint=True) if fit.evidence.joint else fit.variance * kept
+def _covariance(fit: Coefficients, kept: Flags) -> Floats:
+    return gram(fit.root * kept) if fit.root.size else fit.variance * kept
 
 
 def _times(rows: Floats, matrix: Floats) -> Floats:
@@ -173,20 +192,4 @@ def _times(rows: Floats, matrix: Floats) -> Floats:
 
 def _gram(rows: Floats, joint: bool) -> Floats:
     """rows.T @ rows, or its diagonal."""
-    return _outer_products(rows) if joint else np.einsum("ij,ij->j", rows, rows)
-
-
-@fast_kernel
-def _outer_products(rows: Floats) -> Floats:
-    """Not by BLAS, whose threads are slow on a busy machine. Zeros are skipped, since most inputs are triangles."""
-    size = rows.shape[1]
-    total = np.zeros((size, size))
-    for row in rows:
-        for i in range(size):
-            value, out = row[i], total[i]
-            for j in range(i + 1 if value else 0):
-                out[j] += value * row[j]
-    for i in range(size):
-        for j in range(i):
-            total[j, i] = total[i, j]
-    return total
+    return gram(rows) if joint else column_squares(rows)

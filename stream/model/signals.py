@@ -17,7 +17,7 @@ from stream.model.base import Early
 from stream.model.funnel import Funnel
 from stream.model.pieces import pieces
 from stream.model.regression import Estimate
-from stream.model.signal_prior import Signal, informed_fit
+from stream.model.signal_prior import Signal, informed_fit, plain
 from stream.model.state import part_of, under
 from stream.records.posterior import Posterior, normal_cdf
 from stream.records.trials import Trials
@@ -35,7 +35,7 @@ class WithSignals:
 
     def __init__(self, features: Features, signals: Sequence[str]) -> None:
         self._features, self._indices = features, sorted(map(features.catalog.metrics.index, signals))
-        self._goal, self._signals = Adaptive(features), [Adaptive(features) for _ in signals]
+        self._goal, self._signals = Adaptive(features), [Adaptive(features, room=1 / len(signals)) for _ in signals]
         self._funnel = Funnel.empty(len(signals))
         self._in_period = 0  # trials learned since the last period ended
         self._kept = np.ones(len(signals))  # the share of its evidence that each signal has kept since then
@@ -88,16 +88,19 @@ class WithSignals:
         trials = np.array([estimate.belief.seen for estimate in (goal, *signals)]) * errors**2
         shared = np.minimum(trials[0] / np.maximum(trials[1:], 1), 1)
         parts = found.partial * ratios, found.highest * ratios, found.partial / ratios * shared
-        fit = informed_fit(
-            goal.fit,
-            [Signal(estimate.fit, *numbers) for estimate, *numbers in zip(signals, *parts, strict=True)],
+        evidence, alone = plain(goal.fit)
+        informed = informed_fit(
+            evidence,
+            alone,
+            [Signal(plain(estimate.fit)[1], *numbers) for estimate, *numbers in zip(signals, *parts, strict=True)],
             found.overlap / (1 - found.explained(shared)),
             # A kind of visitor who clicks much and buys little says nothing about what variants do.
             foretold=~np.isin(self._features.group_of, [Group.BIAS, Group.CONTEXT]),
         )
         probing = any(estimate.probing for estimate in (goal, *compress(signals, found.linked)))
         narrowing = float(np.interp(goal.decade, *_NARROWING_BY_DECADE))
-        return Estimate(goal.belief, fit, probing).published(narrowing)
+        fit = goal.fit.with_coefficients(informed)
+        return Estimate(goal.belief, fit, probing, informed.variance / alone.variance).published(narrowing)
 
     def grow(self, features: Features) -> None:
         self._features = features

@@ -14,14 +14,15 @@ import math
 import numpy as np
 from msgspec.structs import replace
 
-from stream.arrays import Codes, Floats, Ints, Singles
+from stream.arrays import Codes, Floats, Ints
 from stream.experiment.features import Features, Group
 from stream.grouping import group_rows
-from stream.jit import fast_kernel
 from stream.model import gaussian
 from stream.model.amounts import AmountEstimate
-from stream.model.evidence import TABLE_TOLERANCE, Evidence, Fit, cholesky, with_quadratic
+from stream.model.evidence import TABLE_TOLERANCE, Evidence, with_quadratic
+from stream.model.linear_algebra import gram, upper_factor
 from stream.model.observations import Observations
+from stream.model.partition import Partition
 from stream.model.pieces import most_rows
 from stream.model.quadratic import Quadratic
 from stream.model.serving import is_probing, with_probe
@@ -84,30 +85,18 @@ def _least_squares(features: Features, rows: Codes, weights: Floats, targets: Fl
     table = Trials.counted(np.zeros(len(rows), np.int64), rows, weights, weights * targets)
     start = Quadratic(Observations(features, table, gaussian.fit_levels), np.zeros(features.size))
     prior = np.array([_CORRECTION_VARIANCE.get(group, 1.0) for group in Group])[features.group_of]
-    evidence = Evidence.none(features.size, joint=features.size <= _MOST_SOLVED_EXACTLY)
-    return Fit.of(with_quadratic(evidence, start, prior, TABLE_TOLERANCE), prior).mean
+    partition = Partition.joint if features.size <= _MOST_SOLVED_EXACTLY else Partition.independent
+    return with_quadratic(Evidence.none(partition(features)), start, start.weights, prior, TABLE_TOLERANCE).mean
 
 
 def _sum_of(parts: list[Posterior]) -> Posterior:
     """The first part, with the spread of the sum of them all. It probes if any of them does."""
     total = replace(parts[0], sd=np.sqrt(np.sum([part.sd**2 for part in parts], axis=0)))
     if any(part.factor.size for part in parts):
-        products = [_reversed_product(part.factor if part.factor.size else np.diag(part.sd)) for part in parts]
+        products = [
+            gram(part.factor.T.astype(np.float64)) if part.factor.size else np.diag(part.sd**2) for part in parts
+        ]
         covariance = np.sum(products, axis=0)
-        factor = cholesky(covariance, 1e-9 * covariance.diagonal())[::-1, ::-1]
+        factor = upper_factor(covariance, 1e-9 * covariance.diagonal())
         total = replace(total, factor=factor.astype(np.float32, order="C"))
     return with_probe(total) if any(map(is_probing, parts)) else total
-
-
-@fast_kernel
-def _reversed_product(factor: Singles) -> Floats:
-    """factor @ factor.T in reverse order of weights, so that its Cholesky factor, reversed, is upper triangular."""
-    size = len(factor)
-    product = np.empty((size, size))
-    for i in range(size):
-        for j in range(i + 1):
-            total = 0.0
-            for k in range(i, size):
-                total += np.float64(factor[i, k]) * factor[j, k]
-            product[size - 1 - i, size - 1 - j] = product[size - 1 - j, size - 1 - i] = total
-    return product

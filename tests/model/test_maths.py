@@ -7,7 +7,9 @@ from scipy import integrate, optimize, special, stats
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
 from stream.model.evidence import Evidence, Fit, absorb
+from stream.model.information import Information
 from stream.model.observations import Level, Observations
+from stream.model.partition import Partition
 from stream.model.probit import filter_outcomes, ratios
 from stream.model.quadratic import Quadratic
 from stream.records.trials import Trials
@@ -39,13 +41,18 @@ def test_the_papers_update_agrees_with_numerical_integration(seed):
     assert (mean[1], variance[1]) == untouched
 
 
+def mode(partition, observations, prior):
+    zeros = np.zeros(len(prior))
+    return absorb(Evidence.none(partition), Quadratic(observations, zeros), zeros, prior, lambda _: prior, 1e-4)[0]
+
+
 def test_the_batch_update_agrees_with_numerical_integration():
     features = Features(Catalog.of(page(2)), True)
     trials, successes, prior = np.array([3000.0, 2000.0]), np.array([90.0, 95.0]), np.full(3, 0.01)
     observations = Observations(
         features, Trials.counted(np.zeros(2, int), np.array([[1], [2]], np.uint16), trials, successes)
     )
-    fit, _, _ = absorb(Evidence.none(3, True), Quadratic(observations, np.zeros(3)), prior, lambda _: prior, 1e-4)
+    fit = mode(Partition.joint(features), observations, prior)
 
     level, gap = np.linspace(-2.2, -1.4, 401)[:, None], np.linspace(-0.3, 0.7, 401)[None, :]
     rates = special.ndtr(level - gap / 2), special.ndtr(level + gap / 2)
@@ -53,7 +60,7 @@ def test_the_batch_update_agrees_with_numerical_integration():
     mean = (density * gap).sum() / density.sum()
     sd = np.sqrt((density * (gap - mean) ** 2).sum() / density.sum())
     assert fit.mean[2] - fit.mean[1] == pytest.approx(mean, abs=0.02 * sd)
-    assert np.linalg.norm(fit.root @ [0, -1, 1]) == pytest.approx(sd, rel=0.02)
+    assert np.linalg.norm(fit.coefficients.root @ [0, -1, 1]) == pytest.approx(sd, rel=0.02)
 
 
 def table(seed, periods=3):
@@ -68,20 +75,19 @@ def table(seed, periods=3):
     return world.features, Trials.counted(period, codes, np.full(90, 200), successes), rows[:, 1:-1]
 
 
-@pytest.mark.parametrize("joint", [True, False])
-def test_the_mode_is_scipys_with_a_level_for_each_period(joint):
+@pytest.mark.parametrize("kept", [Partition.joint, Partition.independent])
+def test_the_mode_is_scipys_with_a_level_for_each_period(kept):
     features, cells, rows = table(1)
-    prior = np.full(features.size, 0.09)
+    prior, partition = np.full(features.size, 0.09), kept(features)
+    to_weights = partition.basis.times(np.eye(features.size))[1:, 1:]
 
     def loss(x):
-        scores = rows @ x[3:] + x[cells.time_ms]
+        scores = rows @ to_weights @ x[3:] + x[cells.time_ms]
         fit = cells.conversions @ special.log_ndtr(scores) + (200 - cells.conversions) @ special.log_ndtr(-scores)
         return x[3:] @ x[3:] / 0.18 - fit
 
-    expected = optimize.minimize(loss, np.zeros(features.size + 2)).x[3:]
-    start = Quadratic(Observations(features, cells), np.zeros(features.size))
-    fit, _, _ = absorb(Evidence.none(features.size, joint), start, prior, lambda _: prior, 1e-4)
-    assert fit.mean[1:] == pytest.approx(expected, abs=2e-3)
+    expected = to_weights @ optimize.minimize(loss, np.zeros(features.size + 2)).x[3:]
+    assert mode(partition, Observations(features, cells), prior).mean[1:] == pytest.approx(expected, abs=2e-3)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -93,17 +99,21 @@ def test_a_quadratics_forms_are_one_matrix(seed):
     )
     observations.before = Observations(features, table(seed + 10)[1]).overall(weights, Level.unknown(features.size))
     quadratic = Quadratic(observations, weights)
-    matrix = quadratic.matrix()
+    matrix = quadratic.block(Partition.joint(features).blocks[0])
     assert np.linalg.eigvalsh(matrix).min() > -1e-8
     assert quadratic.diagonal() == pytest.approx(matrix.diagonal())
+    assert quadratic.rows(np.array([2, 9])) == pytest.approx(matrix[[2, 9]])
     assert quadratic.times(step) == pytest.approx(matrix @ step)
     assert quadratic.square(step) == pytest.approx(step @ matrix @ step)
 
 
-def test_the_factor_inverts_the_precision():
-    rng = np.random.default_rng(0)
-    rows, shift, prior = rng.normal(size=(20, 37)), rng.normal(size=37), rng.uniform(0.01, 1, 37)
-    fit = Fit.of(Evidence(rows.T @ rows, shift), prior)
+@pytest.mark.parametrize("shape", [(6, 4), (12, 10)], ids=["by our routine", "by LAPACK"])
+def test_the_factor_inverts_the_precision(shape):
+    rng, features = np.random.default_rng(0), Features(Catalog.of(page(*shape)), True)
+    size = features.size
+    rows, shift, prior = rng.normal(size=(20, size)), rng.normal(size=size), rng.uniform(0.01, 1, size)
+    information = Information.none(Partition.joint(features))._replace(blocks=[rows.T @ rows])
+    fit = Fit.of(Evidence(information, shift), prior).coefficients
     covariance = np.linalg.inv(rows.T @ rows + np.diag(1 / prior))
     assert fit.root.T @ fit.root == pytest.approx(covariance)
     assert fit.variance == pytest.approx(covariance.diagonal())
