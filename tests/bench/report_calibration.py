@@ -43,6 +43,8 @@ CASES = {
     "Heavy repeat visitors": Case(Scene(loyal_share=0.3)),
     "Both": Case(Scene(moving=True, loyal_share=0.3)),
     "Extreme repeat visitors": Case(Scene(loyal_share=0.5, loyal_sd=1.0)),
+    "Tokens, like visitors": Case(Scene(loyal_share=0.3, tokens=True)),
+    "Tokens, keener visitors": Case(Scene(loyal_share=0.3, loyal_lift=0.3, tokens=True)),
     "Heavy-tailed values": Case(Scene(variation=3.0), replace(page(3, 2, 2), goal=Goal(value=True)), Effects(0.3)),
     "Ten context keys": Case(
         page=replace(page(3, 2), context={f"key{k}": ["a", "b", "c"] for k in range(10)}),

@@ -24,6 +24,8 @@ class Scene(NamedTuple):
     moving: bool = False  # a daily cycle, a slow rise, and a sale that doubles the rate on days 6 to 8
     loyal_share: float = 0.0  # of impressions; a loyal visitor comes every other day, as often as the cap counts
     loyal_sd: float = 0.5  # of their own lasting propensity, in probits
+    loyal_lift: float = 0.0  # how much more readily they convert than others, in probits; 0.3 about doubles the rate
+    tokens: bool = False  # whether they keep the layout and arm of their first visit
     variation: float = 1.3  # an amount's standard deviation over its mean
     large_effects: int = 0  # variants that move the rate by 40 to 110%, three in four of them upwards
     keys_that_matter: int = 2  # only this many context keys change which layout is best
@@ -40,7 +42,7 @@ class BanditDays:
         self.scene, self.per_day, self.rng = scene, per_day, np.random.default_rng([seed, 1])
         self.world, self._other = (self._drawn(effects, np.random.default_rng([seed, k])) for k in (0, 2))
         self.learner = Learner(self.experiment)
-        self.days, self.parts, self.expected = 0, [], []
+        self.days, self.parts, self.expected, self.kept = 0, [], [], {}
         self.loyal = self._people(2 * round(scene.loyal_share * per_day / DAILY_WEIGHT), scene.loyal_sd)
 
     def live(self, days=1):
@@ -83,6 +85,9 @@ class BanditDays:
         contexts = contexts * [not column.is_slot for column in self.learner.catalog.columns]
         rows = (contexts[:, None] + layouts).reshape(-1, layouts.shape[1]).astype(np.uint16)
         shifts, counts = np.unique(self._shift(trials.period), return_counts=True)
+        if lift := self.scene.loyal_lift:
+            loyal = self.scene.loyal_share
+            shifts, counts = np.r_[shifts, shifts + lift], np.r_[counts * (1 - loyal), counts * loyal]
         rates = ndtr(world.scores(rows)[:, None] + shifts) @ counts / counts.sum()
         return contexts, (rates * world.order_values(rows)).reshape(len(contexts), -1)
 
@@ -127,7 +132,10 @@ class BanditDays:
         policy = Policy(self.learner.snapshot())
         codes = policy.choose(seeds, contexts)
         arm = np.where(policy.held_out(seeds), Arm.HOLDOUT, Arm.BANDIT)
-        shift, anyone = self._shift(time_ms), np.zeros(len(seeds), np.int64)
+        loyal = np.isin(seeds, self.loyal[0])
+        for row in np.flatnonzero(loyal & self.scene.tokens).tolist():
+            codes[row] = self.kept.setdefault(int(seeds[row]), codes[row].copy())
+        shift, anyone = self._shift(time_ms) + loyal * self.scene.loyal_lift, np.zeros(len(seeds), np.int64)
         converted, rates, _, _, values, _ = react(
             self.world, self.rng, anyone, codes, shift=shift, taste=taste, taste_sd=spread
         )
