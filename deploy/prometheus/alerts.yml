@@ -52,6 +52,13 @@ groups:
         annotations:
           summary: No worker is ready to decide.
 
+      - alert: MvtWorkerCannotReadCommands
+        expr: mvt_worker_hears_commands == 0 and mvt_worker_connected == 1
+        for: 5m
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.instance }} cannot read the commands topic, so a pause reaches it only through a learner."
+
       - alert: MvtEventsUnconfirmed
         expr: |
           sum(increase(mvt_events_sent_total{result="unconfirmed"}[10m])) >= 5
@@ -120,7 +127,7 @@ groups:
       - alert: MvtLateEventsRising
         expr: |
           sum by (experiment) (increase(leader:mvt_impressions_total:max{fate="late"}[1h])) >= 5
-            > 0.01 * sum by (experiment) (increase(leader:mvt_impressions_total:max[1h]))
+            > 0.01 * sum by (experiment) (increase(leader:mvt_impressions_total:max{fate!~"off|forced"}[1h]))
           or sum(increase(leader:mvt_conversions_total:max{fate="late"}[1h])) >= 5
             > 0.01 * sum(increase(leader:mvt_conversions_total:max{fate!="unheeded"}[1h]))
         for: 5m

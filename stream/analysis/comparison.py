@@ -16,7 +16,16 @@ from stream.analysis.fits import Fits
 from stream.analysis.guardrails import Guardrails
 from stream.analysis.intervals import at_every_look, estimate, gain_at_every_look
 from stream.analysis.rates import Rates, Rule, first_match
-from stream.analysis.result import ContextKey, ContextPlan, ContextRule, Estimate, PairEffect, PassedOver, Report
+from stream.analysis.result import (
+    ContextKey,
+    ContextPlan,
+    ContextRule,
+    Estimate,
+    PairEffect,
+    PassedOver,
+    Report,
+    RuledOut,
+)
 from stream.arrays import Floats
 from stream.grouping import sums
 from stream.records.trials import Trials
@@ -32,6 +41,11 @@ class Comparison:
             rates = {name: fits.rates(joint) for name in fits.experiment.guardrails if (joint := fits.guardrail(name))}
             self._guardrails = Guardrails(fits.experiment, fits.layouts, rates, withdrawn)
             self.layouts = fits.layouts.restricted(self._guardrails.allows, self._guardrails.avoided)
+        elif withdrawn:  # by hand
+            gone = np.zeros(len(fits.layouts.retired), np.bool_)
+            gone[[fits.layouts.level(each.slot, each.variant) for each in withdrawn]] = True
+            self.layouts = fits.layouts.restricted(lambda layouts: ~fits.layouts.having(layouts, gone), gone)
+        self._withdrawn = [RuledOut(each.slot, each.variant, True, []) for each in withdrawn]
         self._joint = fits.goal_without(self.layouts.retired)
         self._unseen = fits.unseen
         if self._joint is None:
@@ -60,7 +74,7 @@ class Comparison:
         unseen = [
             (s, name) for s, names in slots.items() for name in names if self._unseen[self.layouts.level(s, name)]
         ]
-        report = replace(report, unseen=unseen)
+        report = replace(report, unseen=unseen, ruled_out=self._withdrawn)
         if self._guardrails:
             checks = self._guardrails.checks([Rule.for_everyone(self.best)])
             report = replace(report, guardrails=checks, ruled_out=self._guardrails.ruled_out)

@@ -117,7 +117,7 @@ class GuardrailCheck(msgspec.Struct, frozen=True):
 class RuledOut(msgspec.Struct, frozen=True):
     slot: str
     variant: str
-    withdrawn: bool  # by the learner
+    withdrawn: bool  # by the learner, or by hand
     breaks: list[str]  # the guardrails that the control would break with this variant
 
 
@@ -187,6 +187,8 @@ class Serving(msgspec.Struct, frozen=True):
     shipped: Layout | None = None  # for everyone who matches no rule of `shipped_by_context`
     shipped_by_context: tuple[ContextLayout, ...] = ()
     shipped_since: str | None = None
+    paused: bool = False  # everyone sees the control, whatever is shipped
+    share: float = 1.0  # of visitors who take part while it runs
 
 
 class OpenArm(msgspec.Struct, frozen=True):

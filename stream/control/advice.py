@@ -31,7 +31,9 @@ def serving(snapshot: Snapshot) -> Serving:
     leader = Policy(snapshot).best() if snapshot.counts.has_outcomes else None
     spans = snapshot.summary.shipped_spans  # none, if 0.1.0 did the shipping
     since = format_time(spans[-1][0] // 1000 * 1000) if snapshot.shipped and spans else None
-    return Serving(leader, snapshot.shipped, snapshot.shipped_by_context, since)
+    return Serving(
+        leader, snapshot.shipped, snapshot.shipped_by_context, since, snapshot.paused, snapshot.experiment.share
+    )
 
 
 def advised(report: Report, *, by_context: bool = False) -> tuple[Ship, list[str]]:

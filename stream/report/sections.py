@@ -128,7 +128,7 @@ def _exclusions(report: Report) -> list[str]:
     """What the guardrails keep the report from advising."""
     lines = []
     for each in report.ruled_out:
-        causes = ["the learner withdrew it"] * each.withdrawn
+        causes = ["it was withdrawn"] * each.withdrawn
         causes += [f"it breaks the guardrail on {metric}" for metric in each.breaks]
         lines.append(f"Ruled out: {each.slot} = {each.variant}, since {' and '.join(causes)}.")
     if report.passed_over:

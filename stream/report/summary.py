@@ -55,7 +55,7 @@ def summarise(report: Report) -> Summary:
     headline = re.split(r"(?<=[:.]) ", report.verdict)[0]
     reason = report.verdict.removeprefix(headline)
     sound = report.decision != "fix_data"
-    remarks = [*_failed_checks(report), *_shipped(report), *_change(report), *(_leader(report) if sound else ())]
+    remarks = [*_failed_checks(report), *_state(report), *_change(report), *(_leader(report) if sound else ())]
     layouts, figures = (_layouts(report), _figures(report)) if sound else ([], [])
     figures.sort(key=lambda figure: figure.lacking)
     return Summary(_totals(report), headline, reason, layouts, _action(report), figures, remarks)
@@ -103,7 +103,7 @@ def _action(report: Report) -> Remark | None:
     name, serving, ship = report.experiment, report.serving, advice(report)
     if report.decision == "no_difference" and not (serving and serving.shipped):
         return Remark("To end the experiment", "", ship_command(name, report.control or report.best))
-    if ship is None or ship.layout is None or (serving and ship == _as_shipped(serving)):
+    if ship is None or ship.layout is None or (serving and not serving.paused and ship == _as_shipped(serving)):
         return None
     if ship.by_context:
         first = "" if serving else "The command goes by the live experiment, so import this table into it first."
@@ -213,6 +213,18 @@ def _failed_checks(report: Report) -> list[Remark]:
         for check in failed
         if check.detail not in report.verdict
     ]
+
+
+def _state(report: Report) -> list[Remark]:
+    serving = report.serving
+    if serving and serving.paused:
+        then = "serve what is shipped" if serving.shipped else "go on"
+        text = f"Everyone is served today's page, and those visits are in no figure here. To {then}:"
+        return [Remark("Paused", text, f"mvt-stream resume {report.experiment}", tone="unsure")]
+    if serving and serving.share < 1 and not serving.shipped:
+        text = "The rest are served today's page, and are in no figure here."
+        return [Remark(f"{serving.share * 100:g}% of visitors take part", text)]
+    return _shipped(report)
 
 
 def _shipped(report: Report) -> list[Remark]:

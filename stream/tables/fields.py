@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from decimal import Decimal
 
 from stream.errors import InputError
-from stream.experiment.arm import Arm
+from stream.experiment.arm import Arm, Outside
 
 MAX_COUNT = 10**10
 UNKNOWN = -1  # in place of a metric's count
@@ -16,7 +16,7 @@ _PLAIN = str.maketrans("‘’“”–—", "''\"\"--")
 _YES = ("1", "1.0", "1.00", "1,0", "1,00", "true", "t", "yes", "y")
 _NO = ("0", "0.0", "0.00", "0,0", "0,00", "false", "f", "no", "n")
 MISSING = ("", "null", "none", "nil", "na", "n/a", "#n/a", "<na>", "nan", "nat", "-", "\\n", "(not set)")
-_ARMS = {arm.name.lower(): arm for arm in Arm} | dict.fromkeys(("", "none", "null", "na"), Arm.NONE)
+_ARMS = {arm.name.lower(): arm for arm in (*Arm, *Outside)} | dict.fromkeys(("", "none", "null", "na"), Arm.NONE)
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*"
 # What a spreadsheet would take for a formula, number, date or truth value, and our own mark.
 _NOT_TEXT = re.compile(rf"[-=+@#'\s＝＋－＠].*|true|false|(?=.*\d)(?:[\W\de]|[ap]m|{_MONTH}\b|{_MONTH}\d)+", re.I)
@@ -92,7 +92,9 @@ def read_metric(cell: str, single: bool, decimal_comma: bool) -> int:
 
 def read_arm(cell: str) -> int:
     if (arm := _ARMS.get(fold(cell))) is None:
-        raise InputError(f"{shown(cell)} is not 'bandit', 'holdout' or empty; rename the column to have it ignored")
+        raise InputError(
+            f"{shown(cell)} is not 'bandit', 'holdout', 'off', 'forced' or empty; rename the column to have it ignored"
+        )
     return arm
 
 

@@ -58,6 +58,7 @@ class Story:
     lag: object = 40
     age: object = 25
     worker: object = 1
+    hears_commands: object = 1
 
     def series(self):
         now, rng = np.arange(0, self.minutes + 1, self.step), np.random.default_rng(7)
@@ -107,6 +108,8 @@ class Story:
                 of_leader[f'arm_outcomes_total{{experiment="x",outcome="{outcome}",arm="{arm}",'] = settled(counts)
         of_worker = {
             "worker_ready{": value(1),
+            "worker_connected{": value(1),
+            "worker_hears_commands{": value(self.hears_commands),
             'snapshot_age_seconds{experiment="x",': value(self.age),
             'events_sent_total{result="acknowledged",': opened,
             'events_sent_total{result="unconfirmed",': total(self.unconfirmed),
@@ -168,6 +171,7 @@ STORIES = {
     "a shop that renamed a field": Story({"MvtIngestDeadLetters": 40}, unusable=at(30, 0, 300)),
     "a stale snapshot": Story({"MvtSnapshotStale": 38}, age=growing(30)),
     "workers that have gone": Story({"MvtWorkersDown": 34}, worker=at(30, 1, 0)),
+    "a worker that lacks an ACL": Story({"MvtWorkerCannotReadCommands": 36}, hears_commands=at(30, 1, 0), minutes=40),
     "unconfirmed events": Story({"MvtEventsUnconfirmed": 50}, unconfirmed=at(30, 0, 1000)),
     "other systems' conversions and a few refused trims": Story(floods=0.1, trim_failures=during(30, 35, 6, 0)),
     "a model that failed": Story({"MvtSetAside": 32}, set_aside=at(30, 0, 1)),
