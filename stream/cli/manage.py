@@ -28,6 +28,9 @@ _OPTIONS = {
     "dry_run": Annotated[bool, typer.Option("--dry-run", help="Only print what would change.")],
     "reason": Reason,
     "by": By,
+    "if_version": Annotated[
+        int | None, typer.Option(metavar="N", help="Refuse if it has changed since `history --json` gave this version.")
+    ],
     "queue": Annotated[bool, typer.Option("--queue", help="Exit with status 0 even if it has to wait for a learner.")],
     "json": Json,
 }
@@ -41,8 +44,11 @@ def changes(command: Callable[..., Sequence["Result"]]) -> Callable[..., None]:
     """Turns a command's `options` parameter into those that every change takes, and prints its results."""
 
     @functools.wraps(command)
-    def run(*, dry_run: bool | None, reason: str | None, by: str | None, queue: bool, json: bool, **given: Any) -> None:
-        results = command(options={"dry_run": bool(dry_run), "reason": reason or "", "by": by}, **given)
+    def run(*, dry_run: bool | None, reason: str | None, queue: bool, json: bool, **given: Any) -> None:
+        options = {"dry_run": bool(dry_run), "reason": reason or ""} | {
+            key: given.pop(key) for key in ("by", "if_version")
+        }
+        results = command(options=options, **given)
         _show(results, json)
         queued = {result.name for result in results if result.state == "queued"}
         if queued and not queue and command.__name__ in ("apply", "import_table"):
@@ -174,8 +180,7 @@ def import_table(
     titles: "ColumnTitles",
 ) -> list["Result"]:
     """Fold a past test into an experiment. The same table counts once."""
-    dry_run, reason, by = options["dry_run"], options["reason"], options["by"]
-    return [_admin(settings).warm_start(name, table, dry_run=dry_run, reason=reason, by=by, **titles)]
+    return [_admin(settings).warm_start(name, table, **options, **titles)]
 
 
 def _served(settings: Settings) -> set[str]:

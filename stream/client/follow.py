@@ -23,9 +23,8 @@ OnSkip: TypeAlias = Callable[[SkipReason, int], None]
 
 _CLOSE_SECONDS = 5.0
 _REPEAT_LOG_SECONDS = 60.0
-_COMMANDS_SECONDS = (
-    5.0  # at the start, how long the commands topic may be silent before snapshots are served without it
-)
+# At the start, how long the commands topic may be silent before snapshots are served without it.
+_COMMANDS_SECONDS = 5.0
 
 
 class Follower:

@@ -14,7 +14,7 @@ from stream.console.controls import CONTROLS, PLACES
 from stream.console.forms import Form, Problem, sentence
 from stream.console.pages import Pages
 from stream.console.view import View
-from stream.control.admin import Options, account
+from stream.control.planning import Options, account
 from stream.errors import Conflict, InputError, Unavailable
 from stream.experiment.file import Experiment
 

@@ -9,7 +9,8 @@ from stream.console.forms import Form, in_percent
 from stream.console.view import View
 from stream.control.admin import Admin, Options, Result
 from stream.errors import InputError
-from stream.experiment.revisions import Command, Ignore, Ship, carry_out
+from stream.experiment.actions import Command, Ignore, Ship
+from stream.experiment.revisions import carry_out
 from stream.experiment.spans import Span, parse_span
 from stream.records.withdrawals import shipping_notes
 from stream.report.summary import advice

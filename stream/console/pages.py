@@ -21,7 +21,8 @@ from stream.console.analyses import Analyses, Analysis
 from stream.console.forms import Form, in_percent, sentence
 from stream.console.mirror import Mirror, State
 from stream.console.view import View
-from stream.control.admin import MAX_REASON, Result
+from stream.control.admin import Result
+from stream.control.planning import MAX_REASON
 from stream.errors import suggest
 from stream.experiment.spans import format_time
 from stream.report import page, summary

@@ -1,31 +1,22 @@
 """Starts, edits, steers and ends experiments, by appending commands."""
 
-import getpass
 import os
-import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from types import EllipsisType
-from typing import NamedTuple, TypedDict, Unpack
-
-from msgspec.structs import replace
+from typing import NamedTuple, Unpack
 
 from stream.control import sources
 from stream.control.history import History
-from stream.control.read import read_experiment, read_published, read_summed
+from stream.control.planning import Options, author, check_known, checked_reason, plan
+from stream.control.read import read_experiment, read_published
 from stream.control.sending import Planned, Result, Sender
-from stream.errors import InputError, UnknownExperiment, suggest
-from stream.experiment.catalog import Catalog
-from stream.experiment.file import Experiment
-from stream.experiment.revisions import (
+from stream.errors import InputError
+from stream.experiment.actions import (
     Action,
     Apply,
-    Command,
-    Definition,
     Delete,
     Ignore,
-    Import,
     Pause,
     Relearn,
     Reset,
@@ -33,43 +24,25 @@ from stream.experiment.revisions import (
     Resume,
     SetShare,
     Ship,
-    State,
     Withdraw,
-    carry_out,
-    changes_only_names,
-    version_after,
 )
+from stream.experiment.edits import changes_only_names
+from stream.experiment.file import Experiment
+from stream.experiment.revisions import Definition, State
 from stream.experiment.spans import Time, parse_span
 from stream.kafka import topics
-from stream.kafka.addressed import append
 from stream.kafka.cluster import reach
 from stream.kafka.election import has_learner
 from stream.kafka.settings import INPUT_PARTITIONS, Settings
 from stream.records.command_log import Replayed
-from stream.records.commands import Event, Queued
-from stream.records.pages import table_pages
+from stream.records.commands import Event
 from stream.records.snapshot import Snapshot
-from stream.records.trial_index import Address, key_of_record
-from stream.records.trials import PERIOD_MS, Trials, with_texts_of
-from stream.records.withdrawals import Withdrawal, all_withdrawn, as_served, shipping_notes
+from stream.records.withdrawals import Withdrawal, all_withdrawn, shipping_notes
 from stream.tables.header import ColumnTitles
 
 __all__ = ["Admin", "Options", "Result", "Standing"]
 
 MAX_EXPERIMENTS = 1_000  # in a group
-MAX_TABLE_CELLS = 400_000_000  # distinct rows times columns
-MAX_TABLE_ROWS = 20_000_000
-MAX_REASON = 500
-MAX_BY = 100
-
-
-class Options(TypedDict, total=False):
-    """What any change may be given."""
-
-    reason: str  # for the history
-    by: str | None  # the same; by default, the account that runs this program
-    if_version: int | None  # raise Conflict if it has changed since it had this `Standing.version`; 0 if it was absent
-    dry_run: bool
 
 
 class Standing(NamedTuple):
@@ -102,7 +75,7 @@ class Admin:
 
     def definition(self, name: str) -> Definition:
         known = self.definitions()
-        _check_known(name, known)
+        check_known(name, known)
         return known[name]
 
     def standings(self) -> dict[str, Standing]:
@@ -116,17 +89,21 @@ class Admin:
 
     def standing(self, name: str) -> Standing:
         known = self.standings()
-        _check_known(name, known)
+        check_known(name, known)
         return known[name]
 
     def as_served(self, snapshot: Snapshot) -> Snapshot | None:
         """What workers make of a snapshot, by the commands that earlier calls have read. None if it was deleted."""
         return self._history.as_served(snapshot)
 
+    def version(self, name: str) -> int:
+        """To pass as `if_version`. It rises with each command, and is 0 if there never was such an experiment."""
+        return self._history.experiments().get(name, Replayed()).version
+
     def history(self, name: str) -> list[Event]:
         """Every command, and every step that the learner took by itself, oldest first."""
         known = self._history.experiments()
-        _check_known(name, known)
+        check_known(name, known)
         return list(known[name].history)
 
     def apply(
@@ -146,7 +123,7 @@ class Admin:
             name, old = experiment.name, running.get(experiment.name)
             last = published[name][0].sequence if name in published else 0
             action = Apply(experiment, last, old is None or changes_only_names(old.experiment, experiment))
-            planned.append(_plan(name, action, group, known.get(name, Replayed()), options))
+            planned.append(plan(name, action, group, known.get(name, Replayed()), options))
         if len(names.union(name for name, each in running.items() if each.group == group)) > MAX_EXPERIMENTS:
             raise InputError(f"--group: one holds {MAX_EXPERIMENTS:,} experiments; delete some, or use another group")
         if options.get("dry_run"):
@@ -163,7 +140,7 @@ class Admin:
         return self._run(name, Resume(), options)
 
     def set_share(self, name: str, share: float, **options: Unpack[Options]) -> Result:
-        """Changes the experiment's `share`, as an edit of its file would."""
+        """It overrides the file's `share`, until a file with another is applied."""
         return self._run(name, SetShare(share), options)
 
     def ship(
@@ -227,7 +204,7 @@ class Admin:
 
         If it has unread records, the trials that those could have converted become unknown, unless `keep_trials`.
         """
-        sources.retire(self._cluster, source, keep_trials=keep_trials, by=_who(by), reason=_checked(reason))
+        sources.retire(self._cluster, source, keep_trials=keep_trials, by=author(by), reason=checked_reason(reason))
 
     def warm_start(
         self,
@@ -237,27 +214,22 @@ class Admin:
         dry_run: bool = False,
         reason: str = "",
         by: str | None = None,
+        if_version: int | None = None,
         **titles: Unpack[ColumnTitles],
     ) -> Result:
         """Folds in a CSV table of a past test, unless it was folded in before. `titles` are as for `read_table`."""
-        from stream.tables.table import read_table
+        from stream.control.importing import PastTest
 
-        definition = self.definition(name)
-        rows = read_table(table, definition.catalog, **titles)
-        catalog, rows = with_texts_of(rows, definition.catalog), rows.without_arms()
-        if len(rows) > (most := min(MAX_TABLE_ROWS, MAX_TABLE_CELLS // len(catalog.columns))):
-            raise InputError(f"{table}: has {len(rows):,} distinct rows, and this page takes {most:,}; split it")
-        action = rows.as_import(catalog)
-        command = Command(name, action, uuid.uuid4().hex, definition.group, _who(by), _checked(reason))
-        # 0.1.0 dropped some tables' dates, so it knows those by their sums.
-        undated = Trials.merged([replace(rows, time_ms=0 * rows.time_ms)]).as_import(catalog).digest
-        if changes := [] if undated in definition.imported else carry_out(command, definition)[1]:
-            self._check_not_counted(name, rows, table)
-        if dry_run or not changes:
-            return Planned(Queued(command), changes).result("dry run")
-        self._sender.check_learner_can_read([Queued(command)])
-        topics.prepare(self._cluster)
-        return self._sender.send([Planned(Queued(command, self._store_table(name, action, rows)), changes)])[0]
+        options: Options = {"dry_run": dry_run, "reason": reason, "by": by, "if_version": if_version}
+        past = PastTest.read(table, self.definition(name), titles)
+        planned = self._plan(name, past.action, options)
+        if planned.changes:
+            past.check_not_counted(self._settings)
+        if planned.changes and not dry_run:
+            self._sender.check_learner_can_read([planned.queued])
+            topics.prepare(self._cluster)
+            planned = planned._replace(queued=planned.queued._replace(pages=past.store(self._settings)))
+        return self._send(planned, options)
 
     def _withdrawn(self, name: str) -> tuple[Withdrawal, ...]:
         definition = self.definition(name)
@@ -265,83 +237,14 @@ class Admin:
         _, snapshot = published.get(name, (None, None))
         return all_withdrawn(definition, [each for each in snapshot.withdrawn if not each.by_hand] if snapshot else ())
 
-    def _check_not_counted(self, name: str, rows: Trials, table: object) -> None:
-        _, snapshot = read_published(self._settings).get(name, (None, None))
-        if snapshot is not None:
-            recent = rows[rows.time_ms > snapshot.origin.started_ms - PERIOD_MS]
-            if len(recent) and recent.shares_cells_with(read_summed(self._settings, snapshot)):
-                raise InputError(f"{table}: has hours that {name!r} has already counted; is it its own export?")
-
-    def _store_table(self, name: str, action: Import, rows: Trials) -> tuple[Address, ...]:
-        """The pages mean nothing until a command names them, so an import that is cut short changes nothing."""
-        sizes = action.catalog.with_bins(()).sizes
-        pages = {Address.new(len(page.trials)): page for page in table_pages(rows, sizes, action.digest)}
-        records = ((key_of_record(name, address.id), page.to_bytes()) for address, page in pages.items())
-        offsets = append(self._settings, self._settings.trials, records)
-        return tuple(replace(address, offset=offset) for address, offset in zip(pages, offsets, strict=True))
-
     def _run(self, name: str, action: Action, options: Options) -> Result:
         return self._send(self._plan(name, action, options), options)
 
     def _plan(self, name: str, action: Action, options: Options) -> Planned:
         known = self._history.experiments()
         groups = {name: each.definition.group for name, each in known.items() if each.definition}
-        _check_known(name, groups)
-        return _plan(name, action, groups[name], known[name], options)
+        check_known(name, groups)
+        return plan(name, action, groups[name], known[name], options)
 
     def _send(self, planned: Planned, options: Options) -> Result:
         return planned.result("dry run") if options.get("dry_run") else self._sender.send([planned])[0]
-
-
-def _plan(name: str, action: Action, group: str, now: Replayed, options: Options) -> Planned:
-    """Raises InputError for whatever would be refused if no other command came first."""
-    for key in options.keys() - Options.__annotations__.keys():
-        raise TypeError(f"unexpected keyword argument {key!r}")
-    if_version = options.get("if_version")
-    if if_version is not None and (type(if_version) is not int or not 0 <= if_version <= now.version):
-        raise InputError(f"if_version: {name!r} has had no version {if_version!r:.40}; pass a `Standing.version`")
-    if if_version == 0 and now.definition is None:
-        if_version = now.version  # a deleted experiment of this name is no obstacle
-    who, why = _who(options.get("by")), _checked(options.get("reason", ""))
-    command = Command(name, action, uuid.uuid4().hex, group, who, why, if_version)
-    version_after(command, now.version, now.version)
-    definition, changes = carry_out(command, now.definition)
-    if definition and isinstance(action, Apply | Withdraw):
-        _check_a_layout_is_left(definition)
-    return Planned(Queued(command), changes)
-
-
-def _checked(reason: str) -> str:
-    if len(reason) > MAX_REASON:
-        raise InputError(f"--reason: has {len(reason):,} characters; keep to {MAX_REASON}")
-    return reason
-
-
-def account() -> str:
-    """The one that runs this program."""
-    with suppress(KeyError, OSError):  # a container's user may have no name
-        return getpass.getuser()[:MAX_BY]
-    return "unknown"
-
-
-def _who(by: str | None) -> str:
-    if by is None:
-        return account()
-    if not by.strip() or len(by) > MAX_BY or by == "learner":
-        raise InputError(f"--by: give a name of 1 to {MAX_BY} characters, other than 'learner'")
-    return by
-
-
-def _check_known(name: str, known: Mapping[str, object]) -> None:
-    if name not in known:
-        hint = suggest(name, known) if known else "start it with `mvt-stream apply`"
-        raise UnknownExperiment(f"no experiment is called {name!r}; {hint}")
-
-
-def _check_a_layout_is_left(definition: Definition) -> None:
-    if definition.experiment.forbid:
-        from stream.decide.search import Search
-        from stream.experiment.features import Features
-
-        served = as_served(definition.experiment, all_withdrawn(definition, ()))
-        Search.of(served, Features(Catalog.of(served), False))

@@ -11,7 +11,7 @@ from stream.analysis.tallies import Tallies
 from stream.control.read import read_trials
 from stream.decide.policy import Policy
 from stream.errors import InputError
-from stream.experiment.revisions import Ship
+from stream.experiment.actions import Ship
 from stream.experiment.shipping import ship_command
 from stream.experiment.spans import format_time
 from stream.kafka.settings import Settings

@@ -6,7 +6,7 @@ import threading
 from stream.errors import NewerFormat
 from stream.kafka.cluster import Cluster
 from stream.kafka.log import Log, entries
-from stream.learn.pending import with_pending_controls
+from stream.learn.pending import is_queued, with_pending_controls
 from stream.records.command_log import CommandLog, Replayed
 from stream.records.snapshot import Snapshot
 
@@ -41,6 +41,10 @@ class History:
         if commands.too_new:
             raise NewerFormat(commands.too_new)
         return found
+
+    def is_queued(self, kind: type, snapshot: Snapshot) -> bool:
+        with self._lock:
+            return is_queued(kind, snapshot, self._commands)
 
     def as_served(self, snapshot: Snapshot) -> Snapshot | None:
         """By the commands that have been read so far. None if its experiment has been deleted."""

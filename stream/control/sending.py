@@ -7,7 +7,7 @@ from typing import NamedTuple
 from stream.control.history import History
 from stream.control.read import read_published
 from stream.errors import InputError
-from stream.experiment.revisions import CONTROLS, Command, Restore
+from stream.experiment.actions import CONTROLS, Command, Restore
 from stream.kafka.addressed import append
 from stream.kafka.cluster import Cluster
 from stream.kafka.election import has_learner
@@ -32,9 +32,11 @@ class Result(NamedTuple):
 class Planned(NamedTuple):
     queued: Queued
     changes: list[str]  # with none, it is not sent
+    notes: Sequence[str] = ()  # what else the caller should know
 
     def result(self, state: str) -> Result:
-        return Result(self.queued.command.name, self.changes, state if self.changes else "unchanged")
+        state = "unchanged" if state == "dry run" and not self.changes else state
+        return Result(self.queued.command.name, [*self.changes, *self.notes], state)
 
 
 class Sender:
@@ -45,16 +47,16 @@ class Sender:
         """They must all be for one group. Raises InputError if one is refused."""
         commands = [each.queued for each in planned if each.changes]
         states = self._states(commands) if commands else {}
+        states |= self._states_of_repeats([each.queued.command for each in planned if not each.changes])
         return [each.result(states.get(each.queued.command.id, "queued")) for each in planned]
 
     def check_learner_can_read(self, commands: Sequence[Queued]) -> None:
         """A learner of 0.1.0 would skip a newer command for good. It is known by its snapshots."""
         group = commands[0].command.group
-        if any(queued.version > 1 for queued in commands):
+        if any(queued.version > 1 for queued in commands) and has_learner(self._cluster, group):
             snapshots = [snapshot for _, snapshot in read_published(self._cluster.settings).values() if snapshot]
             own = [snapshot for snapshot in snapshots if snapshot.origin.group == group]
-            is_old = own and max(own, key=lambda snapshot: snapshot.origin.published_ms).trials is None
-            if is_old and has_learner(self._cluster, group):
+            if own and max(own, key=lambda snapshot: snapshot.origin.published_ms).trials is None:
                 raise InputError(f"the learner of group {group!r} is 0.1.0, which cannot do this; upgrade it first")
 
     def _states(self, commands: list[Queued]) -> dict[str, str]:
@@ -76,6 +78,18 @@ class Sender:
             if answer.refusal:
                 raise InputError(answer.refusal)
         return {id: "relearning" if answer.working else "done" for id, answer in found.items()}
+
+    def _states_of_repeats(self, commands: list[Command]) -> dict[str, str]:
+        """By id. A command may change nothing only because an earlier one, which is still queued, asked the same."""
+        states = {command.id: "unchanged" for command in commands}
+        edits = [command for command in commands if not isinstance(command.action, CONTROLS)]
+        if edits and not has_learner(self._cluster, edits[0].group):
+            published = read_published(self._cluster.settings)
+            for command in edits:
+                _, snapshot = published.get(command.name, (None, None))
+                if snapshot and self._history.is_queued(type(command.action), snapshot):
+                    states[command.id] = "queued"
+        return states
 
     def _workers_heed(self, command: Command) -> bool:
         """Whether they do so with no learner. They need a snapshot, and only a learner overrules a guardrail."""

@@ -1,17 +1,32 @@
-"""What users ask of an experiment, and what each request does to its definition.
+"""What each command does to an experiment's definition.
 
 The learner, the workers and the command line all run these rules over the same log, so they agree on the result.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
 import msgspec
 from msgspec.structs import replace
 
-from stream.errors import Conflict, InputError, UnknownExperiment
+from stream.errors import InputError, UnknownExperiment
+from stream.experiment.actions import (
+    Apply,
+    Command,
+    Ignore,
+    Import,
+    Pause,
+    Relearn,
+    Reset,
+    Restore,
+    Resume,
+    SetShare,
+    Ship,
+    Withdraw,
+    check_owner,
+)
 from stream.experiment.catalog import Catalog
-from stream.experiment.durations import format_duration
+from stream.experiment.edits import changes_only_names, describe_edit
 from stream.experiment.file import Experiment, Layout, spell
 from stream.experiment.shipping import ContextLayout, check_shipped, describe_shipped, ship_command
 from stream.experiment.spans import MAX_TIME_MS, Span, format_span, without
@@ -21,95 +36,6 @@ MAX_IMPORTS = 10_000
 _MAX_SHIPPED_SPANS = _MAX_SHARES = 100  # older ones are forgotten
 
 State: TypeAlias = Literal["running", "paused", "shipped"]
-
-
-class Apply(msgspec.Struct, frozen=True):
-    experiment: Experiment
-    last_sequence: int = 0  # of a deleted experiment with this name
-    names_only: bool = False  # refuse it unless it changes only names, rules and the holdout
-
-
-class Ship(msgspec.Struct, frozen=True):
-    layout: Layout | None  # None goes back to learning
-    by_context: tuple[ContextLayout, ...] = ()  # if there are any, `layout` is for visitors who match none
-
-    @classmethod
-    def of(cls, choice: Mapping[str, str] | Sequence[object] | None) -> "Ship":
-        """From a layout, or from rules as a report's `context_plan` lists them."""
-        if choice is None or isinstance(choice, Mapping):
-            return cls(None if choice is None else dict(choice))
-        try:
-            rules = msgspec.convert(choice, list[ContextLayout], from_attributes=True)
-        except msgspec.ValidationError as error:
-            raise InputError(f"layout: give variants by slot, or rules with a context and a layout: {error}") from None
-        if not rules or rules[-1].context:
-            raise InputError("layout: end the rules with one whose context is empty, for everyone else")
-        return cls(rules[-1].layout, tuple(rules[:-1]))
-
-
-class Import(msgspec.Struct, frozen=True):
-    digest: str
-    catalog: Catalog  # the one that the table was coded with
-    totals: tuple[int, int] = (0, 0)  # impressions and conversions
-
-
-class Ignore(msgspec.Struct, frozen=True):
-    span: Span
-    undo: bool = False
-
-
-class Pause(msgspec.Struct, frozen=True):
-    pass
-
-
-class Resume(msgspec.Struct, frozen=True):
-    pass
-
-
-class SetShare(msgspec.Struct, frozen=True):
-    share: float
-
-
-class Withdraw(msgspec.Struct, frozen=True):
-    """Stops serving a variant, as a guardrail would."""
-
-    slot: str
-    variant: str
-
-
-class Restore(msgspec.Struct, frozen=True):
-    """Brings back a variant that a person or a guardrail withdrew."""
-
-    slot: str
-    variant: str
-
-
-class Relearn(msgspec.Struct, frozen=True):
-    trusted: Span | None = None  # trials in it that were taken to be unknown count after all
-
-
-class Reset(msgspec.Struct, frozen=True):
-    pass
-
-
-class Delete(msgspec.Struct, frozen=True):
-    pass
-
-
-Control: TypeAlias = Pause | Resume | Ship | SetShare | Withdraw | Restore
-Action: TypeAlias = Control | Apply | Import | Ignore | Relearn | Reset | Delete
-
-CONTROLS = (Pause, Resume, Ship, SetShare, Withdraw, Restore)  # workers heed these without waiting for a learner
-
-
-class Command(msgspec.Struct, frozen=True):
-    name: str
-    action: Action
-    id: str = ""
-    group: str = ""
-    by: str = ""  # who asked
-    reason: str = ""
-    if_version: int | None = None  # refuse it if the experiment has gone beyond this version
 
 
 class Definition(msgspec.Struct, frozen=True):
@@ -131,6 +57,7 @@ class Definition(msgspec.Struct, frozen=True):
     paused: bool = False
     withdrawn: tuple[tuple[str, str, int], ...] = ()  # by hand: the slot, the variant and when
     shares: tuple[tuple[int, float], ...] = ()  # from when each share of the visitors took part; before the first, all
+    file_share: float | None = None  # what its file said, while a `share` command overrides that
 
     @property
     def state(self) -> State:
@@ -148,16 +75,6 @@ def state_of(paused: bool, shipped: Layout | None) -> State:
 def share_in_force(state: State, experiment: Experiment) -> float:
     """The share of visitors who take part. Shipping ends a staged rollout."""
     return {"paused": 0.0, "shipped": 1.0, "running": experiment.share}[state]
-
-
-def version_after(command: Command, offset: int, version: int) -> int:
-    """An experiment's version, once this command is at this offset of the topic. Raises Conflict to refuse it.
-
-    Every other command counts, whatever it does. So the version follows from the order of the records alone.
-    """
-    if command.if_version is not None and version > command.if_version:
-        raise Conflict(f"{command.name!r} has been changed since you looked; look again, and then decide")
-    return offset + 1
 
 
 def carry_out(command: Command, old: Definition | None, time_ms: int = 0) -> tuple[Definition | None, list[str]]:
@@ -180,17 +97,14 @@ def _carry_out(command: Command, old: Definition | None, time_ms: int) -> tuple[
         case Apply(experiment, _, names_only):
             if names_only and not changes_only_names(old.experiment, experiment):
                 raise InputError(f"{command.name!r} was edited by someone else meanwhile; apply the file again")
-            return _revise(old, experiment, time_ms)
+            return _apply(old, experiment, time_ms, has_looked=command.if_version is not None)
         case Pause():
             return _pause(old)
         case Resume():
             back = "what is shipped" if old.shipped else "learning"
             return replace(old, paused=False), [f"resume: go back to {back}"] * old.paused
         case SetShare(share):
-            old.experiment.check_share(share)
-            new, changes = _revise(old, replace(old.experiment, share=float(share)), time_ms)
-            later = {"paused": ", once it is resumed", "shipped": ", once shipping is undone"}.get(old.state, "")
-            return new, [change + later for change in changes]
+            return _set_share(old, share, time_ms)
         case Withdraw(slot, variant):
             return _withdraw(old, slot, variant, time_ms)
         case Ship(None):
@@ -220,18 +134,43 @@ def _carry_out(command: Command, old: Definition | None, time_ms: int) -> tuple[
         case Reset():
             new = Definition(old.experiment, old.catalog, old.group, old.started_ms, command.id, old.revision)
             # What a person has taken off the page stays off it.
-            new = replace(new, paused=old.paused, withdrawn=old.withdrawn)
+            new = replace(new, paused=old.paused, withdrawn=old.withdrawn, file_share=old.file_share)
             return new, ["forget all that was learned"]
     return None, ["delete"]
 
 
-def check_owner(command: Command, owner: str) -> None:
-    if command.group != owner:
-        raise InputError(f"{command.name!r} belongs to group {owner!r}; pass --group {owner}, or delete it first")
+def controls_kept(definition: Definition, applied: Experiment) -> list[str]:
+    """Where the experiment differs from the file that was just applied, because a command still holds."""
+    name, share = applied.name, definition.experiment.share
+    notes = [f"it stays paused, until `mvt-stream resume {name}`"] * definition.paused
+    if share != applied.share:
+        notes.append(
+            f"the share stays at {share * 100:g}%, as it was set by hand; "
+            f"for the file's, run `mvt-stream share {name} {applied.share:g}`"
+        )
+    return notes
 
 
-def changes_only_names(old: Experiment, new: Experiment) -> bool:
-    return not any(_setting_changes(old, new))
+def _apply(old: Definition, new: Experiment, time_ms: int, *, has_looked: bool) -> tuple[Definition, list[str]]:
+    """A share that was set by hand holds until the file's own changes, or every deploy would undo it.
+
+    A caller who names a version has looked at the share in force, and so means the one that they give.
+    """
+    if old.file_share is None or has_looked:
+        return _revise(old, new, time_ms)
+    if new.share == old.file_share:
+        new.check_share(old.experiment.share)
+        return _revise(old, replace(new, share=old.experiment.share), time_ms)
+    revised, changes = _revise(old, new, time_ms)
+    return replace(revised, file_share=None), changes or ["take the share from the file again"]
+
+
+def _set_share(old: Definition, share: float, time_ms: int) -> tuple[Definition, list[str]]:
+    old.experiment.check_share(share)
+    new, changes = _revise(old, replace(old.experiment, share=float(share)), time_ms)
+    file_share = old.experiment.share if old.file_share is None else old.file_share
+    later = {"paused": ", once it is resumed", "shipped": ", once shipping is undone"}.get(old.state, "")
+    return replace(new, file_share=None if share == file_share else file_share), [change + later for change in changes]
 
 
 def _pause(old: Definition) -> tuple[Definition, list[str]]:
@@ -329,61 +268,10 @@ def _revise(old: Definition, new: Experiment, time_ms: int) -> tuple[Definition,
             check_shipped(new, old.shipped, old.shipped_by_context, "the shipped layout")
         except InputError as error:
             raise InputError(f"{error} (or first run `mvt-stream ship {new.name} --undo`)") from None
-    changes = [*_setting_changes(before, new), *_name_changes(before, new)]
+    changes = describe_edit(before, new)
     if not changes:
         return old, []
     added_ms = {m: old.added_ms.get(m, 0) if m in before.other_metrics else time_ms for m in new.other_metrics}
     catalog = old.catalog.extended(new)
     revised = replace(old, experiment=new, catalog=catalog, revision=old.revision + 1, added_ms=added_ms)
     return _with_withdrawn(revised, old.withdrawn), changes
-
-
-def _setting_changes(old: Experiment, new: Experiment) -> Iterator[str]:
-    if old.window_ms != new.window_ms:
-        yield f"set window to {new.window}, for trials from now on"
-    if old.grace_ms != new.grace_ms:
-        yield f"set grace to {new.grace}"
-    if old.clock_skew_ms != new.clock_skew_ms:
-        yield f"set clock_skew to {new.clock_skew or format_duration(new.clock_skew_ms)}"
-    if any(old.min_duration_ms(live=live) != new.min_duration_ms(live=live) for live in (True, False)):
-        yield f"set min_duration to {new.min_duration or 'its default'}"
-    if old.expect_unmatched != new.expect_unmatched:
-        yield f"expect up to {new.expect_unmatched * 100:g}% of conversions to match nothing"
-    if old.model != new.model:
-        yield f"relearn with the {new.model.preset} model, {'with' if new.model.interactions else 'without'} pairs"
-    if old.propensities != new.propensities:
-        yield f"{'start' if new.propensities else 'stop'} recording propensities"
-    if old.share != new.share:
-        yield f"set the share of visitors who take part to {new.share * 100:g}%"
-    if old.control != new.control:
-        yield f"set the control to {spell(new.control)}" if new.control else "remove the control"
-    yield from _list_changes("signal", "", sorted(old.goal.signals), sorted(new.goal.signals))
-    yield from (f"remove the guardrail on {metric}" for metric in old.guardrails if metric not in new.guardrails)
-    for metric, guardrail in new.guardrails.items():
-        if guardrail != old.guardrails.get(metric):
-            bounds = (f"{key.replace('_', ' ')} {text}" for key, text in msgspec.to_builtins(guardrail).items())
-            yield f"keep {metric} {' and '.join(bounds)}"
-
-
-def _name_changes(old: Experiment, new: Experiment) -> Iterator[str]:
-    for kind, item, before, after in (
-        ("slot", "variant", old.slots, new.slots),
-        ("context key", "value", old.context, new.context),
-    ):
-        yield from _list_changes(kind, "", list(before), list(after))
-        for column in (column for column in after if column in before and before[column] != after[column]):
-            yield from _list_changes(item, f"{column}=", list(before[column]), list(after[column]))
-    yield from (f"forbid {spell(rule)}" for rule in new.forbid if rule not in old.forbid)
-    yield from (f"allow {spell(rule)}" for rule in old.forbid if rule not in new.forbid)
-    if new.holdout is None and old.holdout is not None:
-        yield "remove the holdout"
-    elif new.holdout is not None and new.holdout != old.holdout:
-        shown = spell(new.holdout.layout) if new.holdout.layout else "random layouts"
-        yield f"hold out {new.holdout.share * 100:g}% on {shown}"
-
-
-def _list_changes(kind: str, prefix: str, before: list[str], after: list[str]) -> Iterator[str]:
-    yield from (f"add {kind} {prefix}{name}" for name in after if name not in before)
-    yield from (f"remove {kind} {prefix}{name}" for name in before if name not in after)
-    if [name for name in before if name in after] != [name for name in after if name in before]:
-        yield f"reorder {kind}s: {prefix}{', '.join(after)}"

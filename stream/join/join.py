@@ -13,6 +13,7 @@ W is an experiment's window, G its grace and S its clock skew.
 7. Keys that aliases make one person count as one key (aliases.py).
 8. Under visitor attribution, a copy or a refund of an earlier trial's order counts for no later trial (orders.py).
 9. An impression that is off or forced is no trial, and no copy of one. It only explains conversions (matching.py).
+   A conversion in the window of a forced one converts no trial.
 """
 
 from collections.abc import Callable, Iterable, Iterator
@@ -24,6 +25,7 @@ import numpy as np
 
 from stream.arrays import Array, Flags, Hashes, Ints
 from stream.events.arrays import Aliases, Conversions, Impressions
+from stream.experiment.arm import Outside
 from stream.join.aliases import Links, People
 from stream.join.arrivals import conversion_rows, impression_rows
 from stream.join.departures import trials_at
@@ -35,6 +37,7 @@ from stream.join.reloads import Arrivals, arrivals
 from stream.join.rows import (
     CONVERTED,
     COPY,
+    FORCED,
     GONE,
     LATE,
     MATCHED,
@@ -133,6 +136,7 @@ class Join:
         self._refresh()
         lanes = self._lanes.for_impressions(batch.experiment, batch.time_ms) | OUTSIDE
         rows = new_rows(batch.key, stamp_of(batch.time_ms, lanes), OPEN)
+        rows["flags"] = np.where(np.equal(batch.arm, Outside.FORCED), FORCED, 0)
         rows = rows[self._lanes.current(rows)]
         self._add(rows, Sides.none(len(rows)))
 
@@ -392,7 +396,9 @@ class Join:
     def _remember(self, rows: Array) -> None:
         """Keeps trials that have just settled for a while, so that a straggling copy is not learned again."""
         keys, stamps, shared = rows["key"], rows["stamp"], rows["flags"] & SHARED != 0
-        self._keep_settled(keys[shared], stamps[shared], np.where(rows["delay"][shared] != NO_DELAY, WAS_CONVERTED, 0))
+        flags = np.where(rows["delay"][shared] != NO_DELAY, WAS_CONVERTED, 0)
+        flags |= rows["flags"][shared] & FORCED * is_outside(stamps[shared])
+        self._keep_settled(keys[shared], stamps[shared], flags)
         keys, stamps = keys[~shared], stamps[~shared]
         self._settled.add(keys, stamps, self._lanes.remember)
         if self._journal is not None:

@@ -7,7 +7,8 @@ Of conversions that are copies of each other, only the earliest counts.
 
 Impressions that are outside an experiment (off or forced) go through the same steps among themselves, so that their
 conversions match something. They are never a trial's copies, and no trial is theirs. A trial takes the conversions that
-it would take without them, except for those dated before it that one of them could take.
+it would take without them, except for those dated before it that one of them could take, and those in the window of
+a forced one. A pause must not take conversions from open trials, or their layouts would look worse than they are.
 
 Keys that aliases link are matched together, as the members of one group. A trial stands for its person: the members
 that are joined to its own key by links that hold for it (aliases.py). It takes the impressions and the conversions of
@@ -33,6 +34,7 @@ from stream.join.rows import (
     CONVERTED,
     COPY,
     DELAY_STEPS,
+    FORCED,
     GONE,
     LATE,
     MATCHED,
@@ -165,10 +167,7 @@ def _match(
                     candidates = conversions, members[start:first_shown], originals
                     past = sorted_orders[1][first_order:end_order], sorted_orders[2][first_order:end_order]
                     outside = places[first_outside:first_of_kind], members[first_outside:first_of_kind]
-                    earliest = _earliest(rows, outside, person, rules, row["stamp"])
-                    _convert(
-                        rows, values, metric_delays, at, earliest, candidates, verdicts, past, person, ends, tables
-                    )
+                    _convert(rows, values, metric_delays, at, outside, candidates, verdicts, past, person, ends, tables)
                 for other in range(size):
                     ends[other] = max(ends[other], window_end) if person[other] else ends[other]
             census[lane, before] -= 1
@@ -213,16 +212,19 @@ def _next_end(rows: Array, impressions: Ints, rules: Ints, time_ms: int) -> int:
 
 
 @kernel
-def _earliest(rows: Array, outside: tuple[Ints, Ints], person: Flags, rules: Ints, stamp: int) -> int:
-    """From when a trial takes conversions. `outside` has impressions outside its experiment, and their members."""
-    (places, members), time_ms = outside, time_of(stamp)
-    earliest = time_ms - rules[lane_of(stamp), SKEW]
+def _is_outsiders(
+    rows: Array, outside: tuple[Ints, Ints], person: Flags, rules: Ints, at_ms: int, trial_ms: int
+) -> bool:
+    """Whether a conversion is kept from a trial. `outside` has the off and forced impressions, and their members."""
+    places, members = outside
     for index in range(len(places)):
         row = rows[places[index]]
-        if person[members[index]] and row["state"] != GONE and row["state"] != COPY and time_of(row["stamp"]) < time_ms:
-            end_ms = time_of(row["stamp"]) + rules[lane_of(row["stamp"]), WINDOW]
-            earliest = max(earliest, min(time_ms, end_ms + 1))
-    return int(earliest)
+        if person[members[index]] and row["state"] != GONE and row["state"] != COPY:
+            start_ms, lane = time_of(row["stamp"]), lane_of(row["stamp"])
+            in_window = start_ms - rules[lane, SKEW] <= at_ms <= start_ms + rules[lane, WINDOW]
+            if in_window and (row["flags"] & FORCED or max(start_ms, at_ms) < trial_ms):
+                return True
+    return False
 
 
 @kernel
@@ -279,7 +281,7 @@ def _convert(
     values: Array,
     metric_delays: Array,
     at: int,
-    earliest: int,
+    outside: tuple[Ints, Ints],
     candidates: tuple[Ints, Ints, Ints],
     verdicts: Ints,
     past: PastOrders,
@@ -291,10 +293,11 @@ def _convert(
     (rules, heeds, _), (conversions, members, originals) = tables, candidates
     row = rows[at]
     time, lane, settled = time_of(row["stamp"]), lane_of(row["stamp"]), row["state"] == SETTLED
-    window, experiment = rules[lane, WINDOW], rules[lane, EXPERIMENT]
+    window, experiment, earliest = rules[lane, WINDOW], rules[lane, EXPERIMENT], time - rules[lane, SKEW]
 
     def is_own(member: int, stamp: int) -> bool:
-        return person[member] and time_of(stamp) >= max(earliest, ends[member] + 1) and _is_for(stamp, experiment)
+        fits = person[member] and time_of(stamp) >= max(earliest, ends[member] + 1) and _is_for(stamp, experiment)
+        return fits and not (len(outside[0]) and _is_outsiders(rows, outside, person, rules, time_of(stamp), time))
 
     for index in range(_first_from(rows, conversions, earliest), len(conversions)):
         conversion, earlier = rows[conversions[index]], originals[index]

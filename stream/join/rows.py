@@ -29,6 +29,7 @@ GONE, OPEN, CONVERTED, COPY, SETTLED, WAITING, MATCHED, LATE, REPEATED = range(S
 #            counted again; WAS_CONVERTED; and whether a conversion's value is below zero, or is not given
 ARM, SHARED, SECOND_KEY, REFUND, NO_VALUE = 3, 4, 8, 32, 64
 MIXED = 64  # a trial has no use for NO_VALUE, and has in its place whether a reload showed another layout
+FORCED = 1  # an impression outside the experiment has no use for ARM, and has this in its place
 
 DELAY_STEPS, NO_DELAY = 65_534, 65_535
 MAX_LANE = 0xFFFF

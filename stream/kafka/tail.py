@@ -76,9 +76,8 @@ class Tail:
                 self._report(error)
 
     def _found(self, topic: TopicInfo) -> None:
-        if self._warned_at is not None:
-            log.info("Kafka answers again")
-        self.connected, self.trouble, self._warned_at = True, None, None
+        if not (self.denied and topic.partitions):  # the right to describe a topic is not the right to read it
+            self._recovered()
         if self._topic and (topic.id, topic.partitions) == (self._topic.id, self._topic.partitions):
             return
         # A new consumer each time: an old one would remember the leader epochs of a deleted topic.
@@ -107,9 +106,16 @@ class Tail:
                 records.append(message)
             elif error.code() == KafkaError._PARTITION_EOF:
                 self._unfinished.discard(message.partition() or 0)
+                if self.denied:
+                    self._recovered()
             elif error.code() == KafkaError.TOPIC_AUTHORIZATION_FAILED or error.fatal():
                 raise KafkaException(error)
         return records
+
+    def _recovered(self) -> None:
+        if self._warned_at is not None:
+            log.info("%s can be read again", self._name)
+        self.connected, self.denied, self.trouble, self._warned_at = True, False, None, None
 
     def _close_consumer(self) -> None:
         if self._consumer is not None:

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from stream.errors import Conflict, InputError, NewerFormat, Unavailable
-from stream.experiment.revisions import Apply, Command, Definition, Delete, Import, check_owner, version_after
+from stream.experiment.actions import Apply, Command, Delete, Import, check_owner, version_after
+from stream.experiment.revisions import Definition
 from stream.kafka.log import Log, Message, key_of
 from stream.kafka.probe import now_ms
 from stream.kafka.settings import Settings

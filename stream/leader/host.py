@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Mapping
 
-from stream.experiment.revisions import CONTROLS, Command
+from stream.experiment.actions import CONTROLS, Command
 from stream.kafka.log import Log
 from stream.kafka.settings import Settings
 from stream.kafka.writer import Writer

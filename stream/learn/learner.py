@@ -11,10 +11,7 @@ from stream.decide import policy
 from stream.errors import InputError
 from stream.events.arrays import Conversions, Impressions
 from stream.events.wire import Alias, Conversion, Impression
-from stream.experiment.catalog import Catalog
-from stream.experiment.file import Experiment, ModelSettings
-from stream.experiment.goal import Goal, Guardrail
-from stream.experiment.revisions import (
+from stream.experiment.actions import (
     Action,
     Apply,
     Command,
@@ -27,6 +24,9 @@ from stream.experiment.revisions import (
     Ship,
     Withdraw,
 )
+from stream.experiment.catalog import Catalog
+from stream.experiment.file import Experiment, ModelSettings
+from stream.experiment.goal import Goal, Guardrail
 from stream.experiment.spans import MAX_TIME_MS, MIN_TIME_MS, Time, parse_span
 from stream.join.join import Join
 from stream.learn.live import Host

@@ -9,6 +9,7 @@ along, and each gives the same answer until one has the control in it.
 
 from msgspec.structs import replace
 
+from stream.experiment.actions import Delete
 from stream.experiment.features import Features
 from stream.experiment.revisions import Definition
 from stream.model.serving import moved
@@ -23,11 +24,16 @@ def with_pending_controls(snapshot: Snapshot, commands: CommandLog) -> Snapshot 
     if not _is_pending(commands.last_place(name), snapshot, commands):
         return snapshot
     replayed = commands.replayed(name)
-    if _is_pending(replayed.last_deletion, snapshot, commands):
+    if is_queued(Delete, snapshot, commands):
         return None
     if replayed.last_control and _is_pending(replayed.last_control[0], snapshot, commands):
         return _redefined(snapshot, replayed.last_control[1])
     return snapshot
+
+
+def is_queued(kind: type, snapshot: Snapshot, commands: CommandLog) -> bool:
+    """Whether an action of this kind has changed the snapshot's experiment since."""
+    return _is_pending(commands.replayed(snapshot.origin.name).last_places.get(kind), snapshot, commands)
 
 
 def _is_pending(place: Place | None, snapshot: Snapshot, commands: CommandLog) -> bool:

@@ -17,8 +17,9 @@ from stream.arrays import Ints
 from stream.events.arrays import Conversions, Impressions
 from stream.events.notes import PastOrder, Rejection, read_notes
 from stream.events.reading import Reading
+from stream.experiment.actions import Apply, Command, Import, Relearn, Restore, Ship
 from stream.experiment.arm import Outside
-from stream.experiment.revisions import Apply, Command, Definition, Import, Relearn, Restore, Ship, carry_out
+from stream.experiment.revisions import Definition, carry_out
 from stream.join.join import Join, OpenTrials
 from stream.join.journal import Journal
 from stream.join.timing import Rules

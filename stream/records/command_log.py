@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from stream.errors import InputError, NewerFormat
-from stream.experiment.revisions import CONTROLS, Definition, Delete, carry_out, version_after
+from stream.experiment.actions import CONTROLS, version_after
+from stream.experiment.revisions import Definition, carry_out
 from stream.records.commands import STEP_KEY, TALLIES_KEY, Event, Queued, Step, experiment_of
 
 
@@ -30,7 +31,7 @@ class Replayed:
     history: list[Event] = field(default_factory=list)
     refusals: dict[str, InputError] = field(default_factory=dict)  # by command id
     last_control: tuple[Place, Definition] | None = None  # the latest of `CONTROLS`, and the definition that it left
-    last_deletion: Place | None = None
+    last_places: dict[type, Place] = field(default_factory=dict)  # of each kind of action that changed anything
 
 
 class CommandLog:
@@ -96,9 +97,11 @@ class CommandLog:
                 found.history.append(Event(place.time_ms, command.by, "; ".join(changes), command.reason))
             if command.id not in refused:
                 found.definition = definition
-                if isinstance(command.action, Delete):
-                    found.last_deletion, found.last_control = place, None
-                elif definition and isinstance(command.action, CONTROLS):
+                if changes:
+                    found.last_places[type(command.action)] = place
+                if definition is None:
+                    found.last_control = None
+                elif isinstance(command.action, CONTROLS):
                     found.last_control = place, definition
         return found
 

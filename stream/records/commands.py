@@ -10,8 +10,7 @@ import msgspec
 from msgspec.structs import asdict
 
 from stream.errors import FormatError, NewerFormat
-from stream.experiment.file import Layout
-from stream.experiment.revisions import (
+from stream.experiment.actions import (
     Action,
     Apply,
     Command,
@@ -27,6 +26,7 @@ from stream.experiment.revisions import (
     Ship,
     Withdraw,
 )
+from stream.experiment.file import Layout
 from stream.experiment.shipping import ContextLayout
 from stream.experiment.spans import Span
 from stream.records.definitions import Additions, StoredCatalog, StoredExperiment

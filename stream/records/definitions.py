@@ -130,6 +130,7 @@ class StoredDefinition(msgspec.Struct, frozen=True):
     paused: bool = False
     withdrawn: tuple[tuple[str, str, int], ...] = ()
     shares: tuple[tuple[int, float], ...] = ()
+    file_share: float | None = None
 
     @classmethod
     def of(cls, new: Definition) -> "StoredDefinition":

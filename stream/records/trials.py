@@ -10,10 +10,10 @@ import numpy as np
 from xxhash import xxh3_128_hexdigest
 
 from stream.arrays import Array, Codes, Flags, Floats, Ints, Readings, Singles
+from stream.experiment.actions import Import
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
 from stream.experiment.columns import Column
-from stream.experiment.revisions import Import
 from stream.grouping import group_rows
 from stream.hashing import hash_rows
 

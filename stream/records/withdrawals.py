@@ -6,8 +6,9 @@ from typing import Annotated
 import msgspec
 
 from stream.arrays import Packed
+from stream.experiment.actions import Restore, Ship
 from stream.experiment.file import Experiment, Holdout, spell
-from stream.experiment.revisions import Definition, Restore, Ship
+from stream.experiment.revisions import Definition
 
 _Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from stream.analysis.result import Estimate, Report, Serving, Wait
 from stream.analysis.verdict import percent
+from stream.experiment.actions import Ship
 from stream.experiment.file import Layout
-from stream.experiment.revisions import Ship
 from stream.experiment.shipping import ship_command
 from stream.experiment.spans import spoken_time
 from stream.report import numbers

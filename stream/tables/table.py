@@ -17,6 +17,7 @@ from msgspec.structs import asdict, replace
 from stream.analysis.tallies import Tallies
 from stream.arrays import Floats, Ints
 from stream.errors import InputError
+from stream.experiment.arm import Outside
 from stream.experiment.catalog import Catalog
 from stream.records.trials import Table, Trials, period_text
 from stream.tables.amounts import Amounts, decimal_mark
@@ -237,7 +238,7 @@ class _Reader:
             self._span.add(chunk[header.period[0] if header.time is None else header.time :: width])
         counts = {index: field.meanings(numbers, chunk) for index, field in self._metric_fields.items()}
         trials = self._metrics.add(trials, counts, numbers)
-        return trials[trials.impressions > 0]
+        return trials[(trials.impressions > 0) & (trials.arm < Outside.OFF)]  # off and forced rows are no trials
 
     def _values(self, numbers: Sequence[int], chunk: list[str], impressions: Ints, conversions: Ints) -> Floats | None:
         if self._value is None:

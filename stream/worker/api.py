@@ -24,9 +24,7 @@ class DecideRequest(msgspec.Struct, forbid_unknown_fields=True):
     record: bool | None = None
     id: Id | None = None
     force: Annotated[Layout | None, msgspec.Meta(description="Variants to show. Nothing is learned from it.")] = None
-    token: Annotated[str | None, msgspec.Meta(description="From the visitor's last decision, to keep their page.")] = (
-        None
-    )
+    token: Annotated[str | None, msgspec.Meta(description="From their last decision, to keep their page.")] = None
 
 
 class Accepted(msgspec.Struct):

@@ -58,7 +58,7 @@ class Evaluations(msgspec.Struct):
 class _Asked(msgspec.Struct, rename="camel"):
     targeting_key: Visitor = None
     exclude: dict[str, list[str]] | str | bool | None = None  # a plain value is a context key of that name
-    force: Layout | str | float | bool | None = None  # the same
+    force: Layout | list[Any] | str | float | bool | None = None  # the same
     token: Any = None
 
     def excluded(self) -> dict[str, list[str]]:
@@ -108,11 +108,9 @@ class Ofrep:
     def _evaluate(
         self, policy: Policy, context: dict[str, Any], asked: _Asked, exclude: dict[str, list[str]], force: Layout
     ) -> Evaluation:
-        snapshot, token = policy.snapshot, asked.token_for(policy.snapshot.experiment)
-        made, name = (
-            policy.decide(asked.targeting_key, context, exclude, force=force, token=token),
-            snapshot.origin.name,
-        )
+        snapshot, name = policy.snapshot, policy.snapshot.origin.name
+        token = asked.token_for(snapshot.experiment)
+        made = policy.decide(asked.targeting_key, context, exclude, force=force, token=token)
         self._meter.decided(name, made)
         # A provider may keep a STATIC value for every context, and may answer DISABLED with the caller's default.
         reason: Reason = "SPLIT"

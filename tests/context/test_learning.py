@@ -8,8 +8,8 @@ import pytest
 from stream import Experiment, Learner, Policy, Snapshot
 from stream.client.records import impression_of
 from stream.events.arrays import Impressions
+from stream.experiment.actions import Apply, Command
 from stream.experiment.readings import hash_text, number_readings, text_reading
-from stream.experiment.revisions import Apply, Command
 from stream.hashing import hash_rows
 from stream.join.journal import Journal, read_entries
 from stream.learn.live import Host

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from stream import InputError, Learner, Policy, Snapshot
-from stream.experiment.revisions import Command, Ship
+from stream.experiment.actions import Command, Ship
 from stream.experiment.shipping import ContextLayout
 from stream.records.commands import Queued
 from stream.records.definitions import StoredDefinition

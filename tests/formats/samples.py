@@ -6,7 +6,7 @@ from pathlib import Path
 
 from msgspec.structs import asdict
 
-from stream.experiment.revisions import Apply, Command, Delete, Ignore, Import, Relearn, Reset, Restore, Ship
+from stream.experiment.actions import Apply, Command, Delete, Ignore, Import, Relearn, Reset, Restore, Ship
 from stream.records.checkpoint import checkpoint_record
 from stream.records.commands import Answer, Queued, Step, answers_record
 from stream.records.envelope import VERSIONS

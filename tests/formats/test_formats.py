@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from stream import Policy, Snapshot
 from stream.errors import NewerFormat
-from stream.experiment.revisions import Apply, Command, Ignore, Ship
+from stream.experiment.actions import Apply, Command, Ignore, Ship
 from stream.join.journal import read_entries
 from stream.learn.live import Host
 from stream.learn.pipeline import Pipeline

@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from stream.events.notes import PAST_ORDERS_MS
-from stream.experiment.revisions import Apply
+from stream.experiment.actions import Apply
 from stream.ingest.file import SourcesFile
 from stream.ingest.formats import Formats
 from stream.ingest.router import Router

@@ -6,7 +6,7 @@ import pytest
 from stream import Learner
 from stream.events.arrays import Conversions, Impressions
 from stream.events.ids import hash_ids
-from stream.experiment.revisions import Apply, Delete, Reset
+from stream.experiment.actions import Apply, Delete, Reset
 from stream.join import floods
 from tests.support.events import T0, conversion, experiment, impression
 from tests.support.group import Group

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stream.experiment.revisions import Apply
+from stream.experiment.actions import Apply
 from stream.join import aliases
 from stream.records.counts import Counts
 from stream.records.trials import Trials

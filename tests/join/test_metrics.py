@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from stream import InputError, Learner
 from stream.client.records import parsed, record_of
 from stream.events.wire import Conversion
-from stream.experiment.revisions import Apply
+from stream.experiment.actions import Apply
 from stream.join import matching
 from stream.records.trials import Trials
 from tests.support.events import LAYOUT, T0, conversion, experiment, impression

@@ -15,7 +15,7 @@ from openfeature.evaluation_context import EvaluationContext
 from stream import Client
 from stream.control.admin import Admin
 from stream.control.read import read_published
-from stream.experiment.revisions import Apply, Command
+from stream.experiment.actions import Apply, Command
 from stream.kafka.addressed import append
 from stream.kafka.log import latest
 from stream.records.commands import Queued

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from stream import Admin, Client, Conflict, InputError, UnknownExperiment
 from stream.client.follow import Follower
 from stream.control.read import read_experiment
-from stream.experiment.revisions import Command, Pause, Resume
+from stream.experiment.actions import Command, Pause, Resume
 from stream.kafka.addressed import append
 from stream.records.commands import STEP_KEY, Queued, Step
 from tests.support.events import experiment

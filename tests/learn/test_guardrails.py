@@ -8,7 +8,7 @@ import pytest
 from stream import Learner, Policy, Snapshot
 from stream.errors import InputError
 from stream.events.arrays import Conversions, Impressions, metric_hashes
-from stream.experiment.revisions import Restore
+from stream.experiment.actions import Restore
 from stream.learn import guardrails
 from tests.support.group import Group
 from tests.support.guarded_site import HOUR_MS, START_MS, Page, Visits, as_control, tripled

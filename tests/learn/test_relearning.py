@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from stream import InputError, Learner
 from stream.analysis.analysis import analyse
-from stream.experiment.revisions import Apply, Ignore, Relearn, Ship
+from stream.experiment.actions import Apply, Ignore, Relearn, Ship
 from stream.experiment.spans import parse_span, union, without
 from stream.learn.selection import within
 from stream.model.adaptive import Adaptive

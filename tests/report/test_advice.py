@@ -10,7 +10,7 @@ from stream import Experiment, InputError, Learner
 from stream.analysis.analysis import analyse
 from stream.analysis.result import ContextPlan, ContextRule, Estimate, Report
 from stream.control.advice import advised
-from stream.experiment.revisions import Ship
+from stream.experiment.actions import Ship
 from stream.experiment.shipping import ContextLayout
 from stream.records.trials import Trials
 from tests.support.tables import DAY_MS, START_MS, every_cell, tally

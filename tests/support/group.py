@@ -1,6 +1,6 @@
 """A group's pipeline with no broker, which can be thrown away and rebuilt from what a leader would have stored."""
 
-from stream.experiment.revisions import Apply, Command
+from stream.experiment.actions import Apply, Command
 from stream.join.journal import Journal, read_entries, read_visitor_entries
 from stream.learn.live import Host
 from stream.learn.pipeline import Pipeline

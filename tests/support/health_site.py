@@ -10,6 +10,7 @@ from stream.analysis.analysis import analyse
 from stream.experiment.file import Holdout
 from tests.support.tables import DAY_MS, START_MS
 
+ARMS = ("bandit", "holdout", "off")
 STEPS_A_DAY = 4
 STEP_MS = DAY_MS // STEPS_A_DAY
 PAGE = Experiment(name="page", window="6h", slots={"v": ["a", "b"], "w": ["x", "y", "z"]}, control={"v": "a", "w": "x"})
@@ -79,6 +80,8 @@ class Site:
         for row in np.flatnonzero(people < 0).tolist() if habits.sticky else ():
             shown[row] = self.kept.setdefault(people[row], shown[row].copy())
         shown[rng.random(size) < habits.excluded, 0] = 1
+        if policy.snapshot.paused or policy.snapshot.experiment.share < 1:
+            shown[[each.arm == "off" for each in policy.decide_many(visitors)]] = 1, 1, ARMS.index("off")
         time_ms, saw_b, held = self.now_ms + rng.integers(STEP_MS, size=size), shown[:, 0] == 2, shown[:, 2] == 1
 
         bought = rng.random(size) < self.rate * (1 + self.lift_b * saw_b)
@@ -86,7 +89,7 @@ class Site:
         copies = 1 + (rng.random(size) < faults.doubled_b * saw_b) - lost
         impressions = [
             f'{{"id":"{id}{"+" * copy}","experiment":"page","time":{at},"visitor":"{visitor or ""}",'
-            f'"layout":{{"v":"{" ab"[v]}","w":"{" xyz"[w]}"}},"arm":"{"holdout" if arm else "bandit"}"}}'.encode()
+            f'"layout":{{"v":"{" ab"[v]}","w":"{" xyz"[w]}"}},"arm":"{ARMS[arm]}"}}'.encode()
             for id, visitor, at, (v, w, arm), count in zip(
                 ids, visitors, time_ms.tolist(), shown.tolist(), copies.tolist(), strict=True
             )
