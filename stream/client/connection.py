@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from stream.client.follow import Follower, OnSkip
 from stream.client.records import record_of
+from stream.decide.keys import drop_spare_ids
 from stream.decide.policy import Policy, warm_up
 from stream.errors import InputError, Unavailable, UnknownExperiment, suggest
 from stream.events.wire import Alias, AnyEvent, Conversion, Impression
@@ -89,6 +90,7 @@ class Connection:
 
     def _forked(self) -> None:
         inherited = self._followers[self._pid]
+        drop_spare_ids()  # a server that forks in C may not have run Python's hooks
         # A fork copies the parent's Kafka clients but not their threads, and destroying one would wait for those
         # threads for ever. An extra reference keeps Python from ever destroying them.
         for parts in (self._emitters, self._followers):

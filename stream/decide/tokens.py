@@ -10,13 +10,12 @@ A token is text that needs no quoting in a cookie or a URL. Its parts are separa
 """
 
 import base64
-import re
 from array import array
 from functools import lru_cache
 from hashlib import blake2s
 from hmac import compare_digest
-from typing import NamedTuple
 
+import msgspec
 from xxhash import xxh3_64_digest
 
 from stream.decide.decision import Arm
@@ -26,27 +25,25 @@ from stream.records.secret import Secret
 
 _NAME_LENGTH = 6  # 36 bits
 _SIGNATURE_BYTES = 8  # it can be guessed at only by asking a worker, one request for each guess
+_MAX_LENGTH = 128 + _NAME_LENGTH * MAX_SLOTS
+_REMEMBERED = 512
 _ARMS: dict[str, Arm] = {"b": "bandit", "h": "holdout"}
-_TOKEN = re.compile(
-    rf"((?:o|([bh])([0-9]{{1,20}})\.([\w-]{{1,{_NAME_LENGTH * MAX_SLOTS}}})(?:\.p([0-9e~-]{{1,30}}))?)"
-    rf"(?:\.s([0-9a-f]{{1,16}}))?\.)([0-9a-f]{{{2 * _SIGNATURE_BYTES}}})",
-    re.ASCII,
-)
 
 
-class Pin(NamedTuple):
+class Pin(msgspec.Struct, gc=False):
     """An earlier decision."""
 
     arm: Arm
     snapshot: int
-    picks: bytes  # one row
+    picks: list[int]  # those of its variants that the experiment still has
+    row: bytes | None  # the same as a row; None if an edit has left them incomplete or forbidden
     propensity: float | None
 
 
-class Ticket(NamedTuple):
+class Ticket(msgspec.Struct, gc=False):
     """What a genuine token says."""
 
-    pin: Pin | None  # None if it has no layout, or if an edit has left it incomplete or forbidden
+    pin: Pin | None  # None if it has no layout
     seed: int | None
 
 
@@ -55,60 +52,69 @@ class Tokens:
 
     def __init__(self, secret: Secret, experiment: str, sequence: int, search: Search) -> None:
         self._signer = blake2s(f"{experiment}\0".encode(), key=secret.key, digest_size=_SIGNATURE_BYTES).copy
-        self._starts = {arm: f"{letter}{sequence}." for letter, arm in _ARMS.items()}
+        self._starts = {"bandit": f"b{sequence}.", "holdout": f"h{sequence}.", "off": "o"}
         self._names = _names_of(search)
+        self._begun: dict[tuple[Arm, bytes], tuple[str, blake2s]] = {}  # bodies that many visitors share
 
-    def pinning(self, arm: Arm, picks: bytes, propensity: float | None, visitor: bytes, seed: int) -> str:
-        """`picks` are the bytes of one row."""
-        body = self._starts[arm] + self._names.spell(picks)
-        if propensity is not None:
-            body += f"p{propensity!r}".replace(".", "~") + "."
-        if not visitor:
-            body += f"s{seed:x}."
-        return body + self._signature(body, visitor)
-
-    def blank(self, visitor: bytes, seed: int) -> str:
-        """One that pins no layout."""
-        body = "o." if visitor else f"o.s{seed:x}."
-        return body + self._signature(body, visitor)
+    def issue(self, arm: Arm, row: bytes, propensity: float | None, visitor: bytes, seed: int) -> str:
+        """`row` has the bytes of the picks, and is empty for the arm "off"."""
+        is_shared = visitor and propensity is None
+        if not (begun := is_shared and self._begun.get((arm, row))):
+            body = self._starts[arm] + self._names.spell(row)
+            if propensity is not None:
+                body += f"p{propensity!r}".replace(".", "~") + "."
+            if not visitor:
+                body += f"s{seed:x}."
+            begun = body, self._signer_after(body)
+            if is_shared and len(self._begun) < _REMEMBERED:
+                self._begun[arm, row] = begun
+        signer = begun[1].copy()
+        signer.update(visitor)
+        return begun[0] + signer.hexdigest()
 
     def read(self, token: object, visitor: bytes) -> Ticket | None:
-        """None unless this experiment gave it to this visitor."""
-        if not isinstance(token, str) or (parts := _TOKEN.fullmatch(token)) is None:
+        """None unless this experiment gave it to this visitor. Nothing is parsed until that is known."""
+        if not isinstance(token, str) or len(token) > _MAX_LENGTH or not token.isascii() or "\0" in token:
             return None
-        body, letter, snapshot, names, propensity, seed, signature = parts.groups()
-        if not compare_digest(signature, self._signature(body, visitor)):
-            return None
-        pin = None
-        if letter and (picks := self._names.picks(names)):
-            pin = Pin(_ARMS[letter], int(snapshot), picks, float(propensity.replace("~", ".")) if propensity else None)
-        return Ticket(pin, int(seed, 16) if seed else None)
+        body, signature = token[: -2 * _SIGNATURE_BYTES], token[-2 * _SIGNATURE_BYTES :]
+        signer = self._signer_after(body)
+        signer.update(visitor)
+        return self._names.ticket(body) if compare_digest(signature, signer.hexdigest()) else None
 
-    def _signature(self, body: str, visitor: bytes) -> str:
+    def _signer_after(self, body: str) -> blake2s:
+        """It has yet to be given the visitor."""
         signer = self._signer()
-        signer.update(b"%b\0%b" % (body.encode(), visitor))
-        return signer.hexdigest()
+        signer.update(body.encode() + b"\0")
+        return signer
 
 
 class _Names:
-    """Between a row of picks and its part of a token."""
+    """Between picks and their part of a token."""
 
     def __init__(self, search: Search) -> None:
         self._of_pick = [_hashed(slot, variant) for slot, variants in search.picks.items() for variant in variants]
         self._pick_of = {name: pick for pick, name in enumerate(self._of_pick)}
         self._search = search
-        self.spell = lru_cache(maxsize=512)(self._spell)
-        self.picks = lru_cache(maxsize=512)(self._picks)
+        self.spell = lru_cache(_REMEMBERED)(self._spell)
+        self._layout = lru_cache(_REMEMBERED)(self._read_layout)
+
+    def ticket(self, body: str) -> Ticket:
+        start, *parts, _ = body.split(".")
+        seed = int(parts.pop()[1:], 16) if len(parts) > (start != "o") and parts[-1][0] == "s" else None
+        if start == "o":
+            return Ticket(None, seed)
+        propensity = float(parts[1][1:].replace("~", ".")) if len(parts) > 1 else None
+        return Ticket(Pin(_ARMS[start[0]], int(start[1:]), *self._layout(parts[0]), propensity), seed)
 
     def _spell(self, row: bytes) -> str:
-        return "".join(map(self._of_pick.__getitem__, memoryview(row).cast("q"))) + "."
+        return "".join(map(self._of_pick.__getitem__, array("q", row))) + "."
 
-    def _picks(self, text: str) -> bytes | None:
-        """None unless they are a whole layout that the rules allow. Slots are always in the order of their names."""
+    def _read_layout(self, text: str) -> tuple[list[int], bytes | None]:
+        """Slots are always in the order of their names."""
         names = (text[start : start + _NAME_LENGTH] for start in range(0, len(text), _NAME_LENGTH))
-        picks = array("q", (self._pick_of[name] for name in names if name in self._pick_of))
+        picks = [self._pick_of[name] for name in names if name in self._pick_of]
         is_allowed = len(picks) == len(self._search.slots) and not self._search.is_forbidden(set(picks))
-        return picks.tobytes() if is_allowed else None
+        return picks, array("q", picks).tobytes() if is_allowed else None
 
 
 def _hashed(slot: str, variant: str) -> str:
