@@ -16,7 +16,9 @@ from stream.model.scale_mixture import ScaleLikelihoods
 
 VARIANT_SD = 0.055  # the usual size of a variant's effect, in probits: a sixth more conversions at a rate of 3%
 _LEAST_LEAD = 0.1
-_DAMPING = 0.25
+_OWN_STEP = 0.6  # the share of the way that a weight's variance moves by itself
+_LONGEST_STEP = 2.5  # in the log of a variance
+_PRIOR_CURVATURE = 1.0  # how firmly the hierarchy holds a scale, in well-measured weights
 
 
 class Priors:
@@ -35,9 +37,8 @@ class Priors:
         """Each weight's next prior variance."""
         information = np.maximum(1 / fit.variance - 1 / fit.prior, 0) * (self.own == 0)
         learned = self._given(information, fit.mean / fit.variance * (information > 0))
-        # Weights that could explain the same effect would otherwise all claim it at once, and then all drop it.
-        damped: Floats = learned * (fit.prior / learned) ** _DAMPING
-        return damped
+        step = self._damped(np.log(learned / fit.prior), information * fit.variance)
+        return np.where(self.own > 0, self.own, fit.prior * np.exp(step))
 
     def with_own(self, own: Floats) -> "Priors":
         priors = copy.copy(self)
@@ -62,3 +63,20 @@ class Priors:
         likelihoods = ScaleLikelihoods.of(self._bounds, information, shift)
         variances = likelihoods.variances(self._hierarchy.chances(likelihoods.by_term()))
         return np.where(self.own > 0, self.own, variances)
+
+    def _damped(self, step: Floats, measured: Floats) -> Floats:
+        """Shortens a step in the log of the variances. `measured` is the share of each that evidence has removed.
+
+        Each weight's evidence supposes that the other priors stay as they are. Weights that could explain the same
+        effect would therefore all claim it at once, and then all drop it. With γ for `measured`, a step that a set of
+        weights takes together supposes a curvature of Σγ², where the true one may be as high as Σγ. So the part of
+        the step that a group shares, and then the part that a term shares, is cut by that ratio.
+        """
+        rest, damped = np.clip(step, -_LONGEST_STEP, _LONGEST_STEP), np.zeros(len(step))
+        for labels in (self._features.group_of, self._features.term_of):
+            total = np.bincount(labels, measured)
+            shared = np.bincount(labels, measured * rest) / (total + 1e-9)
+            ratio = (np.bincount(labels, measured**2) + _PRIOR_CURVATURE) / (total + _PRIOR_CURVATURE)
+            damped += (shared * ratio)[labels]
+            rest = rest - shared[labels]
+        return _OWN_STEP * (damped + rest)
