@@ -24,6 +24,7 @@ from stream.console.view import View
 from stream.control.admin import Result
 from stream.control.planning import MAX_REASON
 from stream.errors import suggest
+from stream.experiment.shipping import describe_context
 from stream.experiment.spans import format_time
 from stream.report import page, summary
 from stream.report.axes import Scale
@@ -161,6 +162,7 @@ def _templates() -> jinja2.Environment:
     environment.filters = environment.filters | {"ago": _ago, "sentence": sentence, "in_percent": in_percent}
     environment.filters |= {"sparkline": _sparkline, "json": json.dumps, "instant": format_time}
     own = {"address": address, "curl": _curl, "editor": editor, "check_title": summary.check_title}
+    own |= {"describe_context": describe_context}
     environment.globals = environment.globals | own | {"TABS": TABS, "MAX_REASON": MAX_REASON}
     return environment
 
