@@ -1,6 +1,7 @@
 """`mvt-stream console`."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
@@ -27,14 +28,19 @@ def console(
     read_only: Annotated[
         bool, typer.Option("--read-only", help="Refuse every change.", envvar="MVT_CONSOLE_READ_ONLY")
     ] = False,
+    worker_url: Annotated[
+        str, typer.Option(help="A worker's address, for the examples that pages show.", envvar="MVT_WORKER_URL")
+    ] = "http://127.0.0.1:8080",
 ) -> None:
     """Run the web console: see and control every experiment."""
     from stream.console.server import run_console
 
+    if not re.fullmatch(r"https?://[!-~]+", worker_url):
+        raise InputError("--worker-url: give an address such as http://127.0.0.1:8080")
     key = read_key(key_file, "MVT_CONSOLE_KEY", "--key-file")
     if key and key in _workers_keys():
         raise InputError("console key: must not be the workers' API key, which every caller of a worker has")
-    run_console(settings, host, port, key=key, read_only=read_only)
+    run_console(settings, host, port, key=key, read_only=read_only, worker_url=worker_url)
 
 
 def _workers_keys() -> list[str | None]:

@@ -48,7 +48,8 @@ class Sums:
     def __init__(self, snapshot: Snapshot) -> None:
         record, columns = snapshot.trials or TrialRecord(), len(snapshot.catalog.columns)
         self.rows = 0
-        self.bytes = 0  # known once it has been read to the end
+        self.is_whole = False  # whether it was read to the end, as that was then
+        self.tallies: Tallies | None = None
         self.traffic = Traffic(snapshot.catalog)
         self.recent = Trials.empty(columns)
         self._terms = _terms(snapshot)
@@ -61,6 +62,7 @@ class Sums:
     def read(self, settings: Settings, snapshot: Snapshot, seconds: float) -> None:
         """At least one page, if any is left."""
         deadline = time.monotonic() + seconds
+        self.tallies = None  # so that its memory is free once the tallier has merged them
         for stored in read_pages(settings, snapshot, self.rows) if self.rows < _rows(snapshot) else ():
             page = stored._replace(trials=in_catalog(stored.trials, snapshot))
             self.rows += len(page.trials)
@@ -71,13 +73,14 @@ class Sums:
                 self.recent = Trials.concatenated([self.recent, page.trials[-VISITORS:]])[-VISITORS:]
             if time.monotonic() >= deadline:
                 break
+        self.is_whole = self.rows >= _rows(snapshot)
+        self.tallies = self._tallier.tallies() if self._tallier else None
 
-    def tallies(self) -> Tallies | None:
-        tallies = self._tallier.tallies() if self._tallier else None
-        tables = [self.recent, *((tallies.rows, tallies.visits) if tallies else ())]
+    @property
+    def bytes(self) -> int:
+        tables = [self.recent, *((self.tallies.rows, self.tallies.visits) if self.tallies else ())]
         columns = (column for table in tables for column in msgspec.structs.astuple(table))
-        self.bytes = sum(column.nbytes for column in columns if isinstance(column, np.ndarray))
-        return tallies
+        return sum(column.nbytes for column in columns if isinstance(column, np.ndarray))
 
 
 class Analyst:
@@ -96,8 +99,16 @@ class Analyst:
             self.kept.pop(name, None)
             return Failure(f"{type(error).__name__}: {error}. The console's log has more")
         finally:
-            while sum(each.bytes for each in self.kept.values()) > self._kept_bytes:
-                del self.kept[next(name for name, each in self.kept.items() if each.bytes)]
+            self._make_room()
+
+    def _make_room(self) -> None:
+        """Of the records that are still being read, the furthest is never dropped, so each is finished in its turn."""
+        whole = [name for name, each in self.kept.items() if each.is_whole]
+        unfinished = sorted(self.kept.keys() - whole, key=lambda name: self.kept[name].rows)
+        excess = sum(each.bytes for each in self.kept.values()) - self._kept_bytes
+        for name in [*whole, *unfinished[:-1]]:
+            if excess > 0:
+                excess -= self.kept.pop(name).bytes
 
     def _analyse(self, snapshot: Snapshot) -> Findings | Progress:
         sums = self.kept.pop(snapshot.origin.name, None)
@@ -105,9 +116,9 @@ class Analyst:
             sums = Sums(snapshot)
         self.kept[snapshot.origin.name] = sums
         sums.read(self._settings, snapshot, self._read_seconds)
-        if sums.rows < _rows(snapshot):
+        if not sums.is_whole:
             return Progress(sums.rows / _rows(snapshot))
-        report = live_report(self._settings, snapshot, sums.tallies())
+        report = live_report(self._settings, snapshot, sums.tallies)
         return Findings(report, sums.traffic.timeline(), served_by_context(snapshot, sums.recent))
 
 

@@ -8,6 +8,8 @@ from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
+from starlette.middleware.gzip import GZipMiddleware
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
@@ -93,7 +95,11 @@ def make_app(pages: Pages) -> ASGIApp:
         Route("/healthz", healthz),
         *(_asset(path, *where) for path, where in _ASSETS.items()),
     ]
-    app = Starlette(routes=routes, exception_handlers={HTTPException: refusal, Exception: refusal})
+    app = Starlette(
+        routes=routes,
+        middleware=[Middleware(GZipMiddleware, compresslevel=1)],  # an open page is fetched every two seconds
+        exception_handlers={HTTPException: refusal, Exception: refusal},
+    )
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:

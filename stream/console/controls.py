@@ -1,6 +1,7 @@
 """What each control asks of `Admin`. Its form is the template of the same name in `templates/controls.html`."""
 
 from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
 from typing import Any, NamedTuple
 
 import msgspec
@@ -62,6 +63,12 @@ def _review_ship(view: View, form: Form) -> dict[str, Any]:
     return {"ship": ship, "is_advised": is_advised, "notes": shipping_notes(ship, view.withdrawn)}
 
 
+def _fill_ignore(view: View, form: Form) -> None:
+    """With the last hour."""
+    now = datetime.now(UTC)
+    form["from"], form["to"] = (f"{time:%Y-%m-%dT%H:%M}" for time in (now - timedelta(hours=1), now))
+
+
 def _span(form: Form) -> Span:
     """The fields are in UTC, and do not say so."""
     for name in ("from", "to"):
@@ -111,7 +118,7 @@ CONTROLS = {
     "withdraw": Control(lambda admin, view, form, who: admin.withdraw(view.name, *_choice(form), **who)),
     "restore": Control(lambda admin, view, form, who: admin.restore(view.name, *_choice(form), **who)),
     "ignore": Control(
-        lambda admin, view, form, who: admin.ignore(view.name, *_span(form), **who), None, _review_ignore
+        lambda admin, view, form, who: admin.ignore(view.name, *_span(form), **who), _fill_ignore, _review_ignore
     ),
     "unignore": Control(
         lambda admin, view, form, who: admin.ignore(

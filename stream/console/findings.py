@@ -6,7 +6,7 @@ from stream.analysis.result import Report, Timeline
 
 
 class ServedValue(msgspec.Struct, frozen=True):
-    value: str | None  # None for visitors who lack the key
+    value: str | None  # or a range of numbers; None for visitors who lack the key
     traffic: float | None  # its share of the recent trials; None while there are too few of those
     layout: dict[str, str]  # the variant that is chosen most often in each slot
     shares: dict[str, float]  # by slot, how often that is
@@ -15,7 +15,7 @@ class ServedValue(msgspec.Struct, frozen=True):
 class ServedKey(msgspec.Struct, frozen=True):
     key: str
     differs: list[str]  # the slots in which its values get clearly different variants
-    values: list[ServedValue]  # the commonest, in the catalog's order
+    values: list[ServedValue]  # the commonest, then the others together
 
 
 class Findings(msgspec.Struct, frozen=True):

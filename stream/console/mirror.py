@@ -16,7 +16,7 @@ from stream.records.snapshot import Snapshot
 
 log = logging.getLogger(__name__)
 
-_EVERY_SECONDS = 0.5
+_EVERY_SECONDS = 1.0
 _PACE_SECONDS, _LEAST_PACE_SECONDS = 60.0, 3.0
 
 
@@ -69,8 +69,10 @@ class Mirror:
         return self._trouble or (self._tail.trouble if self.state.heard_ms else None)
 
     def follow_snapshots(self) -> None:
-        latest, take_at = LatestSnapshots(lambda snapshot: snapshot), 0.0
-        for messages, caught_up, _ in self._tail.batches():
+        latest, take_at, topic_id = LatestSnapshots(lambda snapshot: snapshot), 0.0, None
+        for messages, caught_up, current_id in self._tail.batches():
+            if current_id not in (None, topic_id):  # a topic that was made again has none of the old experiments
+                latest, topic_id, self._published = LatestSnapshots(lambda snapshot: snapshot), current_id, None
             for message in messages:
                 latest.add(message.value())
             if caught_up and time.monotonic() >= take_at:  # not for each batch, since only the newest need decoding

@@ -1,36 +1,26 @@
 """Turns what is in memory into pages and JSON. Nothing here waits for Kafka or for the analysis."""
 
-import json
 import secrets
-import shlex
 import time
 from collections.abc import Callable
-from functools import cache
 from typing import Any
-from urllib.parse import quote, urlencode
 
-import jinja2
 import msgspec
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
-from stream.console import editor
 from stream.console.access import Access
 from stream.console.analyses import Analyses, Analysis
-from stream.console.forms import Form, in_percent, sentence
+from stream.console.forms import Form, sentence
 from stream.console.mirror import Mirror, State
+from stream.console.templating import TABS, address, templates
 from stream.console.view import View
 from stream.control.admin import Result
-from stream.control.planning import MAX_REASON
 from stream.errors import suggest
-from stream.experiment.shipping import describe_context
 from stream.experiment.spans import format_time
-from stream.report import page, summary
 from stream.report.axes import Scale
-from stream.report.numbers import counted
 
-TABS = {"": "Overview", "contexts": "Contexts", "health": "Health", "history": "History", "setup": "Setup"}
 FILTERS: dict[str, Callable[[View], bool]] = {
     "": lambda view: True,
     "running": lambda view: view.state == "running",
@@ -38,21 +28,19 @@ FILTERS: dict[str, Callable[[View], bool]] = {
     "attention": lambda view: view.needs_attention,
 }
 _RESULT_SECONDS = 15.0  # for which a page shows what came of a control
-_UNITS = (("day", 86_400), ("hour", 3_600), ("minute", 60), ("second", 1))
 
 
 class Pages:
-    def __init__(self, mirror: Mirror, analyses: Analyses, access: Access) -> None:
+    def __init__(self, mirror: Mirror, analyses: Analyses, access: Access, worker_url: str) -> None:
         self.mirror, self.access, self._analyses = mirror, access, analyses
+        self._worker_url = worker_url.rstrip("/")
         self._results: dict[str, tuple[float, Result]] = {}  # by a random id, with the time
 
     def experiments(self, request: Request) -> Response:
         views, show, search = self._views(), request.query_params.get("show", ""), request.query_params.get("q", "")
         kinds = {name: list(filter(test, views)) for name, test in FILTERS.items()}
         shown = [view for view in kinds.get(show, views) if search.strip().casefold() in view.name.casefold()]
-        lifts = {
-            view.name: summary.against_control(view.report).shown for view in shown if view.report and _has_lift(view)
-        }
+        lifts = {view.name: lift for view in shown if (lift := view.lift)}
         scale = Scale.around(lift.bar for lift in lifts.values() if lift.bar)
         return self.render(
             request, "experiments.html", kinds=kinds, shown=shown, show=show, search=search, lifts=lifts, scale=scale
@@ -66,7 +54,8 @@ class Pages:
         return self.render(request, f"{tab or 'overview'}.html", view=self.view(request), tab=tab, skipped=skipped)
 
     def experiments_json(self, request: Request) -> Response:
-        return json_response({"kafka": self._kafka(), "experiments": [view.brief() for view in self._views()]})
+        experiments, deleted = [view.brief() for view in self._views()], self.mirror.state.deleted
+        return json_response({"kafka": self._kafka(), "experiments": experiments, "deletions_queued": deleted})
 
     def experiment_json(self, request: Request) -> Response:
         return json_response({"kafka": self._kafka(), **self.view(request).whole()})
@@ -91,10 +80,11 @@ class Pages:
             "mirror": None if user is None else self.mirror,
             "state": self.mirror.state,
             "result": result if user is not None and time.monotonic() < at + _RESULT_SECONDS else None,
+            "worker_url": self._worker_url,
             "form": Form(),
             "problem": None,
         }
-        return HTMLResponse(_templates().get_template(template).render(common | context), status)
+        return HTMLResponse(templates().get_template(template).render(common | context), status)
 
     def after(self, result: Result, tab: str = "") -> Response:
         """Leads to a page that shows the result. Only its id is in the address, so no link can make up a result."""
@@ -125,49 +115,3 @@ class Pages:
 
 def json_response(body: object, status: int = 200) -> Response:
     return Response(msgspec.json.encode(body), status, media_type="application/json")
-
-
-def address(name: str, part: str = "", **query: str | int) -> str:
-    given = urlencode({key: value for key, value in query.items() if value})
-    return f"/experiments/{quote(name)}" + f"/{part}" * bool(part) + f"?{given}" * bool(given)
-
-
-def _has_lift(view: View) -> bool:
-    return bool(view.summary and view.summary.figures)
-
-
-def _ago(time_ms: int) -> str:
-    seconds = time.time() - time_ms / 1000
-    unit, size = next((each for each in _UNITS if seconds >= 2 * each[1]), _UNITS[-1])
-    return "just now" if seconds < 10 else f"{counted(int(seconds // size), unit)} ago"
-
-
-def _sparkline(counts: list[int]) -> str:
-    """A path in a box of 100 by 100. The last period is left out, as it is seldom over."""
-    across, up = Scale(0, max(1, len(counts) - 2)), Scale(0, max(1, *counts))
-    return "M" + " ".join(f"{across.place(at):.0f},{100 - up.place(n):.0f}" for at, n in enumerate(counts[:-1]))
-
-
-def _curl(route: str, body: dict[str, Any]) -> str:
-    return f"curl http://127.0.0.1:8080/v1/{route} \\\n  -d {shlex.quote(json.dumps(body, ensure_ascii=False))}"
-
-
-@cache
-def _templates() -> jinja2.Environment:
-    """The report's, with the console's own beside them."""
-    report = page.templates()
-    assert report.loader
-    environment = report.overlay(loader=jinja2.ChoiceLoader([jinja2.PackageLoader("stream.console"), report.loader]))
-    environment.auto_reload = False
-    environment.filters = environment.filters | {"ago": _ago, "sentence": sentence, "in_percent": in_percent}
-    environment.filters |= {"sparkline": _sparkline, "json": json.dumps, "instant": format_time}
-    own = {"address": address, "curl": _curl, "editor": editor, "check_title": summary.check_title}
-    own |= {"describe_context": describe_context}
-    environment.globals = environment.globals | own | {"TABS": TABS, "MAX_REASON": MAX_REASON}
-    return environment
-
-
-def compile_templates() -> None:
-    """So that the first visitor does not wait for that."""
-    for name in _templates().list_templates(["html"]):
-        _templates().get_template(name)

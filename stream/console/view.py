@@ -10,15 +10,18 @@ from stream.analysis.result import HealthCheck, Report
 from stream.console.analyses import Analysis, is_current, is_for_same_commands
 from stream.console.mirror import impressions
 from stream.control.admin import Standing
+from stream.experiment.actions import Ship
 from stream.experiment.file import Experiment
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS, format_time
 from stream.records.commands import Event
 from stream.records.counts import Counts
 from stream.records.snapshot import Snapshot
+from stream.records.snapshot import Summary as LearnerSummary
 from stream.records.withdrawals import Withdrawal
-from stream.report.plots import Mark, TimePlots, change_marks
-from stream.report.summary import Summary, summarise
+from stream.report.numbers import Shown
+from stream.report.plots import COLOURS, Mark, TimePlots, change_marks
+from stream.report.summary import Summary, advice, against_control, summarise
 
 _NOT_MARKED = ("start with", "ignore the trials")  # the start of the axis, and a band, show these
 _NEW_IMPRESSIONS = 100  # until there are so many, the page shows how the first events are doing
@@ -103,11 +106,16 @@ class View:
 
     @property
     def is_queued(self) -> bool:
-        """Whether there are commands that the learner's snapshot does not show yet."""
+        """Whether a command waits for the learner. Controls do not, since workers heed them by themselves."""
         snapshot, wanted = self.snapshot, self.definition
-        if snapshot is None or snapshot.origin.era != wanted.era or snapshot.experiment != wanted.experiment:
+        if snapshot is None:
             return True
-        return snapshot.trials is not None and snapshot.trials.ignored != wanted.ignored
+        lacks = (
+            not snapshot.origin.era.startswith(wanted.era),  # the learner appends its group's salt
+            snapshot.experiment != wanted.experiment,
+            snapshot.trials is not None and snapshot.trials.ignored != wanted.ignored,
+        )
+        return self.standing.is_ahead_of(snapshot) and any(lacks)
 
     @property
     def figures_ms(self) -> int | None:
@@ -155,7 +163,25 @@ class View:
 
     @property
     def verdict_label(self) -> Label | None:
+        if self.is_as_advised:
+            return Label("Shipped as advised", "calm")
         return _VERDICTS[self.report.decision] if self.report and self.report.impressions else None
+
+    @property
+    def is_as_advised(self) -> bool | None:
+        """Whether what is shipped is what the report advises. None if nothing is shipped, or nothing advised."""
+        advised, definition = advice(self.report) if self.report else None, self.definition
+        if advised is None or definition.shipped is None:
+            return None
+        return advised == Ship(definition.shipped, definition.shipped_by_context)
+
+    @property
+    def lift(self) -> Shown | None:
+        """Over the control, as the report words it. Faulty data gives none."""
+        report = self.report
+        if report is None or report.decision == "fix_data" or report.expected_loss is None:
+            return None
+        return against_control(report).shown
 
     @cached_property
     def health_label(self) -> Label:
@@ -190,16 +216,22 @@ class View:
         summary = summarise(self.report)
         return summary._replace(remarks=[each for each in summary.remarks if not each.command])
 
+    def colour_of(self, slot: str, variant: str) -> int:
+        """As in the plot of traffic, for a variant that the findings name."""
+        assert self.analysis.of
+        column = next(each for each in self.analysis.of.catalog.columns if each.name == slot)
+        return min(column.codes[variant], COLOURS) - 1
+
     def plots(self) -> TimePlots | None:
         findings, snapshot = self.analysis.findings, self.snapshot
         if findings is None or snapshot is None or not (timeline := findings.traffic or findings.report.timeline):
             return None
         events = [event for event in self.standing.history if not event.what.startswith(_NOT_MARKED)]
-        marks = [Mark("change" if e.by == "learner" else "edit", e.what, e.time_ms) for e in events]
+        marks = [Mark("step" if e.by == "learner" else "edit", e.what, e.time_ms, by=e.by) for e in events]
         marks += change_marks(findings.report)
         if record := snapshot.trials:
-            marks += [Mark("ignored", "these trials are ignored", *span) for span in record.ignored]
-            marks += [Mark("ignored", "outcomes are unknown", max(0, o[0]), o[1]) for o in record.outages]
+            marks += [Mark("ignored", "the trials from here are ignored", *span) for span in record.ignored]
+            marks += [Mark("ignored", "outcomes from here are unknown", max(0, o[0]), o[1]) for o in record.outages]
         until_ms = max([0, *(event.time_ms for event in events[-1:])])
         if snapshot.counts.open and (watermark_ms := snapshot.summary.watermark_ms):
             settled_ms, until_ms = watermark_ms - self.experiment.window_ms, max(until_ms, snapshot.origin.published_ms)
@@ -216,6 +248,8 @@ class View:
             "version": self.standing.version,
             "state": self.state,
             "share": self.experiment.share,
+            "goal": self.goal,
+            "started": format_time(self.definition.started_ms),
             "queued": self.is_queued,
             "learner_running": self.standing.learner_running,
             "impressions": self.impressions,
@@ -225,6 +259,7 @@ class View:
             "lift_over_control": choice.lift_over_control
             if choice and report and report.decision != "fix_data"
             else None,
+            "shipped_as_advised": self.is_as_advised,
             "health": self.health_label.text,
             "needs_attention": self.needs_attention,
             "figures_as_of": figures_ms and format_time(figures_ms),
@@ -235,8 +270,15 @@ class View:
     def whole(self) -> dict[str, Any]:
         """All of its pages, for JSON. A snapshot holds a secret, so only named parts of it go in."""
         findings, plots, definition = self.analysis.findings, self.plots(), self.definition
+        seen = self.snapshot.summary if self.snapshot else LearnerSummary()
         return self.brief() | {
             "experiment": self.experiment,
+            "revision": definition.revision,
+            "set_aside": seen.set_aside,
+            "notices": seen.notices,
+            "relearned": seen.relearned,
+            "dropped_context": [{"key": key, "value": value, "count": n} for key, value, n in seen.dropped_context],
+            "report_is_outdated": self.is_outdated,
             "shipped": definition.shipped,
             "shipped_by_context": definition.shipped_by_context,
             "withdrawn": [{"slot": w.slot, "variant": w.variant, "detail": w.describe()} for w in self.withdrawn],
@@ -257,4 +299,4 @@ def _event(event: Event) -> dict[str, str]:
 
 def _mark(mark: Mark) -> dict[str, str | None]:
     end = format_time(mark.end_ms) if mark.end_ms and mark.end_ms < MAX_TIME_MS else None
-    return {"kind": mark.kind, "text": mark.text, "from": format_time(mark.start_ms), "to": end}
+    return {"kind": mark.kind, "text": mark.text, "by": mark.by or None, "from": format_time(mark.start_ms), "to": end}

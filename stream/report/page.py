@@ -1,10 +1,12 @@
 """The report as one HTML file, which runs no script and fetches nothing."""
 
 import os
+import re
 from functools import cache
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup
 
 from stream.analysis.result import Report
 from stream.errors import InputError
@@ -13,6 +15,8 @@ from stream.report import numbers, plots, sections
 from stream.report.axes import Scale
 from stream.report.summary import summarise
 
+_COMMAND = re.compile(r"`(mvt-stream [^`]*)`")
+_TIME = re.compile(r"(?<![=\w])(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(\.\d+)?Z")
 _HEAT_LEVELS = 4  # either side of zero, in style.css
 
 
@@ -40,8 +44,21 @@ def templates() -> jinja2.Environment:
     )
     environment.globals.update(numbers=numbers, plots=plots, sections=sections)
     environment.globals.update(bars=_bars, heat=_heat, hottest_pair=_hottest_pair)
-    environment.filters["when"] = lambda time_ms: spoken_time(format_time(time_ms // 1000 * 1000))
+    environment.filters.update(when=_when, prose=_prose)
     return environment
+
+
+def _when(time_ms: int) -> str:
+    return spoken_time(format_time(time_ms // 1000 * 1000))
+
+
+def _prose(text: str) -> Markup:
+    """A sentence that was written for a terminal, with its commands set as code and its times as people read them."""
+    parts = _COMMAND.split(text)
+    return Markup().join(
+        Markup("<code>{}</code>").format(part) if at % 2 else _TIME.sub(lambda time: spoken_time(f"{time[1]}Z"), part)
+        for at, part in enumerate(parts)
+    )
 
 
 def _bars(section: sections.Section) -> dict[int, Scale]:

@@ -15,9 +15,9 @@ from stream.report.axes import Scale, Tick, label_ticks, time_ticks, value_axis
 from stream.report.numbers import amount, counted
 
 Values: TypeAlias = Sequence[float | None]  # one for each period; None where there was no traffic
-MarkKind: TypeAlias = Literal["edit", "change", "ignored", "open"]
+MarkKind: TypeAlias = Literal["edit", "step", "change", "ignored", "open"]
 
-_COLOURS = 9  # in style.css; the last is grey
+COLOURS = 9  # in style.css; the last is grey
 _NEAREST_PINS = 5.0  # in percent of the width; marks that are nearer share a pin
 _DELAY_TICKS_MS = (10, 100, 1_000, 10_000, 60_000, 600_000, 3_600_000, 21_600_000, 86_400_000, 604_800_000)
 
@@ -29,12 +29,18 @@ class Mark(NamedTuple):
     text: str
     start_ms: int
     end_ms: int | None = None
+    by: str = ""  # a person for an edit, and "learner" for a step
 
 
 class Pin(NamedTuple):
     place: float
     number: int
     marks: list[Mark]
+
+    @property
+    def kind(self) -> MarkKind:
+        """What nobody asked for stands out."""
+        return next((mark.kind for mark in self.marks if mark.kind in ("step", "change")), "edit")
 
 
 class Band(NamedTuple):
@@ -191,9 +197,9 @@ def _pins(scale: Scale, marks: list[Mark]) -> list[Pin]:
 
 def _commonest(shares: Mapping[str, Values]) -> dict[str, Values]:
     """As many as there are colours, in their own order. The last stands for the rest."""
-    if len(shares) <= _COLOURS:
+    if len(shares) <= COLOURS:
         return dict(shares)
-    most = set(sorted(shares, key=lambda name: -sum(filter(None, shares[name])))[: _COLOURS - 1])
+    most = set(sorted(shares, key=lambda name: -sum(filter(None, shares[name])))[: COLOURS - 1])
     rest = [values for name, values in shares.items() if name not in most]
     summed = [None if period[0] is None else sum(filter(None, period)) for period in zip(*rest, strict=True)]
     return {name: values for name, values in shares.items() if name in most} | {f"{len(rest)} others": summed}

@@ -51,11 +51,12 @@ class System:
     def __init__(self, site):
         self.site, self.admin = site, Admin(site.settings)
         self.admin.apply(EXPERIMENTS, partitions=1)
-        self.learner, self.worker, self.console = site.learner(), site.worker(), site.console()
+        self.shop_ms = self._go_shopping()  # before there is a learner, to which these would be late
+        self.learner, self.worker = site.learner(), site.worker()
+        self.console = site.console("--worker-url", self.worker.url)
         self.learner.ready(), self.worker.ready()
         self.caller = http(self.worker)
         until(lambda: self.console.get("/api/experiments/shop").status_code == 200, 120, self.console.log)
-        self.shop_ms = self._go_shopping()
 
     def decisions(self, name, **more):
         asked = ({"experiment": name, "visitor": f"v{number}", **more} for number in range(60))
@@ -82,10 +83,10 @@ class System:
             impressions.append(
                 event | {"experiment": "shop", "id": f"i{number}", "layout": layout, "context": {"device": device}}
             )
-            if rng.random() < (0.5 if (device == "mobile") == (layout["title"] == "urgent") else 0.1):
+            is_liked = (device == "mobile") == (layout["title"] == "urgent")
+            if rng.random() < 0.1 + 0.4 * is_liked + 0.2 * (layout["image"] == "product"):
                 conversions.append(event | {"impression": f"i{number}"})
-        self.shopping = [[json.dumps(each).encode() for each in events] for events in (impressions, conversions)]
-        send(self.site, *self.shopping)
+        send(self.site, *([json.dumps(each).encode() for each in events] for events in (impressions, conversions)))
         return start_ms
 
 
@@ -186,7 +187,7 @@ def test_withdraw_and_restore_with_no_script(browser, system):
     page = browser.new_page(base_url=system.console.url, java_script_enabled=False)
     page.goto("/experiments/withdraw/setup")
     link(page, "Withdraw one")
-    page.get_by_label("Variant").select_option("image = people")
+    page.get_by_label("Variant", exact=True).select_option("image = people")
     press(page, "Withdraw", "Done")
     system.serves("withdraw", lambda layouts, arms: {each["image"] for each in layouts} == {"none", "product"})
     page.get_by_role("link", name="Restore").first.click()
@@ -215,7 +216,7 @@ def test_a_new_experiment_says_how_to_send_its_first_events_and_when_they_came(p
     press(page, "Start experiment", "Done")
     system.serves("fresh", lambda layouts, arms: {each["title"] for each in layouts} == {"plain", "urgent"})
     for step, what in (("#step-2", "impression"), ("#step-3", "conversion")):
-        command = page.locator(f"{step} code.block").inner_text().replace("http://127.0.0.1:8080", system.worker.url)
+        command = page.locator(f"{step} code.block").inner_text()
         subprocess.run(["sh", "-c", f"{command} --fail --silent --noproxy '*'"], check=True, capture_output=True)
         expect(page.locator(step)).to_contain_text(f"The first {what} has arrived")
 
@@ -289,7 +290,7 @@ def test_the_report_the_plan_by_context_and_an_ignored_span(page, system):
     expect(page.locator("#foot")).to_contain_text(f"{TRIALS:,} impressions")
     expect(page.locator(".headline")).to_have_text("Ship by context:")
     link(page, "Contexts")
-    expect(page.locator("#served tr").nth(1)).to_contain_text(re.compile(r"mobile.*urgent", re.S))
+    expect(page.locator(".served > div").first).to_contain_text(re.compile(r"mobile.*urgent", re.S))
     link(page, "Overview")
 
     more(page, "Ignore a span of time")

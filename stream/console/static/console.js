@@ -103,6 +103,7 @@ document.addEventListener("click", (event) => {
   for (const menu of document.querySelectorAll(".menu[open]")) {
     if (!menu.querySelector("summary").contains(event.target)) closeMenu(menu);
   }
+  if (event.target.matches("[data-copy]")) copy(event.target);
   const link = event.target.closest("a");
   if (!link || event.ctrlKey || event.metaKey || event.shiftKey) return;
   if (link.hasAttribute("data-dialog")) {
@@ -113,6 +114,35 @@ document.addEventListener("click", (event) => {
     dialog.close();
   }
 });
+
+// Browsers offer the clipboard only to HTTPS and loopback. Elsewhere the text is left selected.
+async function copy(button) {
+  const code = button.previousElementSibling;
+  getSelection().selectAllChildren(code);
+  if (!navigator.clipboard) return;
+  await navigator.clipboard.writeText(code.textContent);
+  button.textContent = "Copied";
+  setTimeout(() => (button.textContent = "Copy"), REFRESH_MS);
+}
+
+// A plot's figures show at once, and on a touch too. Its own titles are taken out, or they would show as well.
+const tooltip = document.getElementById("tooltip");
+const tips = new WeakMap();
+
+function showTip(event) {
+  const part = event.target.closest?.(".tip, .pin");
+  const title = part?.querySelector("title");
+  if (title) tips.set(part, title.textContent);
+  title?.remove();
+  tooltip.hidden = !part;
+  if (!part) return;
+  tooltip.textContent = tips.get(part);
+  const left = Math.min(event.clientX + 14, document.documentElement.clientWidth - tooltip.offsetWidth - 8);
+  tooltip.style.inset = `${Math.max(8, event.clientY - tooltip.offsetHeight - 12)}px auto auto 0`;
+  tooltip.style.translate = `${left}px`;
+}
+
+for (const type of ["pointermove", "pointerdown", "scroll"]) document.addEventListener(type, showTip);
 
 function closeMenu(menu) {
   if (menu.contains(document.activeElement)) menu.querySelector("summary").focus();
