@@ -5,6 +5,8 @@ of the window: among the conversions that had arrived by the end of a bin and wh
 what share arrived within it? That is unbiased though young impressions can only show short delays, so it works
 before anything has settled. For a layout, log F's rise over each of three bands of age is multiplied by its
 slowness there, a product over its variants.
+
+F is known only at the ends of bins. So a trial is judged as it stood at the last such age that it has passed.
 """
 
 import itertools
@@ -26,6 +28,9 @@ _PERIOD = 1024  # impressions that share a base rate, at the least
 _GRACE_BINS = 1024
 _CLEAR_SHORTFALL = 4  # conversions
 _BANDS = (0.5, 0.8)  # values of F that part short, middling and long delays
+# A layout whose F is under this share of the common one is far slower than the rest. The fit understates how much
+# slower, so its trials of that age are not used.
+_FAR_SLOWER = 0.6
 
 
 class DelayModel:
@@ -35,6 +40,14 @@ class DelayModel:
         self._counts = np.zeros(len(self._ends_ms), np.int64)
         self._codes: Codes = np.zeros((0, 0), np.uint16)
         self._delay_ms: Ints = np.zeros(0, np.int64)
+        self._latest: Curves | None = None  # as `early` last fitted them
+
+    @property
+    def curves(self) -> "Curves":
+        """From the settled conversions, and from the open ones too if `early` has seen them since."""
+        if self._latest is None:
+            self._latest = Curves(self._ends_ms, self._codes, self._delay_ms, self._settled_ages_ms())
+        return self._latest
 
     def learn(self, settled: Trials) -> None:
         """However they are split into calls, the state is the same."""
@@ -43,6 +56,7 @@ class DelayModel:
             self._counts += np.bincount(self._bin(delay_ms[rows]), minlength=len(self._counts))
             self._codes = _stacked([self._codes, settled.codes[rows[-_RECENT:]]])[-_RECENT:]
             self._delay_ms = np.concatenate([self._delay_ms, delay_ms[rows[-_RECENT:]]])[-_RECENT:]
+            self._latest = None
 
     def early(self, open_trials: Callable[[], Iterable[Trials]], watermark_ms: int) -> Trials:
         """The open trials as they stood at the watermark, each unconverted one weighted by what its age tells.
@@ -50,7 +64,7 @@ class DelayModel:
         Reads the trials twice. Past 100,000 distinct cells the remaining trials are left to settle.
         """
         count, conversions, oldest_ms = 0, 0, watermark_ms
-        codes, delay_ms, age_ms = [self._codes], [self._delay_ms], [np.full_like(self._delay_ms, self._ends_ms[-1])]
+        codes, delay_ms, age_ms = [self._codes], [self._delay_ms], [self._settled_ages_ms()]
         for chunk in pieces_until(open_trials(), watermark_ms):
             rows = np.flatnonzero(converted_by(chunk, watermark_ms))
             count += len(chunk.time_ms)
@@ -65,20 +79,19 @@ class DelayModel:
         if not conversions:  # then nothing tells layouts apart
             return cells
 
-        curves = _Curves(self._ends_ms, seen, np.concatenate(delay_ms), np.concatenate(age_ms))
+        curves = self._latest = Curves(self._ends_ms, seen, np.concatenate(delay_ms), np.concatenate(age_ms))
         # A power of two, so that periods keep their edges from one snapshot to the next.
         period_bits = ((watermark_ms - oldest_ms) // min(_MOST_PERIODS, 1 + count // _PERIOD)).bit_length()
         rate = min(conversions / count, 0.99)
         for chunk in pieces_until(open_trials(), watermark_ms):
-            arrived = curves.arrived(chunk.codes, watermark_ms - chunk.time_ms)
-            converted = converted_by(chunk, watermark_ms)
+            arrived, converted = curves.told(chunk, watermark_ms)
             # With this weight for a failure, conversions over trials is the rate that will be settled.
             trials = np.where(converted, 1.0, arrived * (1 - rate) / (1 - rate * arrived))
             rows_seen = Trials.counted(chunk.time_ms >> period_bits, chunk.codes, trials, converted)
             cells = Trials.concatenated([cells, rows_seen]).summed()
             if len(cells.codes) > _MOST_CELLS:
                 break
-        return cells
+        return cells[cells.impressions > 0]
 
     def histogram(self) -> list[tuple[int, int]]:
         """Settled conversions by delay: each bin's upper end in milliseconds, and its count."""
@@ -95,6 +108,9 @@ class DelayModel:
         self._counts = state["counts"].unpack(np.int64)
         self._codes = state["codes"].unpack(np.uint16)
         self._delay_ms = state["delay_ms"].unpack(np.int64)
+
+    def _settled_ages_ms(self) -> Ints:
+        return np.full_like(self._delay_ms, self._ends_ms[-1])
 
     def _bin(self, delay_ms: Ints) -> Array:
         return np.searchsorted(self._ends_ms[:-1], delay_ms)
@@ -119,23 +135,28 @@ def reported_until_ms(open_trials: Iterable[Trials], watermark_ms: int, grace_ms
     return start_ms + max(last - 1, 0) * step_ms if surplus[last] > surplus[-1] + _CLEAR_SHORTFALL else watermark_ms
 
 
-class _Curves:
+class Curves:
     """F for every layout, from conversions that each had `age_ms` in which to arrive."""
 
     def __init__(self, ends_ms: Ints, codes: Codes, delay_ms: Ints, age_ms: Ints) -> None:
         self._ends_ms = ends_ms
         first = np.searchsorted(ends_ms[:-1], delay_ms)
         past = np.maximum(np.searchsorted(ends_ms, age_ms, "right"), first)  # bins before this were watched in full
-        minus_log = _hazards(first, past, np.ones(len(first)), len(ends_ms))[::-1].cumsum()[::-1]
-        edges = np.unique([0, *np.searchsorted(-minus_log, np.log(_BANDS)), len(ends_ms)])
+        hazards = _hazards(first, past, np.ones(len(first)), len(ends_ms))
+        common = np.exp(-np.r_[hazards[::-1].cumsum()[::-1], 0])  # F at each bin's start, and at the last one's end
+        self._least = np.r_[np.inf, _FAR_SLOWER * common[1:]]
+        edges = np.unique([0, *np.searchsorted((common[:-1] + common[1:]) / 2, _BANDS), len(ends_ms)])
         self._bands = []
         for low, high in itertools.pairwise(edges):
             watched = (first < high) & (past > np.maximum(first, low))
             self._bands.append(_Band(codes[watched], first[watched], past[watched], low, high, len(ends_ms)))
 
-    def arrived(self, codes: Codes, age_ms: Ints) -> Floats:
-        place = np.interp(age_ms, self._ends_ms, np.arange(len(self._ends_ms)))
-        return np.exp(-sum(band.minus_log(codes, place) for band in self._bands))
+    def told(self, trials: Trials, watermark_ms: int) -> tuple[Floats, Flags]:
+        """For each trial: F at the age at which it is judged, and whether it had converted by then."""
+        passed = np.searchsorted(self._ends_ms, watermark_ms - trials.time_ms, "right")
+        arrived = np.exp(-sum(band.minus_log(trials.codes, passed) for band in self._bands))
+        is_used = arrived >= self._least[passed]
+        return arrived * is_used, is_used & (trials.conversions > 0) & (_delays(trials) <= self._ends_ms[passed - 1])
 
 
 class _Band:
@@ -160,12 +181,11 @@ class _Band:
                 variance = min(1, excess / (expected.sum() + 1))
                 factors[:] = (found * variance + 1) / (expected * variance + 1)
                 slowness *= factors[column]
-        self._at_ends, self._drop = edges[1:], np.r_[hazard[1:], 0]
+        self._after = edges
 
-    def minus_log(self, codes: Codes, place: Floats) -> Floats:
-        """`place` counts bins' ends, with fractions."""
-        end = place.astype(np.intp)
-        part: Floats = self._at_ends[end] - self._drop[end] * (place - end)
+    def minus_log(self, codes: Codes, passed: Ints) -> Floats:
+        """At the age when this many bins have passed."""
+        part: Floats = self._after[passed]
         for column, factors in zip(codes.T, self._factors, strict=True):
             if factors.min() < factors.max():
                 part *= factors.take(column, mode="clip")

@@ -53,6 +53,18 @@ def test_a_variant_that_converts_quickly_is_not_favoured():
     assert first / second == pytest.approx(1, abs=0.08)
 
 
+@pytest.mark.parametrize("quick_share", [0.1, 0.5, 0.9])
+def test_a_variant_whose_conversions_all_come_late_in_the_window_is_not_taken_to_fail(quick_share):
+    quick, slow = (lambda rng, n: np.full(n, WINDOW / 60)), (lambda rng, n: np.full(n, WINDOW * 50 / 60))
+    settled, open_trials = trials(-WINDOW, 0, quick, slow), trials(0, WINDOW, quick, slow)
+    kept = np.random.default_rng(1).random(len(settled)) < np.where(
+        settled.codes[:, 0] == 1, quick_share, 1 - quick_share
+    )
+    delays = DelayModel(WINDOW)
+    delays.learn(settled[kept])
+    assert rates(delays.early(lambda: [open_trials[kept]], WINDOW)) == pytest.approx([0.1, 0.1], rel=0.2)
+
+
 def test_nothing_beyond_the_watermark_is_used():
     given = trials(0, WINDOW, CURVES["exponential"], count=20_000)
     known = given[given.time_ms <= 6 * HOUR]
