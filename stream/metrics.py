@@ -104,6 +104,14 @@ SET_ASIDE = _metric(
 WITHDRAWN = _metric(
     "variant_withdrawn", "gauge", "experiment slot variant metric", "1 while a variant is withdrawn by this guardrail."
 )
+REACTIONS = _metric(
+    "reactions_total", "counter", "experiment step", "Steps: probe_started, probe_ended, demoted, taken_back or forgot."
+)
+PROBING = _metric("probing", "gauge", "experiment", "1 while a probe keeps the leading variants from some visitors.")
+DEMOTED = _metric("variant_demoted", "gauge", "experiment slot variant", "1 while a variant is demoted as broken.")
+PAGE_RATIO = _metric(
+    "page_conversion_ratio", "gauge", "experiment", "1, or after a fall in all layouts, the share of conversions left."
+)
 HEALTH = _metric(
     "health_level", "gauge", "experiment check", "What a health check found: 0 ok, 1 warning, 2 doubt or 3 fault."
 )

@@ -83,6 +83,20 @@ groups:
             In {{ $labels.experiment }}, {{ $labels.slot }}={{ $labels.variant }} was withdrawn for breaking the
             guardrail on {{ $labels.metric }}.
 
+      - alert: MvtVariantDemoted
+        expr: max by (experiment, slot, variant) (max_over_time(mvt_variant_demoted[5m])) > 0
+        labels: { severity: warning }
+        annotations:
+          summary: >-
+            In {{ $labels.experiment }}, {{ $labels.slot }}={{ $labels.variant }} seems to be broken: it has lost its
+            conversions, while layouts without it have theirs.
+
+      - alert: MvtConversionsFell
+        expr: min by (experiment) (min_over_time(mvt_page_conversion_ratio[5m])) < 0.5
+        labels: { severity: warning }
+        annotations:
+          summary: "{{ $labels.experiment }} has under half of its usual conversions, whatever the layout."
+
       - alert: MvtCommandsBlocked
         expr: max(mvt_commands_blocked) > 0
         for: 5m

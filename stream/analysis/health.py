@@ -11,10 +11,11 @@ from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
 from stream.grouping import sums
 from stream.health import quality
+from stream.health.falls import NONE_SILENT
 from stream.health.imbalance import MAX_PERIODS
 from stream.health.periods import Periods
 from stream.health.traffic import ASSUMED_REPEATS, ArmCounts, holdout_share
-from stream.records.health import Finding
+from stream.records.health import LEVELS, Finding
 from stream.records.snapshot import Summary
 from stream.records.trials import PERIOD_MS, Trials
 
@@ -26,7 +27,10 @@ def health_checks(
 ) -> list[HealthCheck]:
     """`report` is finished but for these, and has the decision that it would have on healthy data."""
     findings = live.health if live and live.health else _of_table(experiment, prepared, report)
-    findings = [*findings, _silent_variant(experiment, prepared.catalog, prepared.tallies, live is not None)]
+    silent = [each for each in findings if each.check == NONE_SILENT.check]  # the learner's, from open trials too
+    silent.append(_silent_variant(experiment, prepared.catalog, prepared.tallies, live is not None))
+    findings = [each for each in findings if each not in silent]
+    findings.append(max(silent, key=lambda each: LEVELS.index(each.level)))
     has_verdict = report.winner or report.decision != "keep_going"
     return [HealthCheck(each.check, each.ok, each.detail, each.withholds(has_verdict=has_verdict)) for each in findings]
 
@@ -118,7 +122,7 @@ def _silent_variant(experiment: Experiment, catalog: Catalog, tallies: Tallies, 
                 most = max(most, *runs, key=lambda each: each[0])
     count, variant, run = most
     if not variant:
-        return Finding("silent_variant", "ok", "No variant lacks its conversions while others have theirs.")
+        return NONE_SILENT
     is_dated = live and periods[run.start] > 0
     when = Periods(periods, _ends(periods), experiment.name if is_dated else None, tallies.labels)
     return Finding(

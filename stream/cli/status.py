@@ -8,11 +8,12 @@ import typer
 from stream.cli.options import Json, Name, name_of, print_json, printable, with_kafka
 from stream.experiment.durations import format_duration
 from stream.experiment.file import spell
-from stream.experiment.spans import MAX_TIME_MS, format_span, format_time
+from stream.experiment.spans import MAX_TIME_MS, format_second, format_span, format_time
 from stream.kafka.settings import Settings
 
 if TYPE_CHECKING:
     from stream.records.health import Finding
+    from stream.records.reactions import Reactions
     from stream.records.snapshot import Snapshot
     from stream.records.withdrawals import Withdrawal
 
@@ -60,7 +61,7 @@ def history(name: Name, settings: Settings, json: Json = False) -> None:
     width = max((len(printable(event.by)) for event in events), default=0)
     for time_ms, by, what, reason in events:
         why = f" ({reason})" if reason else ""
-        print(format_time(time_ms // 1000 * 1000), printable(by).ljust(width), printable(what + why), sep="  ")
+        print(format_second(time_ms), printable(by).ljust(width), printable(what + why), sep="  ")
 
 
 @with_kafka
@@ -123,6 +124,7 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
         "shipped": snapshot.shipped,
         "shipped_by_context": to_builtins(list(snapshot.shipped_by_context)),
         "withdrawn": [_withdrawal(each) for each in snapshot.withdrawn],
+        "reactions": _reactions(snapshot.reactions),
         "control_traffic": asdict(snapshot.control_traffic),
         **asdict(snapshot.counts),
         "goal": {"metric": goal.metric or None, "value": goal.value},
@@ -157,7 +159,7 @@ def _health(findings: list[dict[str, Any]]) -> str:
 def _withdrawal(withdrawal: "Withdrawal") -> dict[str, Any]:
     facts = {name: getattr(withdrawal, name) for name in ("slot", "variant", "by_hand")}
     facts |= {name: None if withdrawal.by_hand else getattr(withdrawal, name) for name in ("metric", "bound", "ratio")}
-    return facts | {"time": format_time(withdrawal.time_ms // 1000 * 1000), "detail": withdrawal.describe()}
+    return facts | {"time": format_second(withdrawal.time_ms), "detail": withdrawal.describe()}
 
 
 def _withdrawn(facts: dict[str, Any]) -> str:
@@ -168,6 +170,21 @@ def _withdrawn(facts: dict[str, Any]) -> str:
         )
         lines.append(f"{each['detail']} ({each['time']}){still}")
     return "\n".join([*lines, "to bring one back, run `mvt-stream restore`"]) if lines else ""
+
+
+def _reactions(reactions: "Reactions") -> dict[str, Any]:
+    probe, forgot_ms = reactions.probe, reactions.forgot_ms
+    return {
+        "probe": probe and {"since": format_second(probe.start_ms), "variants": probe.variants, "share": probe.share},
+        "falls": [
+            {name: getattr(fall, name) for name in ("kind", "name", "value", "ratio", "retest_share")}
+            | {"since": format_second(fall.start_ms)}
+            for fall in reactions.falls
+        ],
+        "forgot": forgot_ms and format_second(forgot_ms),
+        "steps": reactions.steps,
+        "detail": reactions.lines(),
+    }
 
 
 def _share(facts: dict[str, Any]) -> str:
@@ -285,6 +302,7 @@ def _describe(facts: dict[str, Any]) -> str:
         "health": _health(facts["health"]),
         "commands": "\n".join(facts["notices"]),
         "withdrawn": _withdrawn(facts),
+        "reactions": "\n".join(facts["reactions"]["detail"]),
         "guardrails": _control_traffic(facts),
         "relearning": facts["relearned"] is not None and f"{facts['relearned']:.0%} of its trials read",
         "snapshot": f"{facts['snapshot']}, {facts['age_seconds']} s old"

@@ -60,7 +60,7 @@ def _review_ship(view: View, form: Form) -> dict[str, Any]:
     ship = Ship.of(_to_ship(form))
     _changes(view, ship)
     is_advised = view.report is not None and advice(view.report) == ship
-    return {"ship": ship, "is_advised": is_advised, "notes": shipping_notes(ship, view.withdrawn)}
+    return {"ship": ship, "is_advised": is_advised, "notes": shipping_notes(ship, view.withdrawn, view.reactions)}
 
 
 def _fill_ignore(view: View, form: Form) -> None:

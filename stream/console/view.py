@@ -16,6 +16,7 @@ from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS, format_time
 from stream.records.commands import Event
 from stream.records.counts import Counts
+from stream.records.reactions import Reactions
 from stream.records.snapshot import Snapshot
 from stream.records.snapshot import Summary as LearnerSummary
 from stream.records.withdrawals import Withdrawal
@@ -80,6 +81,10 @@ class View:
     @property
     def impressions(self) -> int:
         return impressions(self.snapshot) if self.snapshot else 0
+
+    @property
+    def reactions(self) -> Reactions:
+        return self.snapshot.reactions if self.snapshot else Reactions()
 
     @property
     def withdrawn(self) -> Sequence[Withdrawal]:

@@ -36,8 +36,9 @@ from stream.kafka.election import has_learner
 from stream.kafka.settings import INPUT_PARTITIONS, Settings
 from stream.records.command_log import Replayed
 from stream.records.commands import Event
+from stream.records.reactions import Reactions
 from stream.records.snapshot import Snapshot
-from stream.records.withdrawals import Withdrawal, all_withdrawn, shipping_notes
+from stream.records.withdrawals import Withdrawal, all_withdrawn, is_restorable, shipping_notes
 from stream.tables.header import ColumnTitles
 
 __all__ = ["Admin", "Options", "Result", "Standing"]
@@ -167,7 +168,7 @@ class Admin:
             action, notes = Ship.of(layout), []
         result = self._run(name, action, options)
         if action.layout:
-            notes += shipping_notes(action, self._withdrawn(name))
+            notes += shipping_notes(action, *self._out_of_favour(name))
         return result._replace(changes=[*result.changes, *notes])
 
     def withdraw(self, name: str, slot: str, variant: str, **options: Unpack[Options]) -> Result:
@@ -175,10 +176,10 @@ class Admin:
         return self._run(name, Withdraw(slot, variant), options)
 
     def restore(self, name: str, slot: str, variant: str, **options: Unpack[Options]) -> Result:
-        """Brings back a withdrawn variant. Only later trials can make a guardrail withdraw it again."""
+        """Brings back a withdrawn or demoted variant. Only later trials can withdraw or demote it again."""
         action = Restore(slot, variant)
         planned = self._plan(name, action, options)
-        if not any(each.is_of(action) for each in self._withdrawn(name)):
+        if not is_restorable(action, *self._out_of_favour(name)):
             return Result(name, [], "unchanged")
         return self._send(planned, options)
 
@@ -231,11 +232,11 @@ class Admin:
             planned = planned._replace(queued=planned.queued._replace(pages=past.store(self._settings)))
         return self._send(planned, options)
 
-    def _withdrawn(self, name: str) -> tuple[Withdrawal, ...]:
-        definition = self.definition(name)
-        published = read_published(self._settings) if definition.experiment.guardrails else {}
-        _, snapshot = published.get(name, (None, None))
-        return all_withdrawn(definition, [each for each in snapshot.withdrawn if not each.by_hand] if snapshot else ())
+    def _out_of_favour(self, name: str) -> tuple[tuple[Withdrawal, ...], Reactions]:
+        """What is withdrawn, and what is demoted."""
+        _, snapshot = read_published(self._settings).get(name, (None, None))
+        by_guardrails = [each for each in snapshot.withdrawn if not each.by_hand] if snapshot else []
+        return all_withdrawn(self.definition(name), by_guardrails), snapshot.reactions if snapshot else Reactions()
 
     def _run(self, name: str, action: Action, options: Options) -> Result:
         return self._send(self._plan(name, action, options), options)

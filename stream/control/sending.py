@@ -13,6 +13,7 @@ from stream.kafka.cluster import Cluster
 from stream.kafka.election import has_learner
 from stream.kafka.log import OFFSET_END, Log, key_of
 from stream.records.commands import ANSWERS_KEY, Answer, Queued, read_answers
+from stream.records.withdrawals import is_restorable
 
 CONFIRM_SECONDS = 30.0  # without any answer
 WORK_SECONDS = 120.0  # for relearning to end
@@ -92,14 +93,14 @@ class Sender:
         return states
 
     def _workers_heed(self, command: Command) -> bool:
-        """Whether they do so with no learner. They need a snapshot, and only a learner overrules a guardrail."""
+        """Whether they do so with no learner. They need a snapshot, and only a learner undoes its own steps."""
         if not isinstance(action := command.action, CONTROLS):
             return False
         _, published = read_published(self._cluster.settings).get(command.name, (None, None))
         served = published and self._history.as_served(published)
         if served is None:
             return False
-        return not (isinstance(action, Restore) and any(each.is_of(action) for each in served.withdrawn))
+        return not (isinstance(action, Restore) and is_restorable(action, served.withdrawn, served.reactions))
 
     def _wait(self, log: Log, group: str, ids: set[str]) -> dict[str, Answer]:
         """For the answers, as long as the group has a learner. One that has died is listed for a few seconds more."""

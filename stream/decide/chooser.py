@@ -7,7 +7,7 @@ import numpy as np
 from stream.arrays import Codes, Flags, Hashes, Ints, Singles
 from stream.decide.contexts import Context, Contexts
 from stream.decide.control_traffic import ControlVisitors
-from stream.decide.draw import Draws
+from stream.decide.probe import draws_of
 from stream.decide.search import Allowed, Exclude, Search
 from stream.decide.shipped import ShippedLayouts
 from stream.errors import InputError
@@ -27,7 +27,7 @@ class Chooser:
         experiment, self._snapshot = snapshot.experiment, snapshot
         self.search = search = Search.of(experiment, snapshot.features)
         self._plan = search.plan(restarts, rounds)
-        self.draws = Draws(snapshot.posterior, snapshot.features)
+        self.draws = draws_of(snapshot, self.search)
         self._control = search.picks_of(experiment.control_layout) if experiment.control_layout else None
         holdout = snapshot.served.holdout if snapshot.state == "running" else None
         self.holdout_below = int(holdout.share * 2**64) if holdout else 0

@@ -12,6 +12,7 @@ from stream.decide.chooser import Chooser
 from stream.decide.contexts import Context
 from stream.decide.decision import Arm, Decision, TokenStatus
 from stream.decide.keys import Key, key_text, random_id, random_ids, spelling
+from stream.decide.probe import demoted_picks
 from stream.decide.propensity import Propensities
 from stream.decide.search import ROUNDS, Exclude
 from stream.decide.tokens import Tokens
@@ -23,6 +24,7 @@ from stream.experiment.file import Experiment, Holdout, Layout
 from stream.experiment.revisions import share_in_force
 from stream.hashing import GOLDEN_RATIO
 from stream.records.posterior import Posterior
+from stream.records.reactions import Probe, Reactions
 from stream.records.snapshot import Origin, Snapshot
 from stream.records.withdrawals import ControlTraffic
 
@@ -52,6 +54,7 @@ class Policy:
         self._salt = xxh3_64_intdigest(experiment.name.encode())
         self._layout = chooser.search.namer(tuple(experiment.slots))
         self._tokens = Tokens(secret, experiment.name, snapshot.sequence, chooser.search) if secret else None
+        self._demoted = demoted_picks(snapshot, chooser.search)
         self._running = snapshot.state == "running"
         share = share_in_force(snapshot.state, experiment)
         self._share_below = int(share * 2**64) if share < 1 else None
@@ -89,6 +92,8 @@ class Policy:
             status = "invalid"
             if tokens and (ticket := tokens.read(token, who)):
                 status, pin, seed = "replaced", ticket.pin, seed if ticket.seed is None else ticket.seed
+        if pin and self._demoted and pin.arm == "bandit" and not self._demoted.isdisjoint(pin.picks):
+            pin.picks, pin.row = [pick for pick in pin.picks if pick not in self._demoted], None
         is_off = self._share_below is not None and seed * _SHARE_MIXER % 2**64 >= self._share_below
         may_pin = self._running and not is_off
         if pin and may_pin and pin.row and allowed.excluded.isdisjoint(pin.picks):
@@ -214,5 +219,6 @@ def warm_up() -> None:
     ones = np.ones(Features(catalog, experiment.model.interactions).size, np.float32)
     origin = Origin(name=experiment.name, sequence=0)
     snapshot = Snapshot(origin=origin, experiment=experiment, catalog=catalog, posterior=Posterior(ones, ones))
-    for changes in ({"control_traffic": ControlTraffic(0.5)}, {"shipped": experiment.control}):
+    reactions = Reactions(Probe("", 0, (("slot", "a"),), 0.5))
+    for changes in ({"control_traffic": ControlTraffic(0.5), "reactions": reactions}, {"shipped": experiment.control}):
         Policy(msgspec.structs.replace(snapshot, **changes)).choose(np.arange(4, dtype=np.uint64))

@@ -36,6 +36,10 @@ def spoken_time(text: str) -> str:
     return f"{moment.day} {moment:%b %Y, %H:%M} UTC"
 
 
+def format_second(time_ms: int) -> str:
+    return format_time(time_ms // 1000 * 1000)
+
+
 def format_span(start_ms: int, end_ms: int) -> str:
     if end_ms >= MAX_TIME_MS:
         return f"since {format_time(start_ms)}"

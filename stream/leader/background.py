@@ -38,12 +38,15 @@ class Background:
         names = [name for name in [*self._waiting, *changed] if name in experiments and experiments[name].has_work]
         self._waiting = dict.fromkeys(names)
         self._rest_until = {name: until for name, until in self._rest_until.items() if until > now}
-        jobs = {name: self._jobs.get(name) or _Job(_PREFIX + experiments[name].work_label) for name in self._waiting}
+        jobs = {
+            name: self._jobs.get(name) or _Job(_PREFIX + experiments[name].training.work_label)
+            for name in self._waiting
+        }
         self._attempts.keep_only(_PREFIX, [job.label for job in jobs.values()])
         for name, job in list(jobs.items()):
             if self._attempts.deaths(job.label) >= MAX_DEATHS:
                 self._pipeline.set_aside(name, f"the learner died {MAX_DEATHS} times while reading its stored trials")
-            if not experiments[name].has_work or (name in self._rest_until and not experiments[name].behind):
+            if not experiments[name].has_work or (name in self._rest_until and not experiments[name].training.behind):
                 del jobs[name]
         count = self._attempts.may_run_together([job.label for job in jobs.values()][:_AT_ONCE])
         self._jobs = dict(list(jobs.items())[: count if begin else 0])

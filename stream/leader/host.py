@@ -8,7 +8,8 @@ from stream.kafka.log import Log
 from stream.kafka.settings import Settings
 from stream.kafka.writer import Writer
 from stream.leader.trial_store import KafkaTrialLog
-from stream.learn.live import Host, LiveExperiment
+from stream.learn.host import Host
+from stream.learn.live import LiveExperiment
 from stream.records.commands import ANSWERS_KEY, STEP_KEY, Answer, Step, answers_record
 from stream.records.latest import latest_snapshots
 from stream.records.snapshot import Origin, Snapshot

@@ -15,6 +15,7 @@ from stream.experiment.revisions import share_in_force
 from stream.exposition import Sample, families
 from stream.records.counts import Counts
 from stream.records.health import LEVELS
+from stream.records.reactions import Reactions, Step
 
 if TYPE_CHECKING:
     from stream.kafka.election import Election
@@ -133,5 +134,13 @@ def _of_experiments(leader: "Leader", highest: dict[str, int]) -> Iterator[Sampl
         yield from ((metrics.HEALTH, (name, each.check), LEVELS.index(each.level)) for each in live.findings)
         for each in live.guardrails.withdrawn:
             yield metrics.WITHDRAWN, (name, each.slot, each.variant, each.metric), 1
+        yield from _of_reactions(name, live.reactions)
         if name in leader.publisher.published_ms:
             yield metrics.PUBLISHED_AGE, (name,), leader.publisher.published_ms[name]
+
+
+def _of_reactions(name: str, reactions: Reactions) -> Iterator[Sample]:
+    yield from ((metrics.REACTIONS, (name, step), reactions.steps.get(step, 0)) for step in get_args(Step))
+    yield metrics.PROBING, (name,), reactions.probe is not None
+    yield from ((metrics.DEMOTED, (name, fall.name, fall.value), 1) for fall in reactions.demoted)
+    yield metrics.PAGE_RATIO, (name,), next((fall.ratio for fall in reactions.falls if fall.kind == "page"), 1)

@@ -28,9 +28,10 @@ _PERIOD = 1024  # impressions that share a base rate, at the least
 _GRACE_BINS = 1024
 _CLEAR_SHORTFALL = 4  # conversions
 _BANDS = (0.5, 0.8)  # values of F that part short, middling and long delays
-# A layout whose F is under this share of the common one is far slower than the rest. The fit understates how much
-# slower, so its trials of that age are not used.
-_FAR_SLOWER = 0.6
+# A layout whose F is under these shares of the common one, or of a quick layout's, is far slower than they are. The fit
+# understates how much slower, so its trials of that age are not used.
+_FAR_SLOWER = 0.6, 0.35
+_QUICK = 0.03  # the share of the conversions whose layouts are quicker than the quick one
 
 
 class DelayModel:
@@ -42,12 +43,17 @@ class DelayModel:
         self._delay_ms: Ints = np.zeros(0, np.int64)
         self._latest: Curves | None = None  # as `early` last fitted them
 
-    @property
-    def curves(self) -> "Curves":
-        """From the settled conversions, and from the open ones too if `early` has seen them since."""
-        if self._latest is None:
-            self._latest = Curves(self._ends_ms, self._codes, self._delay_ms, self._settled_ages_ms())
-        return self._latest
+    def told(self, trials: Trials, watermark_ms: int) -> tuple[Floats, Flags]:
+        """As `Curves.told`, for trials in order of time. It uses the open trials that `early` last saw."""
+        arrived, converted = np.ones(len(trials)), trials.conversions > 0
+        young = int(trials.time_ms.searchsorted(watermark_ms - self._ends_ms[-1], "right"))
+        if young < len(trials):
+            curves = self._latest or Curves(self._ends_ms, self._codes, self._delay_ms, self._settled_ages_ms())
+            arrived[young:], converted[young:] = curves.told(trials[young:], watermark_ms)
+        return arrived, converted
+
+    def forget_open(self) -> None:
+        self._latest = None
 
     def learn(self, settled: Trials) -> None:
         """However they are split into calls, the state is the same."""
@@ -56,7 +62,6 @@ class DelayModel:
             self._counts += np.bincount(self._bin(delay_ms[rows]), minlength=len(self._counts))
             self._codes = _stacked([self._codes, settled.codes[rows[-_RECENT:]]])[-_RECENT:]
             self._delay_ms = np.concatenate([self._delay_ms, delay_ms[rows[-_RECENT:]]])[-_RECENT:]
-            self._latest = None
 
     def early(self, open_trials: Callable[[], Iterable[Trials]], watermark_ms: int) -> Trials:
         """The open trials as they stood at the watermark, each unconverted one weighted by what its age tells.
@@ -116,6 +121,11 @@ class DelayModel:
         return np.searchsorted(self._ends_ms[:-1], delay_ms)
 
 
+def usual_grace_ms(window_ms: int) -> int:
+    """A longer grace than this says that conversions may come in batches."""
+    return min(60_000, window_ms // 4)
+
+
 def reported_until_ms(open_trials: Iterable[Trials], watermark_ms: int, grace_ms: int) -> int:
     """The time up to which conversions have been reported.
 
@@ -144,12 +154,14 @@ class Curves:
         past = np.maximum(np.searchsorted(ends_ms, age_ms, "right"), first)  # bins before this were watched in full
         hazards = _hazards(first, past, np.ones(len(first)), len(ends_ms))
         common = np.exp(-np.r_[hazards[::-1].cumsum()[::-1], 0])  # F at each bin's start, and at the last one's end
-        self._least = np.r_[np.inf, _FAR_SLOWER * common[1:]]
         edges = np.unique([0, *np.searchsorted((common[:-1] + common[1:]) / 2, _BANDS), len(ends_ms)])
         self._bands = []
         for low, high in itertools.pairwise(edges):
             watched = (first < high) & (past > np.maximum(first, low))
             self._bands.append(_Band(codes[watched], first[watched], past[watched], low, high, len(ends_ms)))
+        quick = np.exp(-sum(band.of_quick_layout for band in self._bands))
+        self._least = np.maximum(_FAR_SLOWER[0] * common, _FAR_SLOWER[1] * quick)
+        self._least[0] = np.inf
 
     def told(self, trials: Trials, watermark_ms: int) -> tuple[Floats, Flags]:
         """For each trial: F at the age at which it is judged, and whether it had converted by then."""
@@ -182,11 +194,12 @@ class _Band:
                 factors[:] = (found * variance + 1) / (expected * variance + 1)
                 slowness *= factors[column]
         self._after = edges
+        self.of_quick_layout = edges * (np.sort(slowness)[int(_QUICK * len(slowness))] if len(slowness) else 1)
 
     def minus_log(self, codes: Codes, passed: Ints) -> Floats:
         """At the age when this many bins have passed."""
         part: Floats = self._after[passed]
-        for column, factors in zip(codes.T, self._factors, strict=True):
+        for column, factors in zip(codes.T, self._factors, strict=False):  # it may not have seen the later columns
             if factors.min() < factors.max():
                 part *= factors.take(column, mode="clip")
         return part

@@ -98,6 +98,11 @@ class HealthLog:
         """The catalog's column and code of those that are counted."""
         return self._state.variants
 
+    @property
+    def latest_ms(self) -> int:
+        """The time of the latest impression."""
+        return self._state.latest_ms
+
     def published(self, snapshot: Snapshot, experiments: int) -> None:
         """The group's `experiments` share the cost of sampling."""
         if before := self._replayer.latest:

@@ -29,7 +29,7 @@ from stream.experiment.file import Experiment, ModelSettings
 from stream.experiment.goal import Goal, Guardrail
 from stream.experiment.spans import MAX_TIME_MS, MIN_TIME_MS, Time, parse_span
 from stream.join.join import Join
-from stream.learn.live import Host
+from stream.learn.host import Host
 from stream.learn.pipeline import Pipeline
 from stream.learn.selection import counted_trials
 from stream.learn.trial_log import MemoryLog
@@ -128,7 +128,7 @@ class Learner:
         return self._run(Withdraw(slot, variant), reason)
 
     def restore(self, slot: str, variant: str, *, reason: str = "") -> list[str]:
-        """Brings back a withdrawn variant. Only later trials can make a guardrail withdraw it again."""
+        """Brings back a withdrawn or demoted variant. Only later trials can withdraw or demote it again."""
         return self._run(Restore(slot, variant), reason)
 
     def ignore(self, start: Time, end: Time, *, undo: bool = False, reason: str = "") -> list[str]:
@@ -194,7 +194,9 @@ def warm_up() -> None:
     ]
     events.append(events[0])  # a reload
     conversions: list[Conversion | Alias] = [
-        Conversion(impression=0, time=time_ms, metric=metric, value=1.0) for metric in (None, "error")
+        Conversion(impression=n, time=time_ms, metric=metric, value=1.0)
+        for n in range(100)  # enough for the learner to watch for falls
+        for metric in (None, "error")
     ]
     conversions += [Conversion(visitor=1, time=time_ms, value=1.0), Alias(visitor=1, alias=2, time=time_ms)]
     plain = Experiment(name="warm", window="1s", slots={"slot": ["a", "b"]}, control={"slot": "a"})

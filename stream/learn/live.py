@@ -1,12 +1,5 @@
-"""One experiment while it runs: its trials go into its record, and a trainer reads them from there.
+"""One experiment while it runs. Its trials go to each of its parts, and each snapshot is put together from them."""
 
-Usually the trainer is at the end of the record, and is handed each page as it is written. After an import or a large
-batch it is behind, and `work` lets it catch up a little at a time. When the past changes (a span is ignored or found
-unknown, or the model is swapped), the edition is raised. A second trainer then reads the record from the start, and
-takes over once it reaches the end. The same is done, with no new edition, when the bins of a key are outgrown.
-"""
-
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -16,75 +9,65 @@ import numpy as np
 from msgspec.structs import replace
 
 from stream.arrays import Ints
-from stream.errors import Unavailable
-from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
-from stream.experiment.columns import Column
-from stream.experiment.features import Features
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS, Span, format_time
+from stream.health.falls import check_variants
 from stream.health.live import check_caps
 from stream.join.join import OpenTrials
-from stream.learn.binning import Binning
+from stream.learn.context_seen import commonest, renamed
+from stream.learn.counting import Counting
+from stream.learn.fall_watch import FallWatch
 from stream.learn.guardrails import Guardrails
 from stream.learn.health import HealthLog
+from stream.learn.host import Host
 from stream.learn.outages import Outages, describe_outage, too_old_to_check
-from stream.learn.selection import running_sum
+from stream.learn.reactor import Reactor
+from stream.learn.recent import OpenSample
+from stream.learn.selection import without_broken
 from stream.learn.spellings import Lookup, remember, spelled
 from stream.learn.trainer import Trainer
+from stream.learn.training import Training
 from stream.learn.trial_log import AnyTrialLog
-from stream.model.serving import moved, with_probe
+from stream.model.serving import lowered
 from stream.records.checkpoint import ExperimentState, TrainerState
 from stream.records.counts import CappedValues, Counts
 from stream.records.definitions import StoredDefinition
 from stream.records.health import Finding
 from stream.records.pages import Page
 from stream.records.posterior import Posterior
-from stream.records.snapshot import Snapshot, Summary, TrialRecord
+from stream.records.reactions import BrokenSpan, Reactions
+from stream.records.snapshot import Summary, TrialRecord
 from stream.records.trials import Trials
-from stream.records.withdrawals import Withdrawal, all_withdrawn
-
-_DROPPED_KEPT = 20
-_CONTEXT_SEEN_BYTES = 760_000  # less the weights, so that with its names and counts a snapshot fits in one record
-_FAILED = -1  # the edition of a trainer that only stands in for one that failed
-
-
-class Host:
-    """What an experiment needs from the program that runs it. As it stands, it suits a caller in the same process."""
-
-    def took_step(self, name: str, text: str) -> None:
-        """The learner has done something by itself."""
-
-    def failed(self, name: str, error: Exception) -> None:
-        """If this returns, the experiment is set aside."""
-        raise error
-
-    def last_snapshot(self, name: str) -> Snapshot | None:
-        return None
+from stream.records.withdrawals import ControlTraffic, Withdrawal, all_withdrawn
 
 
 class LiveExperiment(Generic[AnyTrialLog]):
     def __init__(self, state: ExperimentState, trainer: TrainerState | None, log: AnyTrialLog, host: Host) -> None:
-        self.definition = state.definition.opened()
+        self._state, self.log = state, log
+        self.training = Training(state, trainer, log, host, self._learn)
         self.name, self.number, self.since_ms = self.definition.experiment.name, state.number, state.since_ms
-        self.log = log
         self.capped_values: CappedValues | None = None  # as of the last posterior, if the goal has a value
         self.findings: list[Finding] = []  # as of the last summary
-        self._state, self._host = state, host
-        self.guardrails = Guardrails(state.guardrails, partial(host.took_step, self.name))
+        self._tell = partial(host.took_step, self.name)
+        self.counting = Counting(state)
+        self.guardrails = Guardrails(state.guardrails, self._tell)
         self.health = HealthLog(state.health, self.definition)
         self._outages = Outages(state.outages)
-        self.catalog = self.definition.catalog  # with the bins of the last posterior
-        self._trainer = self._new_trainer(_FAILED if state.fault else state.edition)
-        self._successor: Trainer | None = None  # while it relearns
-        self._last_good: tuple[Posterior, Features] | None = None
-        if trainer is not None and trainer.era == self.definition.era:
-            with self._guarded("restoring its model"):
-                self._trainer = Trainer.restored(trainer, self.definition.catalog)
+        self._watch = FallWatch(state.fall_watch)
+        self._reactor = Reactor(state.reactor, self._watch, self._tell)
+
+    @property
+    def definition(self) -> Definition:
+        return self.training.definition
 
     @property
     def fault(self) -> str | None:
         return self._state.fault
+
+    @property
+    def has_work(self) -> bool:
+        return self.training.has_work
 
     @property
     def withdrawn(self) -> tuple[Withdrawal, ...]:
@@ -96,86 +79,52 @@ class LiveExperiment(Generic[AnyTrialLog]):
         return {name: self._state.by_metric.get(name, 0) for name in self.definition.experiment.other_metrics}
 
     @property
-    def behind(self) -> bool:
-        """Whether the trainer has yet to read some of the record."""
-        return not self._at_end(self._trainer)
+    def reactions(self) -> Reactions:
+        return self._state.reactor.reactions
 
     @property
-    def has_work(self) -> bool:
-        return self.fault is None and (self.behind or self._outdated)
+    def decided(self) -> object:
+        """Changes when making a snapshot has changed the state that is to be stored."""
+        return self.fault, self.guardrails.withdrawn, self._state.fall_watch.looked_at
 
     @property
-    def _outdated(self) -> bool:
-        """Whether the trainer needs a successor."""
-        trainer = self._trainer
-        if trainer.edition != self._state.edition or not self._fit(trainer.features.catalog.bins):
-            return True
-        return trainer.wants_other_bins and not self.behind
-
-    @property
-    def work_label(self) -> str:
-        """Names what `work` would do next. After a restart it is the same only if no progress had been stored."""
-        position = -1 if self._outdated else self._trainer.position
-        return f"{self.name} {self.definition.era} {self._state.edition} {position}"
+    def control_traffic(self) -> ControlTraffic:
+        """What the guardrails want, but for the slots in which the control's variant is demoted."""
+        wanted, control = self.guardrails.control_traffic, self.definition.experiment.control_layout or {}
+        broken = {fall.name for fall in self.reactions.demoted if control.get(fall.name) == fall.value}
+        return replace(wanted, by_slot={slot: share for slot, share in wanted.by_slot.items() if slot not in broken})
 
     def redefine(self, definition: Definition, *, relearn: bool) -> None:
-        old, behind = self.definition, self.behind
-        self.definition, self._state.definition = definition, StoredDefinition.of(definition)
-        if not self._fit(self._trainer.features.catalog.bins):
-            behind = True  # with more variants there is room for fewer bins, so this trainer must not grow
-        if (definition.catalog.columns, definition.catalog.metrics) != (old.catalog.columns, old.catalog.metrics):
-            self._record_and_learn(Trials.empty(len(definition.catalog.columns)), behind)
+        old, self._state.definition = self.definition, StoredDefinition.of(definition)
+        if self.training.redefine(definition):
             self._state.dropped_context = []
         self.guardrails.redefine(old, definition)
         self.health.redefine(definition)
+        with self._reacting():
+            self._reactor.redefine(old, definition, self.withdrawn, self.health.latest_ms + 1)
         if relearn or _basis(definition) != _basis(old):
-            self._state.edition += 1
-            self._successor = self._state.fault = None
-
-    def count_impressions(self, received: int, late: int, without_context: int) -> None:
-        self._state.received += received
-        self._state.counts.late += late
-        self._state.counts.without_context += without_context
-
-    def count_outsiders(self, off: int, forced: int) -> None:
-        self._state.counts.off += off
-        self._state.counts.forced += forced
-
-    def count_dropped(self, key: str, value: str | None, count: int) -> None:
-        """Keeps the commonest. A newcomer takes the place of the rarest, so a new mistake is always seen."""
-        dropped = Counter({(key, value): count for key, value, count in self._state.dropped_context})
-        kept = Counter(dict(dropped.most_common(_DROPPED_KEPT - ((key, value) not in dropped))))
-        kept[key, value] += count
-        self._state.dropped_context = [(key, value, count) for (key, value), count in kept.most_common()]
+            self.training.relearn()
+            self._state.fault = None
 
     def count_unmatched(self, time_ms: Ints, weight: float) -> None:
-        self.health.unmatched(time_ms, weight, self._trainer.delays.histogram())
-
-    def count_imported(self, impressions: int) -> None:
-        self._state.counts.imported += impressions
-
-    def count_lost(self, still_open: int) -> None:
-        """After a restore. Fewer trials are open than the checkpoint says only if the journal was lost."""
-        self._state.counts.unknown += self._state.counts.open - still_open
-        self._state.counts.open = still_open
+        self.health.unmatched(time_ms, weight, self.training.trainer.delays.histogram())
 
     def settle(self, trials: Trials) -> None:
-        state, experiment, trials = self._state, self.definition.experiment, self._observed(trials)
-        converted, ongoing = int(trials.conversions.sum()), self._outages.ongoing
-        state.counts.converted += converted
-        state.counts.unconverted += len(trials) - converted
-        state.counts.value = running_sum(state.counts.value, trials.value)
-        if (bits := trials.metrics) is not None:
-            for index, name in enumerate(self.definition.catalog.metrics):
-                state.by_metric[name] = state.by_metric.get(name, 0) + int(np.count_nonzero(bits & 1 << index))
-        self._now_unknown(self._outages.settled(trials, experiment.window_ms, experiment.grace_ms))
+        experiment, catalog = self.definition.experiment, self.definition.catalog
+        trials, ongoing = self._observed(trials), self._outages.ongoing
+        self.counting.settled(trials, catalog.metrics)
+        # A broken variant's trials would look like a stop of all conversions.
+        if len(working := without_broken(trials, self.reactions.left_out)):
+            self._now_unknown(self._outages.settled(working, experiment.window_ms, experiment.grace_ms))
         if ongoing and ongoing != self._outages.ongoing:
             end_ms = next(end for start, end, _ in self._outages.found if start <= ongoing[0] < end)
-            self._host.took_step(self.name, f"conversions are back, for the trials from {format_time(end_ms)}")
-        state.latest_ms = max(state.latest_ms, int(trials.time_ms.max()))
-        trials = trials.with_codes(self.definition.catalog.padded(trials.codes))
+            self._reactor.tell_of_stop(f"conversions are back, for the trials from {format_time(end_ms)}")
+        self._state.latest_ms = max(self._state.latest_ms, int(trials.time_ms.max()))
+        trials = trials.with_codes(catalog.padded(trials.codes))
         self.health.settled(trials)
-        self._record_and_learn(trials, self.behind)
+        if self.training.trainer.model.learns_early:
+            self._watch.settled(trials)
+        self.training.append(trials)
 
     def conversions_came_late(self, time_ms: Ints, missed_ms: Ints, watermark_ms: int) -> None:
         """Takes the sorted times of conversions that missed their grace, and of the trials that settled without one."""
@@ -187,34 +136,16 @@ class LiveExperiment(Generic[AnyTrialLog]):
         """Those dated in this span may lack a conversion that will never be read."""
         self._now_unknown(self._outages.lost(start_ms, end_ms))
 
-    def dismiss_outages(self, span: Span) -> None:
+    def trust(self, span: Span) -> None:
+        """A person says that the outcomes in this span are right as they are."""
         self._outages.dismiss(span)
-
-    def work(self) -> bool:
-        """Reads a bounded part of the record, and returns whether that was the last. May raise Unavailable."""
-        if self._outdated and self._successor is None:
-            binning = self._trainer.binning
-            fit = self._fit(binning.wanted)
-            self._successor = self._new_trainer(self._state.edition, binning.wanted if fit else ())
-            self._successor.binning = binning.afresh() if fit else Binning()
-        trainer = self._successor or self._trainer
-        with self._guarded("relearning" if self._successor else "learning", spoils=self._successor is None):
-            most = trainer.most_rows
-            stop = trainer.position + most
-            for page in self.log.pages(trainer.position):
-                # With signals one page may take too long. Cutting it ends this call, and the next reads the rest.
-                trainer.learn(page.first(most) if trainer.goal.signals else page, self.definition, self._outages.found)
-                if trainer.position >= stop:
-                    break
-            if trainer is self._successor and self._at_end(trainer):
-                self._trainer, self._successor, self._last_good = trainer, None, None
-        return self.fault is not None or self._at_end(trainer)
+        self._reactor.trust(span)
 
     def look_ahead(self, open_trials: Callable[[], OpenTrials], count: int) -> None:
         """Lets the open trials, of which there are so many, have their say in the bins. That may make work."""
-        trainer, definition = self._trainer, self.definition
+        trainer, definition = self.training.trainer, self.definition
         if definition.catalog.binned_places and not self.has_work and trainer.binning.wants_open(count):
-            with self._guarded("fitting its bins", spoils=False):
+            with self.training.guarded("fitting its bins", spoils=False):
                 counted = trainer.counted(open_trials(), definition, self._outages.found)
                 trainer.binning.look_ahead(counted, count, definition)
 
@@ -223,41 +154,14 @@ class LiveExperiment(Generic[AnyTrialLog]):
 
     def spelled_catalog(self, recent: Lookup) -> Catalog:
         """Of the last posterior, with names for its common texts."""
-        self.remember_spellings(catalog := spelled(self.catalog, self._state.spellings, recent))
+        self.remember_spellings(catalog := spelled(self.training.catalog, self._state.spellings, recent))
         return catalog
 
-    def set_aside(self, why: str) -> None:
-        """Its trials are still joined and stored, so `relearn` loses nothing."""
-        self._state.fault, self._successor = why[:300], None
-        self._host.took_step(self.name, f"set aside: {self._state.fault}")
-
     def counts(self, open_trials: int, open_converted: int) -> Counts:
-        settled, left_out = self._state.counts, self._trainer.selection.left_out
-        trials = open_trials + settled.converted + settled.unconverted + settled.unknown
-        return replace(
-            settled,
-            open=open_trials,
-            open_converted=open_converted,
-            converted=settled.converted - left_out.unknown_converted,
-            unconverted=settled.unconverted - left_out.unknown_unconverted,
-            unknown=settled.unknown + left_out.unknown_converted + left_out.unknown_unconverted,
-            duplicate=self._state.received - trials - settled.late,
-            capped=settled.capped + left_out.capped,
-            ignored=left_out.ignored,
-            value=settled.value - left_out.value,
-        )
+        return self.counting.counts(self.training.trainer.selection.left_out, open_trials, open_converted)
 
     def counters(self) -> dict[str, int]:
-        """Counts for metrics. Relearning can lower a count, which Prometheus would take for a restart from zero."""
-        counts, counters = self.counts(0, 0), self._state.counters
-        now = {name: getattr(counts, name) for name in ("converted", "unconverted", "unknown", "capped")}
-        now["unconverged"] = self._trainer.model.unconverged
-        for arm, (unconverted, converted) in zip(Arm, self._trainer.by_arm.tolist(), strict=True):
-            now |= {f"{arm.name.lower()} unconverted": unconverted, f"{arm.name.lower()} converted": converted}
-        for name, count in now.items():
-            before, fallen = counters.get(name, (0, 0))
-            counters[name] = count, fallen + max(0, before - count)
-        return {name: sum(pair) for name, pair in counters.items()}
+        return self.counting.counters(self.training.trainer)
 
     def latest_ms(self, open_trials: OpenTrials) -> int:
         """The time of its latest trial, settled or open."""
@@ -265,58 +169,53 @@ class LiveExperiment(Generic[AnyTrialLog]):
 
     def check_guardrails(self, open_trials: OpenTrials | None, counts: Counts, watermark_ms: int) -> None:
         """May withdraw variants. It waits while the trials are being learned again, since the evidence is then void."""
-        definition, trainer, guardrails = self.definition, self._trainer, self.guardrails
-        if not definition.experiment.guardrails or self.fault or trainer.edition != self._state.edition:
+        definition, training, guardrails = self.definition, self.training, self.guardrails
+        if not definition.experiment.guardrails or self.fault or not training.is_of_this_edition:
             return
-        if guardrails.is_due(counts, definition.experiment, behind=self.behind):
-            with self._guarded("checking its guardrails", spoils=False):
+        if guardrails.is_due(counts, definition.experiment, behind=training.behind):
+            with training.guarded("checking its guardrails", spoils=False):
                 young = self.observed(open_trials)() if open_trials and counts.open else ()
-                look = trainer.guardrails.look(young, watermark_ms, definition, guardrails.open_at_each_end)
+                look = training.trainer.guardrails.look(young, watermark_ms, definition, guardrails.open_at_each_end)
                 guardrails.act(look, definition, self._state.latest_ms)
 
-    def posterior(self, open_trials: OpenTrials | None, counts: Counts, watermark_ms: int) -> Posterior:
-        """Over today's weights, whatever the trainer's are. If the trainer fails, the last good one."""
-        definition, trainer = self.definition, self._trainer
-        if trainer.edition != _FAILED:
-            with self._guarded("working out its posterior"):
-                early = self.observed(open_trials) if open_trials and counts.open and not self.behind else None
-                outages = self._outages.found
-                if early and self._outages.ongoing:
-                    outages = self._outages.for_open_trials(_first_converted_ms(early))
-                posterior = trainer.posterior(early, watermark_ms, definition, outages)
-                if not all(np.isfinite(part).all() for part in (posterior.mean, posterior.sd, posterior.factor)):
-                    raise FloatingPointError("the posterior is not finite")
-                self.capped_values = posterior.value.capped if posterior.value else None
-                if trainer.model.learns_early and self._outages.tracker.may_be_broken_variant(
-                    counts.open, counts.open_converted
-                ):
-                    posterior = with_probe(posterior)
-                return self._for_today(posterior, trainer.features)
-        if self._last_good is None:
-            last = self._host.last_snapshot(self.name)
-            usable = last is not None and last.origin.era == definition.era
-            self._last_good = (last.posterior, last.features) if last and usable else self._prior()
-        return self._for_today(*self._last_good)
+    def posterior(
+        self, open_trials: OpenTrials | None, counts: Counts, watermark_ms: int, lateness_ms: int
+    ) -> Posterior:
+        """The one to serve. Working it out may start or end a probe or a demotion."""
+        definition, behind = self.definition, self.training.behind
+        early = self.observed(open_trials) if open_trials and counts.open and not behind else None
+
+        def work_out(trainer: Trainer) -> Posterior:
+            looks = trainer.model.learns_early and not behind and self._watch.is_due(counts)
+            sample = OpenSample(early, self._watch.from_ms) if early and looks else None
+            posterior = self._learned(trainer, sample.read if sample else early, watermark_ms)
+            if looks:
+                recent = sample.parts() if sample else [], watermark_ms, lateness_ms
+                look = self._watch.look(*recent, trainer, posterior, definition, self.reactions, counts)
+                with self._reacting():
+                    self._reactor.act(look, definition, self.withdrawn, self._state.latest_ms)
+            return lowered(posterior, trainer.features, self.reactions.demoted)
+
+        return self.training.posterior(work_out)
 
     def summary(self, counts: Counts, watermark_ms: int, catalog: Catalog) -> Summary:
-        trainer = self._trainer
+        trainer = self.training.trainer
         self.findings = [
             *self.health.findings(self._outages.found, watermark_ms),
             check_caps(counts, self.capped_values),
+            check_variants(self.reactions, self.definition),
         ]
         weight_bytes = (20 if trainer.goal.value else 8) * trainer.features.size
         return Summary(
             counts=counts,
             watermark_ms=watermark_ms or None,
-            context_seen=_commonest(
-                _renamed(trainer.context_seen, self.catalog, catalog), _CONTEXT_SEEN_BYTES - weight_bytes
-            ),
+            context_seen=commonest(renamed(trainer.context_seen, self.training.catalog, catalog), weight_bytes),
             delays=trainer.delays.histogram(),
             dropped_context=self._state.dropped_context,
             shipped_spans=self.definition.shipped_spans,
             shares=self.definition.shares,
             unconverged=trainer.model.unconverged,
-            relearned=self._progress(),
+            relearned=self.training.progress,
             set_aside=self.fault,
             capped_values=self.capped_values,
             by_metric=self.by_metric,
@@ -329,24 +228,14 @@ class LiveExperiment(Generic[AnyTrialLog]):
     def state(self, open_trials: int) -> ExperimentState:
         self.counters()
         self._state.counts.open, self._state.outages = open_trials, self._outages.state()
-        self._state.health = self.health.state()
+        self._state.health, self._state.fall_watch = self.health.state(), self._watch.state()
         return self._state
 
     def trainer_version(self) -> tuple[str, int, int, int, int] | None:
-        """Changes whenever `trainer_state` does. None if the trainer has failed, and is not to be stored."""
-        trainer = self._trainer
-        if trainer.edition == _FAILED:
-            return None
-        return (
-            self.definition.era,
-            trainer.edition,
-            trainer.position,
-            trainer.features.size,
-            hash(trainer.features.catalog.bins),
-        )
+        return self.training.version
 
     def trainer_state(self) -> TrainerState:
-        return self._trainer.state(self.definition.era)
+        return self.training.trainer.state(self.definition.era)
 
     def observed(self, open_trials: OpenTrials) -> OpenTrials:
         """The join's open trials, marked as settled ones are with the metrics that they have observed."""
@@ -361,63 +250,46 @@ class LiveExperiment(Generic[AnyTrialLog]):
             observed[trials.time_ms >= definition.added_ms.get(name, 0)] |= 1 << definition.catalog.metrics.index(name)
         return replace(trials, metrics=trials.metrics & observed, observed=observed)
 
-    def _record_and_learn(self, trials: Trials, behind: bool) -> None:
-        page, trainer = Page(trials, self.definition.catalog.sizes), self._trainer
-        self.log.append(page)
-        if not behind and trainer.edition != _FAILED and len(trials) <= trainer.most_rows:
-            with self._guarded("learning"):
-                trainer.learn(page, self.definition, self._outages.found)
+    def _learn(self, trainer: Trainer, page: Page) -> None:
+        kept = trainer.learn(page, self.definition, self._outages.found, self.reactions.left_out)
+        with self._reacting():
+            self._reactor.trained(trainer.position, kept, page.trials)
+
+    def _learned(self, trainer: Trainer, early: OpenTrials | None, watermark_ms: int) -> Posterior:
+        """The model's own posterior."""
+        outages = self._outages.found
+        if early and self._outages.ongoing:
+            outages = self._outages.for_open_trials(_first_converted_ms(early))
+        outages = [*outages, *((*span, "stopped") for span in self._reactor.stops)]
+        posterior = trainer.posterior(early, watermark_ms, self.definition, outages, self.reactions.left_out)
+        if not all(np.isfinite(part).all() for part in (posterior.mean, posterior.sd, posterior.factor)):
+            raise FloatingPointError("the posterior is not finite")
+        self.capped_values = posterior.value.capped if posterior.value else None
+        return posterior
+
+    @contextmanager
+    def _reacting(self) -> Iterator[None]:
+        """Follows up what the reactor does meanwhile."""
+        before, latest_ms = self.reactions, self._state.latest_ms
+        yield
+        if before.left_out == self.reactions.left_out:
+            return
+        if _until(before.left_out, latest_ms) != _until(self.reactions.left_out, latest_ms):
+            self.training.relearn()
+        for fall in self.reactions.demoted:
+            if fall.is_stop and not before.is_demoted(fall.name, fall.value):
+                self._now_known(fall.start_ms)
+
+    def _now_known(self, start_ms: int) -> None:
+        """What seemed to be a stop of all conversions from about this time was a broken variant."""
+        if self._outages.blame_variant(start_ms):
+            self.training.relearn()
 
     def _now_unknown(self, spans: list[Span]) -> None:
         if any(start_ms <= self._state.latest_ms for start_ms, _ in spans):
-            self._state.edition += 1
+            self.training.relearn_next()
         for outage in self._outages.take_news():
-            self._host.took_step(self.name, describe_outage(outage))
-
-    def _at_end(self, trainer: Trainer) -> bool:
-        return trainer.position >= self.log.rows and trainer.sizes == self.definition.catalog.sizes
-
-    def _new_trainer(self, edition: int, bins: tuple[Column, ...] = ()) -> Trainer:
-        experiment = self.definition.experiment
-        catalog = self.definition.catalog.as_of(self._state.first_sizes)
-        return Trainer(catalog, bins, experiment.model, experiment.goal, experiment.window_ms, edition)
-
-    def _fit(self, bins: tuple[Column, ...]) -> bool:
-        """Whether today's model has room for these."""
-        definition = self.definition
-        return not bins or max(len(each.values) for each in bins) <= definition.catalog.room_for_bins(
-            definition.experiment
-        )
-
-    def _prior(self) -> tuple[Posterior, Features]:
-        features = self._trainer.features
-        return Posterior(np.zeros(features.size, np.float32), np.ones(features.size, np.float32)), features
-
-    def _for_today(self, posterior: Posterior, features: Features) -> Posterior:
-        bins, interactions = features.catalog.bins, self.definition.experiment.model.interactions
-        self.catalog = catalog = self.definition.catalog.with_bins(bins if self._fit(bins) else ())
-        if (features.catalog.sizes, features.interactions) == (catalog.sizes, interactions):
-            return posterior
-        return moved(posterior, features, Features(catalog, interactions))
-
-    def _progress(self) -> float | None:
-        if not self.has_work:
-            return None
-        reader = self._successor if self._outdated else self._trainer
-        return reader.position / max(self.log.rows, 1) if reader else 0.0
-
-    @contextmanager
-    def _guarded(self, doing: str, *, spoils: bool = True) -> Iterator[None]:
-        """Whatever goes wrong with one model, the other experiments go on. `spoils`: it leaves the trainer unusable."""
-        try:
-            yield
-        except Unavailable:
-            raise
-        except Exception as error:
-            self._host.failed(self.name, error)
-            self.set_aside(f"{doing} failed ({type(error).__name__}: {error})")
-            if spoils:
-                self._trainer = self._new_trainer(_FAILED)
+            (self._reactor.tell_of_stop if outage[2] == "stopped" else self._tell)(describe_outage(outage))
 
 
 def _basis(definition: Definition) -> object:
@@ -427,25 +299,9 @@ def _basis(definition: Definition) -> object:
     return definition.ignored, experiment.model, sorted(experiment.goal.signals), guardrails
 
 
-def _first_converted_ms(open_trials: Callable[[], Iterator[Trials]]) -> int:
+def _until(spans: tuple[BrokenSpan, ...], last_ms: int) -> list[BrokenSpan]:
+    return [replace(span, end_ms=min(span.end_ms, last_ms + 1)) for span in spans if span.start_ms <= last_ms]
+
+
+def _first_converted_ms(open_trials: OpenTrials) -> int:
     return min(int(trials.time_ms[trials.heard_from].min(initial=MAX_TIME_MS)) for trials in open_trials())
-
-
-def _renamed(seen: dict[str, dict[str, int]], old: Catalog, new: Catalog) -> dict[str, dict[str, int]]:
-    """From the names of one catalog's bins to those of another that has the same bins."""
-    names = {
-        one.name: dict(zip(one.values, other.values, strict=True))
-        for one, other in zip(old.bins, new.bins, strict=True)
-    }
-    return seen | {key: {own.get(name, ""): n for name, n in seen.get(key, {}).items()} for key, own in names.items()}
-
-
-def _commonest(seen: dict[str, dict[str, int]], room: int) -> dict[str, dict[str, int]]:
-    """The commonest context values, as many as take about this many bytes (and at least 10,000 bytes' worth)."""
-    kept: dict[str, dict[str, int]] = {key: {} for key in seen}
-    room = max(room, 10_000)
-    for count, key, value in sorted(((n, k, v) for k, own in seen.items() for v, n in own.items()), reverse=True):
-        if (room := room - len(value.encode()) - 12) < 0:
-            break
-        kept[key][value] = count
-    return kept

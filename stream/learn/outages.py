@@ -24,6 +24,7 @@ MAX_OUTAGES = 1_000  # beyond this, the two that are closest are joined
 _MANY = 10  # late conversions
 _MISSED_SHARE = 0.2
 _RUNS_KEPT, _BUCKETS_KEPT = 64, 256
+_NEAR_MS = 3_600_000
 _NO_END = MAX_TIME_MS
 
 _EXPLANATIONS = {
@@ -95,6 +96,19 @@ class Outages:
         self._ended = [(*part, cause) for *own, cause in self._ended for part in without([(own[0], own[1])], [span])]
         self._runs = [run for run in self._runs if run.end_ms <= span[0] or run.start_ms >= span[1]]
         self._buckets = {start: bucket for start, bucket in self._buckets.items() if start >= span[1]}
+
+    def blame_variant(self, start_ms: int) -> bool:
+        """A variant broke at about this time. Returns whether that explains a stop, whose failures were then real."""
+
+        def is_explained(outage: Outage) -> bool:
+            return outage[2] == "stopped" and outage[1] > start_ms and outage[0] > start_ms - _NEAR_MS
+
+        explains = any(map(is_explained, self.found))
+        self.ongoing = None if self.ongoing and is_explained(self.ongoing) else self.ongoing
+        self._ended = [outage for outage in self._ended if not is_explained(outage)]
+        if not self.ongoing:
+            self.tracker.forget_present_run()
+        return explains
 
     def for_open_trials(self, first_converted_ms: int) -> list[Outage]:
         """As `found`, but an outage with no end yet is over by the first open trial that has converted."""

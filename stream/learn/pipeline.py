@@ -24,8 +24,10 @@ from stream.join.join import Join, OpenTrials
 from stream.join.journal import Journal
 from stream.join.timing import Rules
 from stream.learn.arrived import Arrived, Ids
+from stream.learn.host import Host
 from stream.learn.intake import Intake
-from stream.learn.live import Host, LiveExperiment
+from stream.learn.lateness import count_lateness, usual_lateness_ms
+from stream.learn.live import LiveExperiment
 from stream.learn.open_counts import OpenCounter
 from stream.learn.rejections import Kind, rejection_times, whose_rejected
 from stream.learn.trial_log import AnyTrialLog
@@ -36,7 +38,7 @@ from stream.records.journal import Entry
 from stream.records.secret import Secret
 from stream.records.snapshot import Origin, Snapshot, SourceProgress
 from stream.records.visitors import VisitorEntry
-from stream.records.withdrawals import shipping_notes
+from stream.records.withdrawals import is_restorable, shipping_notes
 
 
 class Changes(NamedTuple):
@@ -72,7 +74,7 @@ class Pipeline(Generic[AnyTrialLog]):
             self._add(state, trainers(state.definition.experiment.name))
         self._join.restore(journal, visitors)
         for live in self._by_name.values():
-            live.count_lost(self._join.open(live.number)[0])
+            live.counting.lost(self._join.open(live.number)[0])
 
     def run(self, command: Command, time_ms: int, add_table: Callable[[AnyTrialLog], None] | None = None) -> list[str]:
         """Returns what changed, in words. Raises InputError, having changed nothing, to refuse.
@@ -84,18 +86,18 @@ class Pipeline(Generic[AnyTrialLog]):
             time_ms = max(time_ms, 1 + live.latest_ms(self._join.open_trials()[live.number]))
         definition, changes = carry_out(command, live.definition if live else None, time_ms)
         if not changes or (
-            live and isinstance(action, Restore) and not any(each.is_of(action) for each in live.withdrawn)
+            live and isinstance(action, Restore) and not is_restorable(action, live.withdrawn, live.reactions)
         ):
             return []
         if live and isinstance(action, Ship):
-            changes += shipping_notes(action, live.withdrawn)
+            changes += shipping_notes(action, live.withdrawn, live.reactions)
         if live and definition and live.definition.era == definition.era:
             if isinstance(action, Import) and add_table is not None:
                 add_table(live.log)
                 live.remember_spellings(action.catalog)
-                live.count_imported(action.totals[0])
+                live.counting.imported(action.totals[0])
             if isinstance(action, Relearn) and action.trusted:
-                live.dismiss_outages(action.trusted)
+                live.trust(action.trusted)
             self._revise(live, definition, time_ms, relearn=isinstance(action, Relearn))
         else:
             if definition:
@@ -113,7 +115,7 @@ class Pipeline(Generic[AnyTrialLog]):
         self.join_impressions(batch, reading.ids)
         self._count_rejected("impressions", records, reading)
         for (number, key, value), count in reading.dropped_context.items():
-            self._by_number[number].count_dropped(key, value, count)
+            self._by_number[number].counting.dropped(key, value, count)
         return self._noted(reading)
 
     def add_conversions(self, records: Sequence[bytes | None], append_ms: Ints | None = None) -> Reading:
@@ -149,13 +151,14 @@ class Pipeline(Generic[AnyTrialLog]):
         numbers = np.broadcast_to(batch.experiment, batch.key.shape)
         for totals in arrived.totals(self._intake.lack_context(batch.codes, numbers)):
             live = self._by_number[totals.number]
-            live.count_impressions(totals.received, totals.late, totals.without_context)
+            live.counting.impressions(totals.received, totals.late, totals.without_context)
             live.health.arrived(arrived, totals, len(self._by_number), self._state.join.watermark_ms)
             self._changes.to_store.add(live.name)
 
     def join_conversions(self, batch: Conversions) -> None:
         if not len(batch.key):
             return
+        count_lateness(self._state.lateness, batch.time_ms, self._state.join.watermark_ms)
         stragglers = self._join.add_conversions(batch)
         for number, live in self._by_number.items():
             if stragglers and any(map(len, late := stragglers.of(number))):
@@ -195,7 +198,7 @@ class Pipeline(Generic[AnyTrialLog]):
     def work(self, name: str) -> bool:
         """One bounded step for an experiment that `has_work`. Returns whether it reached the end of the record."""
         self._changes.to_store.add(name)
-        return self._by_name[name].work()
+        return self._by_name[name].training.work()
 
     def look_ahead(self, name: str) -> None:
         """Fits an experiment's bins to its open trials too, if that is due. It may have work afterwards."""
@@ -206,7 +209,7 @@ class Pipeline(Generic[AnyTrialLog]):
             self._changes.to_store.add(name)
 
     def set_aside(self, name: str, why: str) -> None:
-        self._by_name[name].set_aside(why)
+        self._by_name[name].training.set_aside(why)
         self._changes.to_store.add(name)
 
     def take_changes(self) -> Changes:
@@ -258,15 +261,16 @@ class Pipeline(Generic[AnyTrialLog]):
     ) -> Iterator[Snapshot]:
         """The next snapshot of each of these experiments. Add no events until you have taken those that you want."""
         watermark_ms, open_trials = self._state.join.watermark_ms, dict[int, OpenTrials]()
+        lateness_ms = usual_lateness_ms(self._state.lateness)
         for name in names:
             live, counts = self._by_name[name], self.counts(name)
-            definition, fault, withdrawn = live.definition, live.fault, live.guardrails.withdrawn
+            definition, before = live.definition, live.decided
             if counts.open and not open_trials:
                 open_trials = self._join.open_trials()
             counter = OpenCounter(open_trials[live.number], definition) if counts.open else None
             live.check_guardrails(counter.read if counter else None, counts, watermark_ms)
-            posterior = live.posterior(counter.read if counter else None, counts, watermark_ms)
-            if (live.fault, live.guardrails.withdrawn) != (fault, withdrawn):
+            posterior = live.posterior(counter.read if counter else None, counts, watermark_ms, lateness_ms)
+            if live.decided != before:
                 self._changes.to_store.add(name)
             seen = self._intake.metrics_seen(definition.experiment)
             open_counts = counter.counts(live.health.variants) if counter else None
@@ -289,7 +293,8 @@ class Pipeline(Generic[AnyTrialLog]):
                 ),
                 trials=live.record(),
                 withdrawn=live.withdrawn,
-                control_traffic=live.guardrails.control_traffic,
+                control_traffic=live.control_traffic,
+                reactions=live.reactions,
             )
             self.look_ahead(name)
             live.health.published(snapshot, len(self._by_name))
@@ -347,7 +352,7 @@ class Pipeline(Generic[AnyTrialLog]):
         all_, forced = np.bincount(numbers), np.bincount(numbers, arms == Outside.FORCED).astype(np.int64)
         for number in np.flatnonzero(all_).tolist():
             live = self._by_number[number]
-            live.count_outsiders(int(all_[number] - forced[number]), int(forced[number]))
+            live.counting.outsiders(int(all_[number] - forced[number]), int(forced[number]))
             self._changes.to_store.add(live.name)
 
     def _count_rejected(self, kind: Kind, records: Sequence[bytes | None], reading: Reading) -> None:

@@ -15,7 +15,6 @@ from stream.records.trials import Trials
 _CHANCE = 1e-10  # that a run at a steady rate is taken for a stop
 _MEMORY = 64  # the rate is that of about this many conversions
 _LEAST_RUN_MS = 600_000
-_DOUBTED_TRIALS = 16_384  # after a stop, for which its cause may still be a broken variant
 # A run that has slow conversions is a stop only if it is this many quick delays long, and has under this share of the
 # usual conversions. Orders that are dated when a batch is processed make runs that fail one test or the other.
 _QUICK_DELAYS, _SLOW_SHARE = 3, 0.6
@@ -27,8 +26,7 @@ _QUIET, _SLOW = 2, 3  # the trials in it that did not convert, and those that di
 _STATUS = 4
 _GAPS, _GAP_TRIALS, _GAP_SLOW = 5, 6, 7  # decaying sums: the gaps between quick conversions, and what was in them
 _CONVERTED_MS = 8  # the time of the latest trial that ended a run, or 0
-_DOUBT = 9  # trials left until a stop is no longer recent
-_DELAYS, _SIZE = 10, 10 + 35  # from here on, the conversions whose delay in milliseconds has each number of bits
+_DELAYS, _SIZE = 9, 9 + 35  # from here on, the conversions whose delay in milliseconds has each number of bits
 
 ORDINARY, STOPPED, LATE = range(3)  # a run's status
 
@@ -64,12 +62,11 @@ class Runs:
 
     def start_afresh(self) -> None:
         """Forgets the present run and the rate before it."""
-        self._tracker[_START_MS:_CONVERTED_MS] = self._tracker[_DOUBT] = 0
+        self._tracker[_START_MS:_CONVERTED_MS] = 0
 
-    def may_be_broken_variant(self, open_trials: int, open_converted: int) -> bool:
-        """Whether conversions stopped lately and are still scarce. If the leading layout broke, it looks the same."""
-        gaps, trials = self._tracker[_GAPS], self._tracker[_GAP_TRIALS]
-        return bool(self._tracker[_DOUBT] > 0 and 4 * open_converted * trials <= open_trials * gaps)
+    def forget_present_run(self) -> None:
+        if self._tracker[_STATUS] != LATE:
+            self._tracker[_START_MS : _STATUS + 1] = 0
 
     def state(self) -> tuple[list[float], bytes]:
         return self._tracker.tolist(), self._visitors.tobytes()
@@ -114,7 +111,6 @@ def _follow(
                 lasted = time - tracker[_START_MS] >= (_QUICK_DELAYS * quick_ms if tracker[_SLOW] else least_ms)
                 tracker[_STATUS] = STOPPED if lasted and _slow_ones_are_few(tracker) else ORDINARY
         tracker[_LAST_MS] = time
-        tracker[_DOUBT] = _DOUBTED_TRIALS if tracker[_STATUS] == STOPPED else max(tracker[_DOUBT] - 1, 0)
     return count
 
 

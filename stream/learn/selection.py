@@ -6,10 +6,11 @@ import msgspec
 import numpy as np
 
 from stream.arrays import Flags, Floats, Ints
-from stream.experiment.spans import Span, union
+from stream.experiment.spans import MAX_TIME_MS, Span, union
 from stream.learn.visitor_cap import VisitorCap
 from stream.records.checkpoint import LeftOut, Outage
 from stream.records.pages import Page
+from stream.records.reactions import BrokenSpan
 from stream.records.trials import PERIOD_MS, Trials
 
 
@@ -64,6 +65,18 @@ class CountedTrials:
 def counted_trials(pages: Iterable[Page], ignored: Sequence[Span], outages: Sequence[Outage]) -> Iterator[Trials]:
     """The trials of a whole record that count."""
     return (trials for trials in map(CountedTrials(ignored, outages).of, pages) if len(trials))
+
+
+def without_broken(trials: Trials, spans: Sequence[BrokenSpan]) -> Trials:
+    """Single trials, less those that these spans leave out."""
+    if not spans:
+        return trials
+    first_ms, last_ms = trials.time_ms.min(initial=MAX_TIME_MS), trials.time_ms.max(initial=0)
+    for column, code, start_ms, end_ms in map(msgspec.structs.astuple, spans):
+        if start_ms <= last_ms and first_ms < end_ms and column < trials.codes.shape[1]:
+            inside = (trials.time_ms >= start_ms) & (trials.time_ms < end_ms)
+            trials = trials[~(inside & (trials.codes[:, column] == code))]
+    return trials
 
 
 def within(time_ms: Ints, spans: Iterable[Span]) -> Flags:

@@ -16,10 +16,10 @@ from stream.experiment.goal import Goal
 from stream.experiment.revisions import Definition
 from stream.join.join import OpenTrials
 from stream.learn.binning import Binning
-from stream.learn.delays import DelayModel, reported_until_ms
+from stream.learn.delays import DelayModel, reported_until_ms, usual_grace_ms
 from stream.learn.early import OpenWindows
 from stream.learn.guardrail_evidence import GuardrailEvidence
-from stream.learn.selection import Selection
+from stream.learn.selection import Selection, without_broken
 from stream.learn.visitor_cap import VisitorCap
 from stream.model.pieces import most_rows
 from stream.model.presets import new_model
@@ -27,9 +27,8 @@ from stream.records.checkpoint import Outage, TrainerState
 from stream.records.definitions import StoredCatalog, StoredGoal, StoredModel
 from stream.records.pages import Page
 from stream.records.posterior import Posterior
+from stream.records.reactions import BrokenSpan
 from stream.records.trials import Trials
-
-_USUAL_GRACE_MS = 60_000
 
 
 class Trainer:
@@ -70,8 +69,10 @@ class Trainer:
         catalog = self.features.catalog
         return bool(catalog.binned_places) and catalog.with_bins(self.binning.wanted).bins != catalog.bins
 
-    def learn(self, page: Page, definition: Definition, outages: Sequence[Outage]) -> None:
-        """Takes the next page of the record."""
+    def learn(
+        self, page: Page, definition: Definition, outages: Sequence[Outage], broken: Sequence[BrokenSpan]
+    ) -> float:
+        """Takes the next page of the record. Returns the share of its earlier evidence that the model kept."""
         if sum(page.sizes) > sum(self.sizes):
             catalog = definition.catalog.as_of(page.sizes).with_bins(self._bins)
             if len(catalog.bins) > len(self.features.catalog.bins):
@@ -82,33 +83,41 @@ class Trainer:
         self.guardrails.learn(page, definition)
         trials = self.selection.select(page, definition.ignored, outages)
         self.binning.learn(trials, definition, of_table=bool(page.table))
-        trials = trials.binned(self.features.catalog)
+        trials = (trials if page.table else without_broken(trials, broken)).binned(self.features.catalog)
         if not len(trials):
-            return
+            return 1.0
         self._count_context(trials)
         if page.table:
             self.model.fold(trials)
-            return
+            return 1.0
         self.by_arm += np.bincount(trials.arm * 2 + trials.conversions, minlength=self.by_arm.size).reshape(-1, 2)
         self.model.learn(trials)
         self._follow_window(definition.experiment.window_ms)
         self.delays.learn(trials)
         for index, delays in self._signal_delays.items():
             delays.learn(trials.of_metric(index))
+        return self.model.kept
 
     def posterior(
-        self, open_trials: OpenTrials | None, watermark_ms: int, definition: Definition, outages: Sequence[Outage]
+        self,
+        open_trials: OpenTrials | None,
+        watermark_ms: int,
+        definition: Definition,
+        outages: Sequence[Outage],
+        broken: Sequence[BrokenSpan],
     ) -> Posterior:
         """The posterior to serve, which has also seen what the open trials have told so far."""
+        experiment = definition.experiment
+        self.delays.forget_open()
         if open_trials is None or not self.model.learns_early:
             return self.model.posterior()
-        experiment = definition.experiment
         self._follow_window(experiment.window_ms)
-        if experiment.grace_ms > min(_USUAL_GRACE_MS, experiment.window_ms // 4):
+        if experiment.grace_ms > usual_grace_ms(experiment.window_ms):
             watermark_ms = reported_until_ms(open_trials(), watermark_ms, experiment.grace_ms)
 
         def counted() -> Iterator[Trials]:
-            return (trials.binned(self.features.catalog) for trials in self.counted(open_trials, definition, outages))
+            for trials in self.counted(open_trials, definition, outages):
+                yield without_broken(trials, broken).binned(self.features.catalog)
 
         return self.model.posterior(OpenWindows(counted, watermark_ms, self.delays, self._signal_delays))
 

@@ -29,7 +29,7 @@ class Adaptive:
         self._features, self._regression = features, Regression(features, probit.fit_levels, priors, room)
         self._codes: Codes = np.zeros((0, len(features.catalog.columns)), np.uint16)
         self._converted: Flags = np.zeros(0, np.bool_)
-        self.kept = 1.0  # the share of its evidence that outlived the last call of `learn`; below 1 after a change
+        self.kept = 1.0
 
     @property
     def unconverged(self) -> int:
@@ -42,6 +42,10 @@ class Adaptive:
     @property
     def mean_score(self) -> float:
         return self._regression.mean_score
+
+    @property
+    def doubts(self) -> bool:
+        return self._regression.doubts
 
     def learn(self, trials: Trials) -> None:
         self.kept = 1.0

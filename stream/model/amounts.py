@@ -57,7 +57,7 @@ class Amounts:
 
     def __init__(self, features: Features) -> None:
         self._features = features
-        self._body = Regression(features, gaussian.fit_levels, Priors(features, _BODY_SD))
+        self._body = Regression(features, gaussian.fit_levels, Priors(features, _BODY_SD), doubts_falls=True)
         self._tail = Regression(features, gaussian.fit_levels, Priors(features, _TAIL_SD))
         self._large = LargeOrders.none(features.size)
         self._units, self._cap, self._split = Units.fresh(), Cap.fresh(), Split()
@@ -66,19 +66,25 @@ class Amounts:
         # past them, so the first of a variant's rare large orders count in the end.
         self._held, self._held_learned = self._waiting, np.zeros(0)
         self._capped_sums = 0  # rows of tables, which are capped for good
+        self.kept = 1.0  # as for a `Model`
 
     @property
     def unconverged(self) -> int:
         return self._body.unconverged + self._tail.unconverged
 
+    @property
+    def doubts(self) -> bool:
+        return self._body.doubts or self._tail.doubts
+
     def learn(self, orders: Trials) -> None:
+        self.kept = 1.0
         waiting = Trials.concatenated([self._waiting, _slim(orders)])
         while len(waiting) >= (step := self._step()) + MARGIN:
             self._units, values = self._units.after(waiting[:step], waiting[step : step + MARGIN])
             batch = self._prepared(waiting[:step], values, _periods(step))
             if (kept := self._body.step(batch.body, step // _SHORTEST_STEP, batch.runs)) < 1:
                 self._tail.forget(kept)  # it is too noisy to notice the same change as soon
-            self._tail.step(batch.tail, step // _SHORTEST_STEP, batch.runs)
+            self.kept *= kept * self._tail.step(batch.tail, step // _SHORTEST_STEP, batch.runs)
             waiting = waiting[step:]
         self._waiting = waiting[np.arange(len(waiting))]  # a copy, which lets the rest go
 

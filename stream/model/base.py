@@ -33,10 +33,15 @@ class Model(Protocol):
     """Trials must have one column of codes for each column of the model's catalog. Their arms are not used."""
 
     unconverged: int  # how many fits have stopped at the step limit; not part of `state`
+    kept: float  # the share of its evidence that outlived the last call of `learn`; below 1 after a change
 
     @property
     def learns_early(self) -> bool:
         """Whether `posterior` wants trials whose window is open."""
+
+    @property
+    def doubts(self) -> bool:
+        """Whether its weights may have changed, so that it wants a probe."""
 
     def learn(self, trials: Trials) -> None:
         """Takes single settled trials in order. However they are split into calls, the state is the same."""

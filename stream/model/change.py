@@ -5,9 +5,9 @@ shrinking them towards zero. For each, every step of the model gives a log-likel
 weights. The ratios are summed, and the sum is reset whenever it falls below zero (Page's CUSUM). A large sum is an
 alarm, and the model then forgets part of its evidence.
 
-Late in an experiment almost all traffic sees one layout, so a fall in that layout's rate looks just like a fall of
-the base rate. A probe tells them apart: for two steps, some visitors see layouts of all kinds. One starts when the
-base rate is lower than any seen lately, or when a sum is halfway to the alarm.
+Late in an experiment almost all traffic sees one layout, which says little about the others. So when a sum is halfway
+to the alarm, the model asks for a probe of two steps (see learn/reactor.py). The learner itself watches for a fall in
+the rate of conversions. For amounts it does not, so their model also asks when their level is the lowest of late.
 """
 
 from typing import NamedTuple
@@ -45,7 +45,9 @@ class ChangeDetector(NamedTuple):
     def fresh(cls, size: int) -> "ChangeDetector":
         return cls(np.zeros(size), np.zeros(size), np.zeros(2), np.zeros(2), np.full(2, np.inf), 0)
 
-    def after(self, step: Quadratic, fit: Fit, tested: Flags, mature: bool) -> tuple["ChangeDetector", float]:
+    def after(
+        self, step: Quadratic, fit: Fit, tested: Flags, mature: bool, doubts_falls: bool
+    ) -> tuple["ChangeDetector", float]:
         """The detector after one more step, and the share of the evidence to keep, which is 1 unless it alarms.
 
         `fit` already includes the step, and `tested` marks the weights that the first alternative may move. Until the
@@ -68,7 +70,7 @@ class ChangeDetector(NamedTuple):
         fell = started & (levels < self.floors - _FALL * error)
         risen = self.floors * (1 - _FLOOR_DECAY) + levels * _FLOOR_DECAY
         floors = np.where(started, np.minimum(levels + error, risen), levels - error)
-        suspect = mature and (fell.any() or self.sums.max() < _PROBE_AT <= sums.max())
+        suspect = mature and ((doubts_falls and fell.any()) or self.sums.max() < _PROBE_AT <= sums.max())
         probing = _PROBE_STEPS if suspect and step.square(step.weights) < _ENOUGH_CONTRAST else max(self.probing - 1, 0)
         recent = self.errors * _DECAY + errors, self.information * _DECAY + step.diagonal()
         return ChangeDetector(*recent, sums, levels, floors if mature else self.floors, probing), 1.0

@@ -22,9 +22,10 @@ _ROWS = 8192
 
 class Paper:
     learns_early: ClassVar[bool] = False
+    doubts: ClassVar[bool] = False
 
     def __init__(self, features: Features) -> None:
-        self.unconverged = 0
+        self.unconverged, self.kept = 0, 1.0
         self._features = features
         self._mean = np.zeros(features.size)
         self._variance = np.ones(features.size)

@@ -18,7 +18,6 @@ from stream.model.observations import Level, Likelihood, Observations, Runs
 from stream.model.partition import Partition
 from stream.model.priors import Priors
 from stream.model.quadratic import Quadratic
-from stream.model.serving import WIDTHS, with_probe
 from stream.model.spread import independent_variances, joint_factor
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
@@ -55,7 +54,6 @@ class Estimate(NamedTuple):
 
     belief: Belief
     fit: Fit
-    probing: bool
     unexplained: Floats | float = 1.0  # on a large page, the share of each weight's variance that signals leave
 
     @property
@@ -83,16 +81,22 @@ class Estimate(NamedTuple):
             factor, variance = np.zeros((0, 0), np.float32), independent_variances(fit) * self.unexplained
             variance[0] = 1 / usage[0]
         mean = np.r_[overall.at(fit.mean), fit.mean[1:]].astype(np.float32)
-        widths = np.full(WIDTHS, narrowing * np.interp(self.decade, *_WIDTH_BY_DECADE), np.float32)
-        posterior = Posterior(mean, np.sqrt(variance).astype(np.float32), factor, widths, _PAIR_WIDTH)
-        return with_probe(posterior) if self.probing else posterior
+        widths = np.full(1, narrowing * np.interp(self.decade, *_WIDTH_BY_DECADE), np.float32)
+        return Posterior(mean, np.sqrt(variance).astype(np.float32), factor, widths, _PAIR_WIDTH)
 
 
 class Regression:
     def __init__(
-        self, features: Features, likelihood: Likelihood, priors: Priors | None = None, room: float = 1.0
+        self,
+        features: Features,
+        likelihood: Likelihood,
+        priors: Priors | None = None,
+        room: float = 1.0,
+        *,
+        doubts_falls: bool = False,
     ) -> None:
-        """`room` is as for `Partition.of`."""
+        """`room` is as for `Partition.of`. With `doubts_falls`, a fall of the base level is a cause for doubt."""
+        self._doubts_falls = doubts_falls
         size, self.unconverged, self._room = features.size, 0, room
         self.periods = 0  # learned from since the start or the last change
         self._features, self._likelihood, self._priors = features, likelihood, priors or Priors(features)
@@ -105,6 +109,11 @@ class Regression:
     def mean_score(self) -> float:
         """Of the rows learned from, in the long run."""
         return self._belief.overall.mean_score
+
+    @property
+    def doubts(self) -> bool:
+        """Whether the weights may have changed, and only trials of other layouts can show it."""
+        return self._detector.probing > 0
 
     def runs(self, rows: Trials, *, of_table: bool = False) -> Runs:
         """Which of these rows share a level. The other methods work this out unless they are given it."""
@@ -121,7 +130,7 @@ class Regression:
         old = self._belief
         belief, fit, quadratic = self._updated(old, rows, runs, STREAM_TOLERANCE, count_own_information=False)
         tested = np.isin(self._features.group_of, [Group.VARIANT, Group.VARIANT_CONTEXT])
-        self._detector, kept = self._detector.after(quadratic, fit, tested, self.periods > _WARM_UP)
+        self._detector, kept = self._detector.after(quadratic, fit, tested, self.periods > _WARM_UP, self._doubts_falls)
         if kept < 1:  # the weights have changed, so take the step again from less evidence
             self.periods = int(self.periods * kept)
             faded = old.faded(kept, Level.unknown(len(old.mean), quadratic.observations.guess))
@@ -143,11 +152,10 @@ class Regression:
 
     def estimate(self, rows: Trials, runs: Runs | None = None, *, some_open: bool = False) -> Estimate:
         """Having also seen these rows, which it does not keep."""
-        probing = self._detector.probing > 0
         if not len(rows):
-            return Estimate(self._belief, Fit.of(self._belief.evidence, self._belief.prior), probing)
+            return Estimate(self._belief, Fit.of(self._belief.evidence, self._belief.prior))
         belief, fit, _ = self._updated(self._belief, rows, runs, STREAM_TOLERANCE, count_own_information=some_open)
-        return Estimate(belief, fit, probing)
+        return Estimate(belief, fit)
 
     def rescaled(self, factor: float) -> "Regression":
         """A copy that has learned from outcomes `factor` times as large. Only for the Gaussian likelihood."""

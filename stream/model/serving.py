@@ -1,26 +1,38 @@
 """Changes to a posterior that are made only for serving it."""
 
+import math
+from collections.abc import Sequence
+from statistics import NormalDist
+
 import numpy as np
 from msgspec.structs import replace
 
 from stream.arrays import Singles
 from stream.experiment.features import Features
 from stream.records.posterior import Posterior
+from stream.records.reactions import Fall
 
-WIDTHS = 16  # a draw takes one of this many widths, each as likely as the next
-_PROBED, _PROBE_WIDTH = 3, 5.0  # during a probe, so many of those widths are this
 _NEW_WEIGHT_SD = 0.1
+_STOPPED = -3.0  # probits; so far down that no other weight makes up for it
 
 
-def with_probe(posterior: Posterior) -> Posterior:
-    """With some draws so wide that their visitors see layouts of all kinds."""
-    widths = np.resize(posterior.widths, WIDTHS)
-    widths[:_PROBED] = _PROBE_WIDTH
-    return replace(posterior, widths=widths)
-
-
-def is_probing(posterior: Posterior) -> bool:
-    return bool(posterior.widths[0] == _PROBE_WIDTH)
+def lowered(posterior: Posterior, features: Features, demoted: Sequence[Fall]) -> Posterior:
+    """With each of these variants' weights lowered by its fall, so that it is served only where it still wins."""
+    if not demoted:
+        return posterior
+    columns, rate_weights = features.catalog.columns, posterior.rate_weights
+    bias = float(np.clip(rate_weights[0], -4, 2))
+    probits, logs = np.zeros((2, features.size), np.float32)
+    for fall in demoted:
+        for column, own in enumerate(columns):
+            if own.name == fall.name and fall.value in own.codes:  # a trainer that is behind may not have it yet
+                place = features.terms[1 + column, 0] + own.codes[fall.value] - 1
+                by = NormalDist().inv_cdf(NormalDist().cdf(bias) * fall.ratio) - bias
+                probits[place], logs[place] = _STOPPED if fall.is_stop else by, math.log(fall.ratio)
+    if not (value := posterior.value):
+        return replace(posterior, mean=posterior.mean + probits)
+    value = replace(value, conversions=value.conversions + probits, orders=value.orders + probits)
+    return replace(posterior, mean=posterior.mean + logs, value=value)
 
 
 def moved(posterior: Posterior, old: Features, new: Features) -> Posterior:

@@ -10,7 +10,7 @@ from itertools import compress
 
 import numpy as np
 
-from stream.arrays import Floats, Packed
+from stream.arrays import Flags, Floats, Packed
 from stream.experiment.features import Features, Group
 from stream.model.adaptive import PERIOD, Adaptive
 from stream.model.base import Early
@@ -39,6 +39,7 @@ class WithSignals:
         self._funnel = Funnel.empty(len(signals))
         self._in_period = 0  # trials learned since the last period ended
         self._kept = np.ones(len(signals))  # the share of its evidence that each signal has kept since then
+        self.kept = 1.0  # the goal's
 
     @property
     def unconverged(self) -> int:
@@ -48,8 +49,12 @@ class WithSignals:
     def unconverged(self, count: int) -> None:
         self._goal.unconverged += count - self.unconverged
 
+    @property
+    def doubts(self) -> bool:
+        return any(model.doubts for model in (self._goal, *compress(self._signals, self._linked())))
+
     def learn(self, trials: Trials) -> None:
-        start = 0
+        start, self.kept = 0, 1.0
         while start < len(trials):
             part = trials[start : start + PERIOD - self._in_period]
             start, self._in_period = start + len(part), (self._in_period + len(part)) % PERIOD
@@ -58,6 +63,7 @@ class WithSignals:
                 model.learn(part.of_metric(index))
                 self._kept[number] *= model.kept
             self._goal.learn(part)
+            self.kept *= self._goal.kept
             if not self._in_period:
                 self._end_period()
 
@@ -97,10 +103,9 @@ class WithSignals:
             # A kind of visitor who clicks much and buys little says nothing about what variants do.
             foretold=~np.isin(self._features.group_of, [Group.BIAS, Group.CONTEXT]),
         )
-        probing = any(estimate.probing for estimate in (goal, *compress(signals, found.linked)))
         narrowing = float(np.interp(goal.decade, *_NARROWING_BY_DECADE))
         fit = goal.fit.with_coefficients(informed)
-        return Estimate(goal.belief, fit, probing, informed.variance / alone.variance).published(narrowing)
+        return Estimate(goal.belief, fit, informed.variance / alone.variance).published(narrowing)
 
     def grow(self, features: Features) -> None:
         self._features = features
@@ -120,14 +125,19 @@ class WithSignals:
     def _by_name(self) -> dict[str, Adaptive]:
         return {"goal": self._goal} | {f"signal{i}": m for i, m in zip(self._indices, self._signals, strict=True)}
 
+    def _linked(self) -> Flags:
+        """The signals that buyers plainly tend to send."""
+        rates, _ = _rates_and_errors([model.mean_score for model in (self._goal, *self._signals)])
+        return self._funnel.regression(rates[0], rates[1:]).linked
+
     def _end_period(self) -> None:
         """What is done here happens at fixed counts, so it does not depend on how trials were split into calls."""
         if self._kept.min() < 1:
             # A signal shows a change long before the goal can. If the goal kept more of the past than the signal does,
             # that would look like a signal that misleads.
-            rates, _ = _rates_and_errors([model.mean_score for model in (self._goal, *self._signals)])
-            if (kept := self._kept[self._funnel.regression(rates[0], rates[1:]).linked].min(initial=1)) < 1:
+            if (kept := self._kept[self._linked()].min(initial=1)) < 1:
                 self._goal.forget(kept)
+                self.kept *= kept
             self._kept.fill(1)
         self._funnel = self._funnel.faded()
 

@@ -32,7 +32,7 @@ class Value:
         self._conversions, self._amounts = new_rate(features), Amounts(features)
         self._orders: Model | None = None
         self._shown: Codes = np.zeros((0, len(features.catalog.columns)), np.uint16)
-        self._unconverged_before = 0
+        self._unconverged_before, self.kept = 0, 1.0
         self.learns_early = self._conversions.learns_early
 
     @property
@@ -44,11 +44,16 @@ class Value:
     def unconverged(self, count: int) -> None:
         self._unconverged_before += count - self.unconverged
 
+    @property
+    def doubts(self) -> bool:
+        return any(part.doubts for part in (self._conversions, self._orders, self._amounts) if part is not None)
+
     def learn(self, trials: Trials) -> None:
         if (orders := self._rate_of_orders(trials)) is not None:
             orders.learn(as_orders(trials))
         self._conversions.learn(trials)
         self._amounts.learn(as_orders(trials[has_order(trials)]))
+        self.kept = min(self._conversions.kept, self._amounts.kept, orders.kept if orders else 1)
         self._shown = np.concatenate([self._shown, trials.codes[-_SHOWN:]])[-_SHOWN:]
 
     def fold(self, trials: Trials) -> None:

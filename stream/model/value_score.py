@@ -25,7 +25,6 @@ from stream.model.observations import Observations
 from stream.model.partition import Partition
 from stream.model.pieces import most_rows
 from stream.model.quadratic import Quadratic
-from stream.model.serving import is_probing, with_probe
 from stream.records.posterior import Posterior, normal_cdf, scores
 from stream.records.trials import Trials
 
@@ -90,7 +89,7 @@ def _least_squares(features: Features, rows: Codes, weights: Floats, targets: Fl
 
 
 def _sum_of(parts: list[Posterior]) -> Posterior:
-    """The first part, with the spread of the sum of them all. It probes if any of them does."""
+    """The first part, with the spread of the sum of them all."""
     total = replace(parts[0], sd=np.sqrt(np.sum([part.sd**2 for part in parts], axis=0)))
     if any(part.factor.size for part in parts):
         products = [
@@ -99,4 +98,4 @@ def _sum_of(parts: list[Posterior]) -> Posterior:
         covariance = np.sum(products, axis=0)
         factor = upper_factor(covariance, 1e-9 * covariance.diagonal())
         total = replace(total, factor=factor.astype(np.float32, order="C"))
-    return with_probe(total) if any(map(is_probing, parts)) else total
+    return total

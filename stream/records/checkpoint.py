@@ -16,6 +16,7 @@ from stream.records.counts import Counts
 from stream.records.definitions import StoredCatalog, StoredDefinition, StoredGoal, StoredModel
 from stream.records.envelope import read, seal
 from stream.records.health import HealthState
+from stream.records.reactions import FallWatchState, LatenessState, ReactorState
 from stream.records.trial_index import TrialIndex
 from stream.records.withdrawals import EvidenceState, GuardrailsState
 
@@ -89,6 +90,7 @@ class GroupState(msgspec.Struct):
     sequences: dict[str, int] = {}  # each experiment's last snapshot number, which outlives a reset
     exact_ids_until_ms: int = 0  # until then, windows that 0.1.0 opened may be waiting under ids as they were spelled
     secret: bytes = field(default_factory=secrets.token_bytes)  # each experiment's is derived from it
+    lateness: LatenessState = field(default_factory=LatenessState)
 
 
 class CommandsState(msgspec.Struct):
@@ -166,6 +168,8 @@ class ExperimentState(msgspec.Struct):
     superseded: list[int] = []  # pages to delete once no snapshot names them
     guardrails: GuardrailsState = field(default_factory=GuardrailsState)
     health: HealthState = field(default_factory=HealthState)
+    fall_watch: FallWatchState = field(default_factory=FallWatchState)
+    reactor: ReactorState = field(default_factory=ReactorState)
     spellings: dict[str, dict[int, str]] = {}  # of common texts, by key and reading
 
 

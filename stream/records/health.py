@@ -16,6 +16,7 @@ Check: TypeAlias = Literal[
     "several_layouts",
     "context",
     "capped",
+    "silent_variant",
 ]
 # A warning cannot change the verdict, and a fault can. A doubt is something that could change it, and that the data
 # cannot yet tell from a harmless cause. It withholds the verdict only once there is one to withhold.

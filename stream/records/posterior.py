@@ -69,6 +69,11 @@ class Posterior(msgspec.Struct, frozen=True, eq=False):
     pair_width: float = 1.0
     value: ValueParts | None = None
 
+    @property
+    def rate_weights(self) -> Singles:
+        """The means whose sum is the probit of the conversion rate, whatever the goal."""
+        return self.mean if self.value is None else self.value.conversions
+
     def rates(self, active: Array) -> Floats:
         """The expected conversion rate for each row of `Features.active`."""
         if self.value is not None:

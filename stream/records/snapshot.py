@@ -25,6 +25,7 @@ from stream.records.definitions import Additions, StoredCatalog, StoredExperimen
 from stream.records.envelope import read, seal
 from stream.records.health import Finding, OpenCounts
 from stream.records.posterior import Posterior, StoredPosterior
+from stream.records.reactions import Reactions
 from stream.records.secret import Secret
 from stream.records.trial_index import TrialIndex
 from stream.records.withdrawals import ControlTraffic, Withdrawal, as_served
@@ -105,6 +106,7 @@ class _Body(msgspec.Struct, frozen=True):
     pause: _Pause | None = None
     commands_read: CommandsRead | None = None
     secret: Annotated[bytes, msgspec.Meta(max_length=32)] = b""
+    reactions: Reactions = Reactions()
 
 
 class _Head(msgspec.Struct, frozen=True):
@@ -128,6 +130,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
     trials: TrialRecord | None = None  # None if a learner of 0.1.0 published it
     withdrawn: tuple[Withdrawal, ...] = ()  # by a guardrail or by hand, oldest first
     control_traffic: ControlTraffic = ControlTraffic()
+    reactions: Reactions = Reactions()  # to falls in conversions
     paused: bool = False  # everyone sees the control, whatever is shipped
     commands_read: CommandsRead | None = None  # None unless a learner of this release published it to Kafka
     secret: Secret | None = None  # signs tokens
@@ -194,6 +197,7 @@ class Snapshot(msgspec.Struct, frozen=True, kw_only=True, eq=False, dict=True):
             control_traffic=self.control_traffic,
             shipped_by_context=[self._listed_codes(rule) for rule in self.shipped_by_context],
             shipped_unlisted=[unlisted(self.experiment, rule.context) for rule in self.shipped_by_context],
+            reactions=self.reactions,
         )
         is_new = body.additions.matter_to_workers or body.shipped_by_context or body.withdrawn or self.catalog.bins
         version = 2 if is_new else 1
@@ -257,6 +261,7 @@ def read_record(data: bytes | None) -> tuple[Origin, Snapshot | None]:
         trials=body.trials,
         withdrawn=body.withdrawn,
         control_traffic=body.control_traffic,
+        reactions=body.reactions,
     )
 
 

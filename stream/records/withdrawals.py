@@ -9,6 +9,7 @@ from stream.arrays import Packed
 from stream.experiment.actions import Restore, Ship
 from stream.experiment.file import Experiment, Holdout, spell
 from stream.experiment.revisions import Definition
+from stream.records.reactions import Reactions
 
 _Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
@@ -71,11 +72,17 @@ def all_withdrawn(definition: Definition, by_guardrails: Iterable[Withdrawal]) -
     return tuple(sorted(own, key=lambda each: each.time_ms))
 
 
-def shipping_notes(ship: Ship, withdrawn: Iterable[Withdrawal]) -> list[str]:
+def is_restorable(asked: Restore, withdrawn: Iterable[Withdrawal], reactions: Reactions) -> bool:
+    return any(each.is_of(asked) for each in withdrawn) or reactions.is_demoted(asked.slot, asked.variant)
+
+
+def shipping_notes(ship: Ship, withdrawn: Iterable[Withdrawal], reactions: Reactions) -> list[str]:
     """What someone who ships these layouts should know."""
     layouts = [ship.layout or {}, *(rule.layout for rule in ship.by_context)]
-    own = [each for each in withdrawn if any(layout.get(each.slot) == each.variant for layout in layouts)]
-    return [f"this serves a withdrawn variant: {each.describe()}" for each in own]
+    served = {choice for layout in layouts for choice in layout.items()}
+    notes = [f"withdrawn variant: {each.describe()}" for each in withdrawn if (each.slot, each.variant) in served]
+    notes += [f"demoted variant: {fall.describe()}" for fall in reactions.demoted if (fall.name, fall.value) in served]
+    return [f"this serves a {note}" for note in notes]
 
 
 def as_served(experiment: Experiment, withdrawn: Iterable[Withdrawal]) -> Experiment:

@@ -12,7 +12,7 @@ from stream.experiment.actions import Apply, Command
 from stream.experiment.readings import hash_text, number_readings, text_reading
 from stream.hashing import hash_rows
 from stream.join.journal import Journal, read_entries
-from stream.learn.live import Host
+from stream.learn.host import Host
 from stream.learn.pipeline import Pipeline
 from stream.learn.trial_log import MemoryLog
 from stream.records.checkpoint import ExperimentState, GroupState, TrainerState, checkpoint_record, read_checkpoint

@@ -46,6 +46,8 @@ class Story:
     floods: object = 0
     set_aside: object = 0
     withdrawn: object = 0
+    demoted: object = 0
+    page_ratio: object = 1
     health: object = 0
     blocked: object = 0
     trim_failures: object = 0
@@ -92,6 +94,8 @@ class Story:
             'gaps_total{source="flood",': total(self.floods),
             'set_aside{experiment="x",what="model",': value(self.set_aside),
             'variant_withdrawn{experiment="x",slot="s",variant="v",metric="m",': value(self.withdrawn),
+            'variant_demoted{experiment="x",slot="s",variant="v",': value(self.demoted),
+            'page_conversion_ratio{experiment="x",': value(self.page_ratio),
             'health_level{experiment="x",check="traffic",': value(self.health),
             "commands_blocked{": value(self.blocked),
             "journal_trim_failures_total{": total(self.trim_failures),
@@ -176,6 +180,9 @@ STORIES = {
     "other systems' conversions and a few refused trims": Story(floods=0.1, trim_failures=during(30, 35, 6, 0)),
     "a model that failed": Story({"MvtSetAside": 32}, set_aside=at(30, 0, 1)),
     "a variant that was withdrawn": Story({"MvtVariantWithdrawn": 31}, withdrawn=at(30, 0, 1)),
+    "a variant that was demoted": Story({"MvtVariantDemoted": 31}, demoted=at(30, 0, 1)),
+    "a fall in every layout": Story({"MvtConversionsFell": 31}, page_ratio=at(30, 1, 0.3)),
+    "a small fall in every layout": Story({}, page_ratio=at(30, 1, 0.7)),
     "a withdrawn variant through a failover": Story(
         {"MvtVariantWithdrawn": 41},
         withdrawn=at(30, 0, 1),

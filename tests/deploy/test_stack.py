@@ -125,7 +125,7 @@ def the_metrics_are_well_formed(stack, http):
     for page in pages:
         done = subprocess.run([need("promtool"), "check", "metrics"], input=page, capture_output=True, text=True)
         assert done.returncode == 0, done.stderr
-    expected = {metric.name for metric in metrics.ALL if metric != metrics.WITHDRAWN}  # nothing is withdrawn here
+    expected = {metric.name for metric in metrics.ALL} - {metrics.WITHDRAWN.name, metrics.DEMOTED.name}  # none here
     assert set(re.findall(r"# TYPE (mvt_\w+)", "".join(pages))) == expected
 
 

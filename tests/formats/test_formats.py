@@ -12,7 +12,7 @@ from stream import Policy, Snapshot
 from stream.errors import NewerFormat
 from stream.experiment.actions import Apply, Command, Ignore, Ship
 from stream.join.journal import read_entries
-from stream.learn.live import Host
+from stream.learn.host import Host
 from stream.learn.pipeline import Pipeline
 from stream.learn.trial_log import MemoryLog
 from stream.records.checkpoint import ExperimentState, Head, TrainerState, read_checkpoint

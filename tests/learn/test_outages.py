@@ -21,13 +21,16 @@ def trials(time_ms, converted, visitor=None):
 
 def test_trials_while_conversions_stop_are_unknown_and_the_rate_holds():
     shop = Shop().run(24).run(12, tracked=False)
-    assert "unknown: conversions stopped" in shop.steps()[0]
+    started, ended, unknown = shop.steps()
+    assert started.startswith("probe started")
+    assert ended.startswith("probe ended: no variant is broken")
+    assert "unknown: conversions stopped" in unknown
     assert shop.rate("c") == pytest.approx(0.045, rel=0.15)
     counts = shop.run(3).learner.counts
     assert counts.unknown == pytest.approx(12_000, abs=150)
     assert (counts.converted + counts.open_converted, counts.duplicate) == (shop.ordered - len(shop.orders.key), 0)
     assert len(shop.learner.trials()) == counts.converted + counts.unconverted
-    assert shop.steps()[1].startswith("conversions are back")
+    assert any(step.startswith("conversions are back") for step in shop.steps())
 
 
 @pytest.mark.parametrize("visitors", [100, 1000])

@@ -155,7 +155,7 @@ def test_while_it_relearns_the_old_posterior_is_served_and_goes_on_learning(monk
 @pytest.mark.parametrize("fault", ["raises", "not finite"])
 def test_a_model_that_fails_is_set_aside_and_relearning_brings_it_back(monkeypatch, fault):
     group, twin = settled_group(), settled_group()
-    good, model = group.snapshot(), group.experiments["page"]._trainer.model
+    good, model = group.snapshot(), group.experiments["page"].training.trainer.model
     if fault == "raises":
         monkeypatch.setattr(model, "learn", lambda trials: 1 / 0)
     else:

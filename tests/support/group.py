@@ -2,7 +2,7 @@
 
 from stream.experiment.actions import Apply, Command
 from stream.join.journal import Journal, read_entries, read_visitor_entries
-from stream.learn.live import Host
+from stream.learn.host import Host
 from stream.learn.pipeline import Pipeline
 from stream.learn.trial_log import MemoryLog
 from stream.records.checkpoint import ExperimentState, Head, TrainerState, checkpoint_record, read_checkpoint

@@ -1,0 +1,66 @@
+"""Keeps a variant from some visitors during a probe, and shows a demoted one to a few.
+
+Both are done by adding a large amount to the variant's weight in those visitors' draws. The search then finds the best
+layout without it, or with it, so rules, exclusions and withdrawals hold as they always do.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from xxhash import xxh3_64_intdigest
+
+from stream.arrays import Hashes, Ints, Singles
+from stream.decide.draw import Draws
+from stream.decide.search import Search
+from stream.hashing import splitmix64
+from stream.jit import kernel
+from stream.records.snapshot import Snapshot
+
+_DECISIVE = 16.0  # more than any difference between two layouts' scores
+_RETEST_MS = 3_600_000  # then other visitors are drawn, so that nobody is left with a broken variant
+
+
+class _Lot(NamedTuple):
+    slot: str
+    variant: str
+    share: float  # of the visitors
+    added: float  # to its weight, for them
+    round: int  # other visitors are drawn in each
+
+
+def demoted_picks(snapshot: Snapshot, search: Search) -> frozenset[int]:
+    picks = (search.picks.get(fall.name, {}).get(fall.value) for fall in snapshot.reactions.demoted)
+    return frozenset(pick for pick in picks if pick is not None)
+
+
+def draws_of(snapshot: Snapshot, search: Search) -> Draws:
+    probe, hour = snapshot.reactions.probe, (snapshot.summary.watermark_ms or 0) // _RETEST_MS
+    lots = [_Lot(fall.name, fall.value, fall.retest_share, _DECISIVE, hour) for fall in snapshot.reactions.demoted]
+    lots += [_Lot(*variant, probe.share, -_DECISIVE, probe.start_ms) for variant in probe.variants] if probe else []
+    served = [lot for lot in lots if lot.variant in search.picks.get(lot.slot, ())]
+    return _Probing(snapshot, search, served) if served else Draws(snapshot.posterior, snapshot.features)
+
+
+class _Probing(Draws):
+    def __init__(self, snapshot: Snapshot, search: Search, lots: list[_Lot]) -> None:
+        super().__init__(snapshot.posterior, snapshot.features)
+        # Each lot has its own salt, so that variants come and go independently and a fall points to one of them.
+        salts = [xxh3_64_intdigest(f"{lot.slot}\0{lot.variant}\0{lot.round}".encode()) for lot in lots]
+        self._lots = np.array(
+            [(salt, int(lot.share * 2**64)) for salt, lot in zip(salts, lots, strict=True)], np.uint64
+        )
+        self._places = np.array([search.singles[0][search.picks[lot.slot][lot.variant]] for lot in lots], np.int64)
+        self._added = np.array([lot.added for lot in lots], np.float32)
+
+    def weights(self, seeds: Hashes) -> Singles:
+        weights = super().weights(seeds)
+        _add(weights, seeds, self._lots, self._places, self._added)
+        return weights
+
+
+@kernel
+def _add(weights: Singles, seeds: Hashes, lots: Hashes, places: Ints, added: Singles) -> None:
+    for row in range(len(seeds)):
+        for lot in range(len(lots)):
+            if splitmix64(seeds[row] ^ lots[lot, 0]) < lots[lot, 1]:
+                weights[row, places[lot]] += added[lot]

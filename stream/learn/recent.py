@@ -1,0 +1,131 @@
+"""The latest trials, open or settled, and their conversions against those that the model expects by now."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from stream.arrays import Flags, Floats, Ints, Singles
+from stream.experiment.catalog import Catalog
+from stream.experiment.features import Features
+from stream.grouping import group_rows
+from stream.join.join import OpenTrials
+from stream.learn.delays import DelayModel
+from stream.records.posterior import normal_cdf, scores
+from stream.records.trials import Trials
+
+PAGE = 0  # the subject that every trial has
+_SAMPLE_BYTES = 600_000  # at the most, since a sample may have to be stored
+_ROW_BYTES = 24  # without its codes and readings
+
+
+class Sample:
+    """Every trial that it is given, or when those are too many, one in every 2, 4, 8, ... whatever their outcomes."""
+
+    def __init__(self, parts: list[Trials] | None = None, stride: int = 1, given: int = 0) -> None:
+        self.parts, self.stride, self.given = parts or [], stride, given
+        self._rows = sum(map(len, self.parts))
+
+    def add(self, trials: Trials, from_ms: int) -> None:
+        rows = np.flatnonzero(trials.time_ms >= from_ms)
+        width = sum(column[:1].nbytes for column in (trials.codes, trials.readings) if column is not None)
+        while self._rows + len(rows) // self.stride > _SAMPLE_BYTES // (_ROW_BYTES + width):
+            self.parts = [Trials.concatenated(self.parts)[::2]] if self.parts else []
+            self.stride, self._rows = 2 * self.stride, (self._rows + 1) // 2
+        kept, self.given = rows[-self.given % self.stride :: self.stride], self.given + len(rows)
+        if len(kept):
+            unused = ("snapshot", "propensity", "metric_delay_ms", "value", "metrics", "observed")
+            self.parts.append(replace(trials, **dict.fromkeys(unused))[kept])
+            self._rows += len(kept)
+
+
+class OpenSample:
+    """Reading the open trials is slow, so it samples them while the model reads them, if the model does."""
+
+    def __init__(self, open_trials: OpenTrials, from_ms: int) -> None:
+        self._open_trials, self._from_ms = open_trials, from_ms
+        self._sample: Sample | None = None
+
+    def read(self) -> Iterator[Trials]:
+        """An `OpenTrials`."""
+        sample = Sample()
+        for trials in self._open_trials():
+            if self._sample is None:
+                sample.add(trials, self._from_ms)
+            yield trials
+        self._sample = self._sample or sample
+
+    def parts(self) -> list[Trials]:
+        for _ in self.read() if self._sample is None else ():
+            pass
+        assert self._sample is not None
+        return self._sample.parts
+
+
+class Subjects:
+    """Numbers whatever can have a fall: the page, and then each code of each of the catalog's columns."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._columns = catalog.columns
+        self._places = {column.name: place for place, column in enumerate(catalog.columns)}
+        sizes = [len(column.values) + 1 for column in catalog.columns]
+        self.firsts: Ints = np.cumsum([1, *sizes])[:-1]  # each column's code 0
+        self.count = 1 + sum(sizes)
+        self.is_context: Flags = np.repeat([False, *(not column.is_slot for column in catalog.columns)], [1, *sizes])
+        self.is_context[self.firsts] = False
+
+    def number(self, name: str, value: str) -> int | None:
+        """None if the catalog has no such value, as when its bins have changed."""
+        if not name:
+            return PAGE
+        place = self._places.get(name)
+        code = None if place is None else self._columns[place].codes.get(value)
+        return None if place is None or code is None else int(self.firsts[place]) + code
+
+    def place(self, number: int) -> tuple[int, int]:
+        """Its column and code."""
+        place = int(self.firsts.searchsorted(number, "right")) - 1
+        return place, number - int(self.firsts[place])
+
+    def names(self, number: int) -> tuple[str, str]:
+        place, code = self.place(number)
+        return self._columns[place].name, self._columns[place].values[code - 1]
+
+
+class Judged(NamedTuple):
+    """Trials in order of time."""
+
+    time_ms: Ints
+    subjects: Ints  # one for each column
+    rates: Floats  # as the model has them, with no fall
+    arrived: Floats  # the share of its conversions that have had time to come
+    expected: Floats  # conversions by now, given the known falls of its subjects, but not the page's
+    converted: Floats
+
+    @classmethod
+    def of(
+        cls,
+        trials: Trials,
+        subjects: Subjects,
+        ratios: Floats,
+        features: Features,
+        weights: Singles,
+        delays: DelayModel,
+        until_ms: int,
+    ) -> "Judged":
+        """`ratios` has each subject's known fall, and `weights` are the rate's."""
+        alike, numbers = group_rows(codes=trials.codes), np.add(trials.codes, subjects.firsts, order="C")
+        rates = normal_cdf(scores(weights, features.active(trials.codes[alike.first])))[alike.of_row]
+        arrived, converted = delays.told(trials, until_ms)
+        expected = rates * arrived * ratios[numbers[alike.first]].prod(axis=1)[alike.of_row]
+        return cls(trials.time_ms, numbers, rates, arrived, expected, converted.astype(np.float64))
+
+    def rows(self, rows: slice) -> "Judged":
+        return Judged._make(column[rows] for column in self)
+
+    def shares(self, count: int) -> Floats:
+        """For each of so many subjects, its share of the conversions that these trials would bring with no fall."""
+        totals = np.bincount(self.subjects.ravel(), np.repeat(self.rates, self.subjects.shape[1]), count)
+        shares: Floats = totals / max(self.rates.sum(), 1e-12)
+        return shares

@@ -1,0 +1,123 @@
+"""What the learner is doing about a fall in conversions, and what it stores to decide that. See learn/reactor.py."""
+
+from typing import Annotated, Literal, TypeAlias
+
+import msgspec
+
+from stream.arrays import Packed
+from stream.experiment.file import spell
+from stream.experiment.spans import Span, format_second
+
+Step: TypeAlias = Literal["probe_started", "probe_ended", "demoted", "taken_back", "forgot"]
+_Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
+
+NEXT_TO_NONE = 0.1  # a ratio below this is spoken of as no conversions
+
+
+class Probe(msgspec.Struct, frozen=True):
+    """Each of these variants is kept from a share of the visitors, who get the best layout without it."""
+
+    reason: str
+    start_ms: int
+    variants: tuple[tuple[str, str], ...]  # each with its slot
+    share: _Share
+
+    def describe(self) -> str:
+        listed = ", ".join(spell({slot: variant}) for slot, variant in self.variants)
+        return self.reason + f"; trying {self.share:.0%} of visitors without each of {listed}" * bool(listed)
+
+
+class Fall(msgspec.Struct, frozen=True):
+    """Conversions are well below what the model expects. A variant with a fall is said to be demoted."""
+
+    kind: Literal["variant", "context", "page"]
+    name: str  # of the slot or context key
+    value: str
+    start_ms: int
+    ratio: float  # of its conversions to those expected
+    retest_share: _Share = 0.0  # of visitors, who are shown a demoted variant to find out when it is mended
+
+    @property
+    def subject(self) -> str:
+        return "the page" if self.kind == "page" else spell({self.name: self.value})
+
+    @property
+    def is_stop(self) -> bool:
+        return self.ratio < NEXT_TO_NONE
+
+    def describe(self) -> str:
+        amount = "next to none" if self.is_stop else f"about {self.ratio:.0%}"
+        found = f"{self.subject} has had {amount} of its usual conversions since {format_second(self.start_ms)}"
+        if self.kind == "variant":
+            return f"{found}, while layouts without it have had theirs"
+        return f"{found}, whatever the layout; check the {'tracking' if self.is_stop else 'tracking and the traffic'}"
+
+
+class BrokenSpan(msgspec.Struct, frozen=True, array_like=True):
+    """Trials that the model leaves out: those dated in this span that have this code in this column of the catalog."""
+
+    column: int
+    code: int
+    start_ms: int
+    end_ms: int
+
+
+class Reactions(msgspec.Struct, frozen=True):
+    """A worker that does not know this field still demotes, since that is in the posterior, but does not probe."""
+
+    probe: Probe | None = None
+    falls: tuple[Fall, ...] = ()
+    left_out: tuple[BrokenSpan, ...] = ()
+    forgot_ms: int | None = None  # the date of the trials at which the model last forgot evidence
+    steps: dict[Step, int] = {}  # how many of each it has taken
+
+    @property
+    def demoted(self) -> list[Fall]:
+        return [fall for fall in self.falls if fall.kind == "variant"]
+
+    def is_demoted(self, slot: str, variant: str) -> bool:
+        return any((fall.name, fall.value) == (slot, variant) for fall in self.demoted)
+
+    def lines(self) -> list[str]:
+        """How things stand, in words."""
+        lines = [f"probing: {self.probe.describe()}"] if self.probe else []
+        for fall in self.falls:
+            retest = f"; {fall.retest_share:.1%} of visitors see it, to find out when it is mended"
+            lines.append(f"demoted: {fall.describe()}{retest}" if fall.kind == "variant" else fall.describe())
+        if self.forgot_ms:
+            when = format_second(self.forgot_ms)
+            lines.append(f"the model last forgot evidence at the trials of {when}, when the effects changed")
+        return lines
+
+
+class ReactorState(msgspec.Struct):
+    """Unlike the model's evidence, it outlives relearning."""
+
+    reactions: Reactions = Reactions()
+    stops: list[Span] = []
+    measured: dict[str, tuple[float, float, int]] = {}  # by fall, as of the last step
+    suspect_ms: int | None = None  # when the fall that is being probed began; None if the model asked for the probe
+    doubted: bool = False  # whether the model was asking for a probe at the last look
+    rows_read: int = 0  # the furthest that any trainer has read; what one forgets before that is no news
+    held: list[str] = []  # news of outages, kept until the probe has shown whether a variant was the cause
+
+
+class FallWatchState(msgspec.Struct):
+    """See learn/fall_watch.py."""
+
+    cursor_ms: int = 0  # earlier trials are in `evidence`, or were before the last step
+    looked_at: int = 0  # trials by the last look
+    settled: bytes = b""  # a page, which samples the trials that have settled since then
+    sampling: tuple[int, int] = (1, 0)  # its stride, and the trials that it was drawn from
+    sizes: tuple[int, ...] = ()  # of the binned catalog that `evidence` and `held_weights` are for
+    evidence: dict[str, Packed] = {}
+    held_weights: Packed | None = None
+    hours: dict[str, Packed] = {}
+    caution: float = 0.0
+
+
+class LatenessState(msgspec.Struct):
+    """See learn/lateness.py."""
+
+    counts: list[float] = []  # of conversions, by lateness; they fade with time
+    watermark_ms: int = 0  # as of which they have faded
