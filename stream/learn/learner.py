@@ -187,10 +187,10 @@ def _batches(records: Iterable[bytes | None]) -> Iterator[list[bytes | None]]:
 
 def warm_up() -> None:
     """Compiles or loads every kernel, so that no transaction waits for that."""
-    policy.warm_up()  # the health checks replay decisions
     time_ms = MAX_TIME_MS // 10
     events = [
-        Impression(id=n, experiment="warm", time=time_ms, layout={"slot": "ab"[n % 2]}, visitor=n) for n in range(2100)
+        Impression(id=n, experiment="warm", time=time_ms, layout={"slot": "ab"[n % 2]}, visitor=n, context={"n": n})
+        for n in range(2100)
     ]
     events.append(events[0])  # a reload
     conversions: list[Conversion | Alias] = [
@@ -201,7 +201,8 @@ def warm_up() -> None:
     conversions += [Conversion(visitor=1, time=time_ms, value=1.0), Alias(visitor=1, alias=2, time=time_ms)]
     plain = Experiment(name="warm", window="1s", slots={"slot": ["a", "b"]}, control={"slot": "a"})
     shop = replace(plain, goal=Goal(value=True, signals=("error",)), guardrails={"error": Guardrail(at_most="+20%")})
-    for experiment in (plain, replace(plain, model=ModelSettings("paper"), attribution="visitor"), shop):
+    paper = replace(plain, model=ModelSettings("paper"), attribution="visitor")
+    for experiment in (plain, paper, shop, replace(plain, context={"n": "number"})):
         learner = Learner(experiment)
         learner.snapshot()
         learner.add(map(msgspec.json.encode, events), map(msgspec.json.encode, conversions))
@@ -209,3 +210,5 @@ def warm_up() -> None:
             learner.advance(watermark_ms)
             learner.snapshot()
     Join(JoinState()).restore(lambda: (), [VisitorEntry(links=np.zeros(1, LINK))])
+    # The health checks replay decisions. This is last, since a worker that shares the cache has compiled them by now.
+    policy.warm_up()
