@@ -29,6 +29,8 @@ class Caller:
             raise InputError(_BAD_URL)
         self.url, self._path = url, parts.path.rstrip("/")
         self._tls = ssl.create_default_context() if parts.scheme == "https" else None
+        if api_key and not api_key.strip().isprintable():
+            raise InputError("API key: must be one line of text")
         key = f"X-API-Key: {api_key.strip()}\r\n" if api_key else ""
         self._headers = f"Host: {parts.netloc}\r\nContent-Type: application/json\r\n{key}"
         self._socket: socket.socket | None = None

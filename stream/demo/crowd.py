@@ -1,5 +1,6 @@
 """Simulated visitors. They use the worker's HTTP routes, as a site would, and some send events a little later."""
 
+import time
 from bisect import bisect_right
 from collections import Counter
 from operator import itemgetter
@@ -20,6 +21,21 @@ _MEAN_DELAY, _LONGEST_DELAY = 0.15, 0.9  # as shares of the window
 _SOONER = 0.2  # the delay of any other event, as a share of the conversion's
 
 
+class Pace:
+    """Turns a rate into batches of visitors, by the clock."""
+
+    def __init__(self) -> None:
+        self.owed, self._then = 0.0, time.monotonic()
+
+    def due(self, per_second: float) -> int:
+        """At most a second's worth is ever owed, so there is no stampede after an outage."""
+        now = time.monotonic()
+        self.owed, self._then = min(self.owed + (now - self._then) * per_second, max(per_second, 1)), now
+        count = min(int(self.owed), BATCH)
+        self.owed -= count
+        return count
+
+
 class Crowd:
     def __init__(self, worker: Caller, world: World, seed: int) -> None:
         self.visitors = self.conversions = 0
@@ -28,7 +44,8 @@ class Crowd:
         self.visits: list[Trials] = []  # by batch. Each second is tallied as an hour, so that reports show change
         self.rates: list[float] = []  # the true rate of what each batch saw
         self.rewards: list[float] = []  # likewise, the true value for each visitor
-        self._worker, self._world, self._seed = worker, world, seed
+        self.world = world  # may be replaced between batches
+        self._worker, self._seed = worker, seed
         self._rng = np.random.default_rng([seed, 1])
         self._lost = self._random_loses = 0.0
         self._pending: list[dict[str, Any]] = []
@@ -39,7 +56,7 @@ class Crowd:
         return self._lost / self._random_loses if self._random_loses > 1e-9 else 0.0
 
     def arrive(self, count: int) -> None:
-        world, experiment, catalog = self._world, self._world.experiment, self._world.features.catalog
+        world, experiment, catalog = self.world, self.world.experiment, self.world.features.catalog
         arrivals = world.arrivals(self._rng, count)
         asked = []
         for number, row in enumerate(world.contexts[arrivals].tolist(), self.visitors):
@@ -72,13 +89,14 @@ class Crowd:
             self._worker.post("conversions", self._pending[:due])
             del self._pending[:due]  # only now, so that a failure loses none
 
-    def forget(self) -> None:
-        """Drops the record of past batches, which would grow without end."""
-        self.visits, self.rates, self.rewards = [], [], []
+    def forget(self, keep: int = 0) -> None:
+        """Drops the record of all but the last `keep` batches, since it would grow without end."""
+        for record in (self.visits, self.rates, self.rewards):
+            del record[: max(len(record) - keep, 0)]
 
     def _schedule(self, shown: list[dict[str, Any]], reactions: Reactions, values: Floats | None, time_ms: int) -> None:
         """Signals and other metrics come sooner than the same visitor's conversion."""
-        experiment = self._world.experiment
+        experiment = self.world.experiment
         goal = experiment.goal.metric
         shares = np.minimum(self._rng.exponential(_MEAN_DELAY, len(shown)), _LONGEST_DELAY)
         for number, (metric, sent) in enumerate({goal: reactions.converted, **reactions.events}.items()):
@@ -96,9 +114,9 @@ class Crowd:
     def _trials(
         self, shown: list[dict[str, Any]], codes: Codes, reactions: Reactions, values: Floats | None, time_ms: int
     ) -> Trials:
-        count, metrics = len(shown), self._world.features.catalog.metrics
+        count, metrics = len(shown), self.world.features.catalog.metrics
         period = np.full(count, (self._started_ms // PERIOD_MS + (time_ms - self._started_ms) // 1000) * PERIOD_MS)
-        arms = np.array([Arm[visit["arm"].upper()] for visit in shown], np.int64)
+        arms = np.array([Arm.__members__.get(visit["arm"].upper(), Arm.NONE) for visit in shown], np.int64)
         happened = np.zeros(count, np.uint32)
         for bit, name in enumerate(metrics):  # the goal's metric is among them if it has a guardrail
             happened[reactions.events.get(name, reactions.converted)] |= 1 << bit

@@ -1,11 +1,11 @@
 """Runs the demo from start to report."""
 
 import time
-from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
+import numpy as np
 from rich.console import Console
 from rich.live import Live
 
@@ -14,9 +14,10 @@ from stream.control.advice import serving
 from stream.demo import view
 from stream.demo.crowd import BATCH, Crowd
 from stream.demo.outcome import Outcome, check_counts
-from stream.demo.system import System
+from stream.demo.system import PATIENCE_SECONDS, System
 from stream.demo.worlds import SHOP_FILE, made_up, shop
 from stream.errors import InputError, Unavailable
+from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
 from stream.records.snapshot import Snapshot
 from stream.records.trials import Trials
@@ -26,24 +27,27 @@ from stream.simulate.worlds import World
 _TRAFFIC_SECONDS = 18
 _LEAST_RATE = 500  # visitors a second
 _UNREAD_BYTES = 6_000_000  # the embedded broker keeps 5 MiB in each of four partitions, and drops the rest
-_PATIENCE_SECONDS = 180
 
 
 def run_demo(file: Path | None, visitors: int, seed: int, report: Path) -> Outcome:
-    console = Console(stderr=True, markup=False, highlight=False, emoji=False)
-    experiment = _scaled(file, console)
+    console = terminal()
+    experiment = scaled(file, console)
     with ExitStack() as stack:
         console.print("Starting an embedded broker, a learner and a worker. The first run also compiles them.")
         system = System(experiment, stack)
         world = (made_up if file else shop)(experiment, seed)
-        _wait(system.serving, "the learner and the worker did not start")
         crowd = Crowd(system.worker, world, seed)
-        snapshot = _play(system, crowd, world, visitors, console)
+        snapshot = _play(system, crowd, visitors, console)
     check_counts(snapshot, crowd)
     return Outcome.of(snapshot, crowd, world, _write_report(snapshot, crowd, report, console))
 
 
-def _scaled(file: Path | None, console: Console) -> Experiment:
+def terminal() -> Console:
+    return Console(stderr=True, markup=False, highlight=False, emoji=False)
+
+
+def scaled(file: Path | None, console: Console) -> Experiment:
+    """The shop, or the user's experiment at the shop's pace and with every visitor taking part."""
     own = Experiment.load(SHOP_FILE)
     if file is None:
         return own
@@ -52,17 +56,19 @@ def _scaled(file: Path | None, console: Console) -> Experiment:
         f"Simulating {theirs.name} with made-up visitors. Its window ({theirs.window}), grace "
         f"({theirs.grace}) and delays are scaled to seconds: window {own.window}, grace {own.grace}."
     )
-    return msgspec.structs.replace(theirs, window=own.window, grace=own.grace, min_duration=own.min_duration)
+    return msgspec.structs.replace(
+        theirs, window=own.window, grace=own.grace, min_duration=own.min_duration, share=own.share
+    )
 
 
-def _play(system: System, crowd: Crowd, world: World, visitors: int, console: Console) -> Snapshot:
-    rate = max(visitors / _TRAFFIC_SECONDS, _LEAST_RATE)
+def _play(system: System, crowd: Crowd, visitors: int, console: Console) -> Snapshot:
+    world, rate = crowd.world, max(visitors / _TRAFFIC_SECONDS, _LEAST_RATE)
     impression_bytes = 200 + len(msgspec.json.encode(world.best)) + 50 * len(world.experiment.context)
     most_unread = _UNREAD_BYTES // max(impression_bytes, 200 * len(world.experiment.other_metrics))
     started = heard = drawn = time.monotonic()
     last = None
     with Live(console=console, auto_refresh=False) as live:
-        while (snapshot := system.snapshot()) is not None and time.monotonic() < heard + _PATIENCE_SECONDS:
+        while (snapshot := system.snapshot()) is not None and time.monotonic() < heard + PATIENCE_SECONDS:
             counts, now = snapshot.counts, time.monotonic()
             heard, last = now if counts != last else heard, counts
             done = counts.converted + counts.unconverted + counts.late + counts.rejected + counts.unknown
@@ -74,24 +80,16 @@ def _play(system: System, crowd: Crowd, world: World, visitors: int, console: Co
                 time.sleep(0.02)
             if done >= visitors or now > drawn + (0.25 if console.is_terminal else 3):
                 drawn = now
-                live.update(view.picture(crowd, world, visitors, snapshot), refresh=True)
+                live.update(view.picture(crowd, visitors, snapshot), refresh=True)
                 if not console.is_terminal and done < visitors:
-                    console.print(view.headline(crowd, world, visitors))
+                    console.print(view.headline(crowd, visitors))
             if done >= visitors:
                 return snapshot
     raise Unavailable("the demo's learner stopped making progress")
 
 
-def _wait(check: Callable[[], bool], failure: str) -> None:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    while not check():
-        if time.monotonic() > deadline:
-            raise Unavailable(failure)
-        time.sleep(0.1)
-
-
 def _write_report(snapshot: Snapshot, crowd: Crowd, path: Path, console: Console) -> str | None:
-    tallies = Trials.concatenated(crowd.visits)
+    tallies = _as_stored(Trials.concatenated(crowd.visits), crowd.world, snapshot.catalog)
     report = analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary, snapshot.withdrawn)
     try:
         write_page(msgspec.structs.replace(report, serving=serving(snapshot)), path)
@@ -99,3 +97,13 @@ def _write_report(snapshot: Snapshot, crowd: Crowd, path: Path, console: Console
         console.print(f"The report was not written: {error}")
         return None
     return str(path)
+
+
+def _as_stored(trials: Trials, world: World, catalog: Catalog) -> Trials:
+    """The world lists the values of "number" and "text" keys, where a stored trial has their readings."""
+    if not (places := catalog.binned_places):
+        return trials
+    listed, codes = world.features.catalog.columns, trials.codes.copy()
+    readings = [catalog.columns[place].readings_of(listed[place].values)[codes[:, place] - 1] for place in places]
+    codes[:, places] = 1
+    return msgspec.structs.replace(trials, codes=codes, readings=np.stack(readings, axis=1))

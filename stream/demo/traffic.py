@@ -6,7 +6,7 @@ import time
 from typing import NoReturn
 
 from stream.demo.caller import Caller
-from stream.demo.crowd import BATCH, Crowd
+from stream.demo.crowd import Crowd, Pace
 from stream.demo.view import progress
 from stream.demo.worlds import made_up
 from stream.errors import Unavailable
@@ -24,13 +24,9 @@ def run_traffic(experiment: Experiment, worker: Caller, rate: float, seed: int) 
     world = made_up(experiment, seed)
     log.info("the true best layout is %s", spell(world.best))
     crowd = Crowd(worker, world, secrets.randbits(32))  # the same page after a restart, but other visitors
-    owed, then = 0.0, time.monotonic()
-    logged = then
+    pace, logged = Pace(), time.monotonic()
     while True:
-        now = time.monotonic()
-        owed, then = min(owed + (now - then) * rate, max(rate, 1)), now  # no stampede after an outage
-        count = min(int(owed), BATCH)
-        owed -= count
+        now, count = time.monotonic(), pace.due(rate)
         try:
             crowd.convert()
             if count:
@@ -40,7 +36,7 @@ def run_traffic(experiment: Experiment, worker: Caller, rate: float, seed: int) 
             time.sleep(_RETRY_SECONDS)
         if crowd.rates and now >= logged + _LOG_SECONDS:
             logged = now
-            log.info("%d visitors, %s", crowd.visitors, progress(crowd, world, len(crowd.rates)))
+            log.info("%d visitors, %s", crowd.visitors, progress(crowd, len(crowd.rates)))
             crowd.forget()
-        if owed < 1:
+        if pace.owed < 1:
             time.sleep(_TICK_SECONDS)

@@ -1,22 +1,27 @@
 """The demo as it runs, for a terminal."""
 
+from collections import Counter
+
 import numpy as np
 from rich.console import Group
 from rich.table import Table
 from rich.text import Text
 
+from stream.arrays import Codes
 from stream.demo.crowd import Crowd
+from stream.experiment.file import spell
 from stream.records.snapshot import Snapshot
 from stream.simulate.worlds import World
 
+RECENT_BATCHES = 20
 _LEVELS = "▁▂▃▄▅▆▇█"
 _WIDTH, _BAR = 48, 24
-_RECENT_BATCHES = 10
 _MOST_SLOTS, _MOST_VARIANTS = 10, 3
 
 
-def progress(crowd: Crowd, world: World, batches: int = _RECENT_BATCHES) -> str:
+def progress(crowd: Crowd, batches: int = RECENT_BATCHES) -> str:
     """How the layouts shown in the latest batches truly do."""
+    world = crowd.world
     rate = np.mean(crowd.rates[-batches:] or [world.random_rate])
     if world.orders is None:
         return f"converting at {rate:.2%} (random {world.random_rate:.2%}, best {world.best_rate:.2%})"
@@ -24,24 +29,48 @@ def progress(crowd: Crowd, world: World, batches: int = _RECENT_BATCHES) -> str:
     return f"earning {value:.2f} each (random {world.random_reward:.2f}, best {world.best_reward:.2f})"
 
 
-def headline(crowd: Crowd, world: World, visitors: int) -> str:
-    return f"{crowd.visitors:,} of {visitors:,} visitors, {progress(crowd, world)}"
+def headline(crowd: Crowd, visitors: int) -> str:
+    return f"{crowd.visitors:,} of {visitors:,} visitors, {progress(crowd)}"
 
 
-def picture(crowd: Crowd, world: World, visitors: int, snapshot: Snapshot) -> Group:
+def picture(crowd: Crowd, visitors: int, snapshot: Snapshot) -> Group:
     counts = snapshot.counts
     settled = f"{counts.open:,} open, {counts.converted:,} converted, {counts.unconverted:,} unconverted"
-    label = "Conversion rate  " if world.orders is None else "Value a visitor  "
+    label = "Conversion rate  " if crowd.world.orders is None else "Value a visitor  "
     return Group(
-        Text(headline(crowd, world, visitors), "bold"),
-        Text.assemble(label, (_sparkline(crowd, world, visitors), "green")),
+        Text(headline(crowd, visitors), "bold"),
+        Text.assemble(label, (_sparkline(crowd, visitors), "green")),
         Text(f"The learner has  {settled}\n"),
-        _traffic(crowd, world, snapshot),
+        _traffic(crowd, snapshot),
     )
 
 
-def _sparkline(crowd: Crowd, world: World, visitors: int) -> str:
+def served(crowd: Crowd, snapshot: Snapshot) -> Group:
+    """For a demo with no end."""
+    return Group(
+        Text(f"\n{crowd.visitors:,} visitors, {progress(crowd)}", "bold"),
+        Text(f"The experiment is {snapshot.state}. Its latest visitors saw:\n"),
+        _traffic(crowd, snapshot),
+    )
+
+
+def served_line(crowd: Crowd) -> str:
+    """As `served`, for a log."""
+    line = f"{crowd.visitors:,} visitors, {progress(crowd)}"
+    if not crowd.visits:
+        return line
+    layouts = Counter(spell(crowd.world.layout_of(row)) for row in _recent(crowd))
+    ((layout, count),) = layouts.most_common(1)
+    return f"{line}; {100 * count // layouts.total()}% see {layout}"
+
+
+def _recent(crowd: Crowd) -> Codes:
+    return np.concatenate([visits.codes for visits in crowd.visits[-RECENT_BATCHES:]])
+
+
+def _sparkline(crowd: Crowd, visitors: int) -> str:
     """From the reward of random layouts at the bottom to the best one's at the top."""
+    world = crowd.world
     points = min(len(crowd.rewards), _WIDTH * crowd.visitors // visitors)
     rewards = np.array([part.mean() for part in np.array_split(crowd.rewards, points)] if points else [])
     heights = (rewards - world.random_reward) / max(world.best_reward - world.random_reward, 1e-9)
@@ -60,11 +89,11 @@ def _remarks(world: World, snapshot: Snapshot) -> dict[tuple[str, str], Text]:
     }
 
 
-def _traffic(crowd: Crowd, world: World, snapshot: Snapshot) -> Table:
+def _traffic(crowd: Crowd, snapshot: Snapshot) -> Table:
     table = Table("slot", "variant", "traffic", "", "", box=None, pad_edge=False)
     if not crowd.visits:
         return table
-    recent = np.concatenate([visits.codes for visits in crowd.visits[-_RECENT_BATCHES:]])
+    world, recent = crowd.world, _recent(crowd)
     slots = [
         (column, codes)
         for column, codes in zip(world.features.catalog.columns, recent.T, strict=True)

@@ -6,9 +6,11 @@ from pathlib import Path
 from statistics import NormalDist
 
 import numpy as np
+from msgspec.structs import replace
 
-from stream.arrays import Floats
-from stream.experiment.file import Experiment
+from stream.arrays import Array, Floats
+from stream.experiment.features import Features, Group
+from stream.experiment.file import Experiment, Layout
 from stream.simulate.truth import Orders, Signal, log_normal
 from stream.simulate.worlds import Effects, World, harmless_metrics, true_features
 
@@ -22,12 +24,21 @@ _AMOUNTS = log_normal(0.5)
 _ORDER_VALUE = 40.0
 _probit = NormalDist().inv_cdf
 
+# A world has a true weight for each context value, so visitors bring one of these to a key that lists none.
+_SAMPLE_VALUES = {
+    "number": ["8", "15", "24", "35", "50", "75", "110", "160", "240", "400"],
+    "text": ["US", "DE", "GB", "FR", "BR", "JP"],
+}
+_LARGE_BASKETS = _SAMPLE_VALUES["number"][-4:]
+
 
 def shop(experiment: Experiment, seed: int) -> World:
     """An order of 100 has a margin of 40. 20% off converts best but halves the margin, and 10% off earns most.
 
     The video sells better than any other image, but makes page errors four times as common.
+    If it has the context key `basket`, a discount wins over nobody whose basket is large, so there none earns most.
     """
+    experiment = _with_sample_values(experiment)
     features, rng = true_features(experiment), np.random.default_rng([seed, 0])
 
     def weights(
@@ -36,6 +47,13 @@ def shop(experiment: Experiment, seed: int) -> World:
         found = noise.weights(features, rng, intercept)
         for term, column in enumerate(features.catalog.columns, 1):
             found[features.term_of == term] += [effects.get(column.name, {}).get(name, 0) for name in column.values]
+        return found
+
+    def step(rate: float, effects: Mapping[str, Mapping[str, float]]) -> Floats:
+        """The weights of a step towards buying."""
+        found = weights(_probit(rate), effects)
+        for variant, effect in effects["discount"].items():
+            found[_with_large_baskets(features, {"discount": variant})] -= effect
         return found
 
     cart = {
@@ -49,8 +67,8 @@ def shop(experiment: Experiment, seed: int) -> World:
     return World(
         experiment,
         features,
-        weights(_probit(0.2), purchase),
-        signals={"add_to_cart": Signal(weights(_probit(0.15), cart), _SKIPPED)},
+        step(0.2, purchase),
+        signals={"add_to_cart": Signal(step(0.15, cart), _SKIPPED)},
         orders=Orders(weights(math.log(_ORDER_VALUE), margin), _AMOUNTS),
         others={"page_error": weights(_probit(0.04), errors, Effects(variant=0, pair=0))},
     )
@@ -58,6 +76,7 @@ def shop(experiment: Experiment, seed: int) -> World:
 
 def made_up(experiment: Experiment, seed: int) -> World:
     """Layouts differ at each signal's step, at the goal's and in order value. No other metric differs."""
+    experiment = _with_sample_values(experiment)
     features, rng = true_features(experiment), np.random.default_rng([seed, 0])
     names = experiment.goal.signals
     weights = _EFFECTS.weights(features, rng, _probit(_EFFECTS.base / (_SIGNAL_RATE if names else 1)))
@@ -70,3 +89,15 @@ def made_up(experiment: Experiment, seed: int) -> World:
     )
     others = harmless_metrics(experiment, features)
     return World(experiment, features, weights, signals=signals, orders=orders, others=others)
+
+
+def _with_sample_values(experiment: Experiment) -> Experiment:
+    unlisted = {key: _SAMPLE_VALUES[kind] for key, kind in experiment.context.items() if isinstance(kind, str)}
+    return replace(experiment, context={**experiment.context, **unlisted})
+
+
+def _with_large_baskets(features: Features, variant: Layout) -> Array:
+    """The weights for this variant together with each large basket. There are none if the page lacks either."""
+    active = features.active(np.array([features.catalog.encode(variant, {"basket": size}) for size in _LARGE_BASKETS]))
+    on = active[active >= 0]
+    return on.compress(features.group_of[on] == Group.VARIANT_CONTEXT)

@@ -25,7 +25,7 @@ _CANNOT_JOIN = (
     KafkaError.INVALID_SESSION_TIMEOUT,
     KafkaError.INCONSISTENT_GROUP_PROTOCOL,
 )
-_CLIENT_ID = "mvt-learner:"  # then the topic prefix
+LEARNER_CLIENT_ID = "mvt-learner:"  # then the topic prefix
 
 
 class Election(Member):
@@ -41,7 +41,7 @@ class Election(Member):
         self.joined = False  # whether the group has taken it in, as leader or standby
         self._resign_at: float | None = None
         self._lead = (settings.commands, 0)
-        super().__init__(settings, settings.group, _CLIENT_ID + settings.topic_prefix, [settings.commands], {})
+        super().__init__(settings, settings.group, LEARNER_CLIENT_ID + settings.topic_prefix, [settings.commands], {})
 
     def _poll(self) -> None:
         if self._resign_at is not None and time.monotonic() > self._resign_at:
@@ -81,13 +81,13 @@ class Election(Member):
 
 def has_learner(cluster: Cluster, group: str) -> bool:
     """One that died in the last few seconds may still count. False too if the group has no coordinator."""
-    return cluster.settings.topic_prefix in (_member_names(cluster, group, _CLIENT_ID) or ())
+    return cluster.settings.topic_prefix in (_member_names(cluster, group, LEARNER_CLIENT_ID) or ())
 
 
 def check_group_is_free(cluster: Cluster, stop: threading.Event) -> None:
     """Learners on different topics with one transactional id would fence each other for ever."""
     settings = cluster.settings
-    if other := unlike_member(cluster, settings.group, _CLIENT_ID, settings.topic_prefix, stop):
+    if other := unlike_member(cluster, settings.group, LEARNER_CLIENT_ID, settings.topic_prefix, stop):
         raise InputError(f"--group: {settings.group!r} is in use with topic prefix {other!r}; choose another group")
 
 

@@ -7,6 +7,7 @@ from confluent_kafka import Producer
 
 from stream.kafka.cluster import ANSWER_SECONDS, Brokers, Cluster, TopicInfo
 from stream.kafka.connect import client, translating_errors
+from stream.kafka.election import LEARNER_CLIENT_ID
 from stream.kafka.settings import Settings
 
 
@@ -34,7 +35,9 @@ class EmbeddedCluster(Cluster):
         return Brokers(1, {})
 
     def client_ids(self, group: str) -> list[str]:
-        return []
+        """The mock lists no members. The demo ends when its learner does, so one that has published is running."""
+        key = (self.settings.snapshots, 0)
+        return [LEARNER_CLIENT_ID + self.settings.topic_prefix] if self.end_offsets([key])[key] else []
 
     def trim(self, topic: str, offset: int) -> None:
         """The mock drops old records by itself."""
