@@ -65,11 +65,18 @@ def apply(
     settings: Settings,
     options: "Options",
     partitions: Annotated[int, typer.Option(min=1, help="For input topics that do not exist yet.")] = INPUT_PARTITIONS,
+    if_changed: Annotated[
+        Path | None,
+        typer.Option(metavar="FOLDER", help="Remember each file there, and skip it until it changes."),
+    ] = None,
 ) -> list["Result"]:
     """Start or change experiments, and create or check the topics."""
+    from stream.control.applied import apply_changed
     from stream.experiment.file import Experiment
 
     experiments = [Experiment.load(file) for file in files]
+    if if_changed:
+        return apply_changed(_admin(settings), experiments, if_changed, partitions, options)
     return _admin(settings).apply(experiments, partitions=partitions, **options)
 
 
