@@ -4,12 +4,15 @@ PIP := $(BIN)/python -m pip install --quiet --constraint deploy/constraints.txt
 UV := $(BIN)/uv --quiet --system-certs
 INPUTS := pyproject.toml deploy/constraints.txt
 
-.PHONY: install demo test quick lint lowest wheels kafka chaos bench up down
+.PHONY: install demo console test quick lint lowest wheels kafka chaos bench up down
 
 install: .venv/.product
 
 demo: .venv/.product
 	$(BIN)/mvt-stream demo
+
+console: .venv/.product
+	$(BIN)/mvt-stream demo --console
 
 # The processes already fill the cores, and idle BLAS threads would spin on them.
 test: .venv/.kernels
@@ -54,7 +57,7 @@ up:
 	@deploy/write-env .env "$(EXPERIMENT)" "$(SOURCES)"
 	deploy/compose $(if $(TRAFFIC),--profile traffic) $$(grep -q ^SOURCES_FILE= .env && echo --profile ingest) \
 	  up --build --wait || { deploy/compose --profile ingest logs --tail 20 setup ingest; exit 1; }
-	@echo "Up. The workers' API key and Grafana's password (user admin) are in .env; see docs/deploy.md."
+	@echo "Up. The workers' API key, the console's key and Grafana's password (user admin) are in .env; see docs/deploy.md."
 
 down:
 	deploy/compose --profile traffic --profile ingest down

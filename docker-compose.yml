@@ -59,17 +59,19 @@ services:
       test: [CMD, bash, -c, "exec 3<> /dev/tcp/127.0.0.1/19092"]
 
   # Creates the topics, and starts or changes the experiment. It also builds the image that the others use.
+  # A file that has not changed is not applied again, since that would undo edits made in the console.
   setup:
     <<: *product
     build: { context: ., dockerfile: deploy/Dockerfile }
     restart: "no"
-    command: [apply, --queue, /experiment.toml]
+    command: [apply, --queue, --if-changed, /applied, /experiment.toml]
     volumes:
       - type: bind
         source: ${EXPERIMENT_FILE:-./deploy/example.toml}
         target: /experiment.toml
         read_only: true
         bind: { create_host_path: false }
+      - applied:/applied
     depends_on:
       kafka: { condition: service_healthy }
 
@@ -95,6 +97,20 @@ services:
     healthcheck:
       <<: *health
       test: [CMD, mvt-ready, "127.0.0.1:8080"]
+
+  console:
+    <<: *product
+    command: [console, --host, 0.0.0.0, --port, "8090"]
+    environment:
+      <<: *kafka
+      MVT_CONSOLE_KEY: ${MVT_CONSOLE_KEY:?run make up, which generates it}
+      MVT_CONSOLE_READ_ONLY: ${CONSOLE_READ_ONLY:-false}
+      MVT_WORKER_URL: http://127.0.0.1:${WORKER_PORT:-8080}
+    ports: ["127.0.0.1:${CONSOLE_PORT:-8090}:8090"]
+    depends_on: *after-setup
+    healthcheck:
+      <<: *health
+      test: [CMD, mvt-ready, "127.0.0.1:8090", /healthz]
 
   # Runs once `make up SOURCES=FILE` has named a sources file.
   ingest:
@@ -168,8 +184,8 @@ services:
     <<: *product
     profiles: [traffic]
     restart: "no"
-    command: [apply, --queue, /example.toml]
-    volumes: &example ["./deploy/example.toml:/example.toml:ro"]
+    command: [apply, --queue, --if-changed, /applied, /example.toml]
+    volumes: [&example "./deploy/example.toml:/example.toml:ro", "applied:/applied"]
     depends_on: *after-setup
 
   traffic:
@@ -178,12 +194,13 @@ services:
     command: [traffic, /example.toml, --url, "http://gateway:8080", --rate, "${TRAFFIC_RATE:-100}", --yes]
     environment:
       MVT_API_KEY: *key
-    volumes: *example
+    volumes: [*example]
     depends_on:
       example: { condition: service_completed_successfully }
       gateway: { condition: service_healthy }
 
 volumes:
   kafka:
+  applied:
   prometheus:
   grafana:

@@ -15,7 +15,9 @@ RUN deploy/image/install /opt/mvt
 
 FROM base
 COPY --from=build /opt/mvt /opt/mvt
+# A volume that is mounted here gets this owner.
+RUN install -d -o 10001 -g 10001 /applied
 USER 10001:10001
-EXPOSE 8080 9108
+EXPOSE 8080 8090 9108
 ENTRYPOINT ["/opt/mvt/bin/mvt-start"]
 CMD ["--help"]

@@ -1,9 +1,10 @@
-# Set the image and Kafka's address, and create the secret mvt-api-key first; see docs/deploy.md.
+# Set the image and Kafka's address, and create the secrets mvt-api-key and mvt-console-key first; see docs/deploy.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:
   - learner.yaml
   - worker.yaml
+  - console.yaml
   # To read a shop's own topics, put sources.toml in this folder, and uncomment this and mvt-sources below:
   # - ingest.yaml
 images:

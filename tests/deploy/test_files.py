@@ -14,6 +14,8 @@ from stream import metrics
 from stream.cli import app
 from tests.support.stack import DEPLOY, ROOT, compose, need, services
 
+SECRETS = ("MVT_API_KEY", "MVT_CONSOLE_KEY", "GRAFANA_PASSWORD")
+
 
 def write_env(folder, *experiment):
     return subprocess.run([DEPLOY / "write-env", ".env", *experiment], cwd=folder, capture_output=True, text=True)
@@ -21,7 +23,8 @@ def write_env(folder, *experiment):
 
 def secrets(folder):
     found = services(folder / ".env")
-    return found["worker"]["environment"]["MVT_API_KEY"], found["grafana"]["environment"]["GF_SECURITY_ADMIN_PASSWORD"]
+    places = {"worker": "MVT_API_KEY", "console": "MVT_CONSOLE_KEY", "grafana": "GF_SECURITY_ADMIN_PASSWORD"}
+    return [found[service]["environment"][name] for service, name in places.items()]
 
 
 @pytest.fixture
@@ -31,8 +34,8 @@ def stack(tmp_path):
 
 
 def test_compose_refuses_to_start_without_secrets(tmp_path):
-    for given in ("MVT_API_KEY", "GRAFANA_PASSWORD"):
-        (tmp_path / ".env").write_text(f"{given}=x\n")
+    for missing in SECRETS:
+        (tmp_path / ".env").write_text("".join(f"{name}=x\n" for name in SECRETS if name != missing))
         done = compose(tmp_path / ".env", "config")
         assert done.returncode
         assert "make up" in done.stderr
@@ -42,7 +45,7 @@ def test_secrets_are_private_and_made_once_and_the_experiment_is_remembered(tmp_
     (tmp_path / ".env").write_text("MVT_API_KEY=\nWORKERS=5")
     write_env(tmp_path)
     first = secrets(tmp_path)
-    assert len(set(first)) == 2
+    assert len(set(first)) == 3
     assert all(re.fullmatch("[0-9a-f]{48}", secret) for secret in first)
     for name in ("old.toml", "my #1: page.toml"):
         (tmp_path / name).touch()
@@ -61,8 +64,9 @@ def test_secrets_are_private_and_made_once_and_the_experiment_is_remembered(tmp_
     assert (tmp_path / ".env").stat().st_mode & 0o777 == 0o600
 
 
-@pytest.mark.parametrize("command", [["make", "up"], ["deploy/mvt", "status"], ["deploy/compose", "up"]], ids=" ".join)
-def test_a_rotated_secret_replaces_the_one_that_the_shell_still_exports(tmp_path, command):
+@pytest.fixture
+def printer(tmp_path):
+    """A copy of the deployment's files, and a program to stand in for Compose."""
     shutil.copytree(DEPLOY, tmp_path / "deploy")
     for name in ("Makefile", "docker-compose.yml"):
         shutil.copy(ROOT / name, tmp_path)
@@ -70,7 +74,21 @@ def test_a_rotated_secret_replaces_the_one_that_the_shell_still_exports(tmp_path
     printer = tmp_path / "print-config"
     printer.write_text(f'#!/bin/sh\nexec {need("docker-compose")} "$1" "$2" --profile traffic config > seen.yml\n')
     printer.chmod(0o755)
+    return printer
 
+
+@pytest.mark.parametrize("target", ["up", "down"])
+def test_an_env_file_from_before_the_console_gets_a_key_for_it_and_keeps_the_others(tmp_path, printer, target):
+    (tmp_path / ".env").write_text("MVT_API_KEY=old-key\nGRAFANA_PASSWORD=old-password")
+    subprocess.run(["make", target, f"COMPOSE={printer}"], cwd=tmp_path, check=True, capture_output=True)
+    workers, console, grafana = secrets(tmp_path)
+    assert (workers, len(console), grafana) == ("old-key", 48, "old-password")
+    seen = yaml.safe_load((tmp_path / "seen.yml").read_text())["services"]
+    assert [name for name, service in seen.items() if console in str(service)] == ["console"]
+
+
+@pytest.mark.parametrize("command", [["make", "up"], ["deploy/mvt", "status"], ["deploy/compose", "up"]], ids=" ".join)
+def test_a_rotated_secret_replaces_the_one_that_the_shell_still_exports(tmp_path, printer, command):
     def generate(experiment):
         (tmp_path / ".env").unlink(missing_ok=True)
         (tmp_path / experiment).touch()
@@ -111,7 +129,7 @@ def test_promtool_accepts_the_configuration():
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("role", ["learner", "worker", "ingest"])
+@pytest.mark.parametrize("role", ["learner", "worker", "ingest", "console"])
 def test_kubernetes_runs_what_compose_runs(stack, role):
     objects = {each["kind"]: each for each in yaml.safe_load_all((DEPLOY / "kubernetes" / f"{role}.yaml").read_text())}
     pod = objects.pop("Deployment")["spec"]["template"]
@@ -122,11 +140,17 @@ def test_kubernetes_runs_what_compose_runs(stack, role):
     given = typer.main.get_command(app).commands[name].make_context(name, options).params
     (port,) = container["ports"]
     assert port["containerPort"] == (given.get("port") or given["metrics_port"])
-    assert pod["metadata"]["annotations"]["prometheus.io/port"] == str(port["containerPort"])
     assert {container[f"{kind}Probe"]["httpGet"]["port"] for kind in ("startup", "readiness", "liveness")} == {
         port["name"]
     }
-    assert objects["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"] == pod["metadata"]["labels"]
+    secret = {each["name"] for each in container.get("env", ()) if "valueFrom" in each}
+    assert secret == stack[role]["environment"].keys() & SECRETS
+    if role == "console":  # which has no metrics, and may be away for a moment
+        assert objects["Service"]["spec"]["selector"] == pod["metadata"]["labels"]
+        assert container["readinessProbe"]["httpGet"]["path"] == stack[role]["healthcheck"]["test"][-1]
+    else:
+        assert pod["metadata"]["annotations"]["prometheus.io/port"] == str(port["containerPort"])
+        assert objects["PodDisruptionBudget"]["spec"]["selector"]["matchLabels"] == pod["metadata"]["labels"]
     assert f"USER {pod['spec']['securityContext']['runAsUser']}:" in (DEPLOY / "Dockerfile").read_text()
 
 

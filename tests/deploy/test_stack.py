@@ -21,6 +21,7 @@ OWN = """name = "mine"
 window = "1s"
 grace = "1s"
 goal = { metric = "purchase", value = true, signals = ["cart"] }
+control = { hero = "a" }
 slots = { hero = ["a", "b"] }
 holdout = { share = 0.2 }
 """
@@ -46,6 +47,7 @@ def test_from_an_experiment_file_to_a_dashboard_and_a_report(stack):
         the_gateway_needs_the_key(stack, http)
         the_dashboard_has_data(stack, http)
         the_metrics_are_well_formed(stack, http)
+        the_console_needs_its_own_key_and_its_edits_outlive_a_restart(stack, http)
         no_kernel_was_compiled_at_run_time(stack)
         the_commands_reach_the_stack(stack)
         the_gateway_outlives_a_worker(stack, http)
@@ -60,7 +62,9 @@ def start(stack):
     stack.start("setup")
     assert "mine: queued" in stack.finished("setup")
     assert not stack.healthy("learner")
+    assert not stack.healthy("console")
     stack.start("learner")
+    stack.start("console")
     admin = AdminClient({"bootstrap.servers": stack.local("127.0.0.1:9092"), "log_level": 0})
     admin.create_topics([NewTopic("shop.events", 1)])["shop.events"].result()
     stack.start("ingest")
@@ -76,7 +80,7 @@ def start(stack):
     stack.start("traffic", "own-traffic", command=command)
     for host in WORKERS:
         stack.wait("worker", host)
-    for service in ("learner", "ingest", "gateway", "prometheus"):
+    for service in ("learner", "console", "ingest", "gateway", "prometheus"):
         stack.wait(service)
 
 
@@ -129,12 +133,33 @@ def the_metrics_are_well_formed(stack, http):
     assert set(re.findall(r"# TYPE (mvt_\w+)", "".join(pages))) == expected
 
 
+def the_console_needs_its_own_key_and_its_edits_outlive_a_restart(stack, http):
+    console, workers_key = f"http://127.0.0.1:{stack.ports[8090]}", stack.secret("worker", "MVT_API_KEY")
+    own = {"Authorization": f"Bearer {stack.secret('console', 'MVT_CONSOLE_KEY')}", "Origin": console}
+
+    def shown():
+        return http.get(f"{console}/api/experiments/mine", headers=own).raise_for_status().json()
+
+    def setup_again():
+        stack.start("setup", "again")
+        return stack.finished("again")
+
+    assert http.get(f"{console}/api/experiments", headers={"Authorization": f"Bearer {workers_key}"}).status_code == 401
+    until(lambda: shown()["report"], 60, stack.logs)
+    form = {"share": "90", "version": shown()["version"]}
+    assert http.post(f"{console}/experiments/mine/do/share", data=form, headers=own).status_code == 303
+    assert "mine: unchanged" in setup_again()
+    until(lambda: decide(stack, http, workers_key).json()["arm"] == "off", 60)
+    (stack.folder / "mine.toml").write_text(OWN + "share = 0.95\n")
+    assert "mine: done" in setup_again()
+
+
 def no_kernel_was_compiled_at_run_time(stack):
     def kernels(name):
         return sorted(path.name for path in (stack.folder / name / "kernels").rglob("*.nbc"))
 
     assert kernels("image")
-    for name in ("setup", "learner", f"worker-{WORKERS[0]}"):
+    for name in ("setup", "learner", "console", f"worker-{WORKERS[0]}"):
         assert kernels(name) == kernels("image")
 
 
@@ -151,5 +176,5 @@ def the_gateway_outlives_a_worker(stack, http):
     worker = stack.processes[f"worker-{WORKERS[0]}"]
     worker.terminate()
     assert worker.wait(30) == 0
-    key = stack.services["worker"]["environment"]["MVT_API_KEY"]
+    key = stack.secret("worker", "MVT_API_KEY")
     assert {decide(stack, http, key).status_code for _ in range(20)} == {200}

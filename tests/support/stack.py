@@ -24,7 +24,7 @@ from tests.support.processes import until
 ROOT = Path(__file__).parents[2]
 DEPLOY = ROOT / "deploy"
 WORKERS = ("127.0.0.1", "127.0.0.2")
-_PORTS = (19092, 19093, 9092, 9108, 9109, 8080, 9090)
+_PORTS = (19092, 19093, 9092, 9108, 9109, 8080, 8090, 9090)
 
 
 def need(tool):
@@ -83,6 +83,9 @@ class Stack:
         path = os.pathsep.join([str(self.image / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
         return image | own | {"PATH": path}
 
+    def secret(self, service, name):
+        return self.services[service]["environment"][name]
+
     def start_kafka(self):
         """The image's own set-up class turns the variables into properties, and formats the storage."""
         config, variables = self.folder / "kafka", self.environment("kafka", "kafka")
@@ -96,7 +99,7 @@ class Stack:
 
     def start(self, service, name=None, host="127.0.0.1", command=None):
         """One of the product's services, through the image's entry point."""
-        mounts = {volume["target"]: volume["source"] for volume in self.services[service].get("volumes", ())}
+        mounts = {volume["target"]: self._source(volume) for volume in self.services[service].get("volumes", ())}
         words = [mounts.get(word) or self.local(word, host) for word in command or self.services[service]["command"]]
         self._spawn(name or service, ["mvt-start", *words], self.environment(service, name or service))
 
@@ -150,6 +153,13 @@ class Stack:
             process.kill()
             process.wait()
         self._dns.close()
+
+    def _source(self, volume):
+        if volume["type"] == "bind":
+            return volume["source"]
+        assert f"-o 10001 -g 10001 {volume['target']}\n" in (DEPLOY / "Dockerfile").read_text(), "root would own it"
+        (folder := self.folder / "volumes" / volume["source"]).mkdir(parents=True, exist_ok=True)
+        return folder
 
     def _spawn(self, name, command, variables):
         with open(self.folder / f"{name}.log", "wb") as log:
