@@ -10,7 +10,6 @@ from collections.abc import Sequence
 from functools import cached_property
 
 import numpy as np
-from scipy.special import logsumexp
 
 from stream.analysis.laplace import log_factors
 from stream.analysis.main_effects import MainEffects
@@ -100,7 +99,8 @@ def _over_slots(by_slot_and_size: Floats) -> Floats:
 
 def log_mean(logs: Floats) -> Floats:
     """Along the last axis."""
-    return np.asarray(logsumexp(logs, axis=-1) - math.log(logs.shape[-1]))
+    top = logs.max(axis=-1)
+    return np.asarray(top + np.log(np.exp(logs - top[..., None]).mean(axis=-1)))
 
 
 @kernel

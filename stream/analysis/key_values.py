@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
-from scipy.special import logsumexp
 
 from stream.analysis.key_evidence import KeyEvidence, log_mean
 from stream.arrays import Codes, Floats, Readings
@@ -63,18 +62,19 @@ class Candidate:
         self.coarse_evidence = evidence
         self.log_factor = float(log_mean(np.array([evidence.of_all_values, log_mean(of_any)])))
 
-    def values(self, most: int) -> KeyValues:
-        """About `most` at the most."""
-        return self._chosen_ranges(most) if self._column.kind == "number" else self._chosen_names(most)
+    def values(self, most: int, least: float) -> KeyValues:
+        """About `most` at the most. Outcomes have a say only if the key's `log_factor` is above `least`."""
+        choose = self._chosen_ranges if self._column.kind == "number" else self._chosen_names
+        return choose(most, self.log_factor > least)
 
-    def _chosen_names(self, most: int) -> KeyValues:
+    def _chosen_names(self, most: int, by_outcomes: bool) -> KeyValues:
         """The commonest and those that stand out, or all if they clearly differ. The rest are pooled."""
         column, size = self._column, len(self._traffic)
         named = np.arange(1, size if column.kind == "listed" else len(column.edges) + 1)
         by_traffic, alone = named[np.argsort(-self._traffic[named], stable=True)], self._evidence.of_each_value
         all_differ = self._evidence.only(alone < max(alone.max() / 2, _CLEAR)).of_all_values > _CLEAR
         # One value that stands out makes all the others differ from their average a little.
-        least = max(SOME_EVIDENCE, 0 if all_differ else alone.max() / 10)
+        least = max(SOME_EVIDENCE, 0 if all_differ else alone.max() / 10) if by_outcomes else math.inf
         outstanding = [code for code in named[np.argsort(-alone[named], stable=True)] if alone[code] > least]
         usual = by_traffic[: min(_COMMONEST, most // 2)]
         wanted = [*usual, *outstanding, *by_traffic[: None if all_differ else _COMMONEST]]
@@ -87,10 +87,10 @@ class Candidate:
             return KeyValues(coarse, codes.astype(np.uint16), log_choices)
         return self._binned([column.edges[code - 1] for code in kept], log_choices)
 
-    def _chosen_ranges(self, most: int) -> KeyValues:
+    def _chosen_ranges(self, most: int, by_outcomes: bool) -> KeyValues:
         """Binary segmentation, where a step may also cut a band out of the middle of a range."""
         cuts, log_choices, found = list[int](), 0.0, self._first_cut
-        while found.log_factor > (_CLEAR if cuts else SOME_EVIDENCE):
+        while by_outcomes and found.log_factor > (_CLEAR if cuts else SOME_EVIDENCE):
             cuts, log_choices = sorted(cuts + found.codes), log_choices + found.log_choices
             if len(cuts) >= min(_MOST_CUTS, most - 3):
                 break
@@ -109,7 +109,7 @@ class Candidate:
         mass = np.r_[mass, mass[low] * mass[high] / 2]  # so a band is a fifth of the prior
         factors = self._evidence.of_runs(first, stop, within)
         weighted = factors + np.log(mass / mass.sum())
-        best, mean = int(weighted.argmax()), float(logsumexp(weighted))
+        best, mean = int(weighted.argmax()), float(np.logaddexp.reduce(weighted))
         codes = [int(code) for code in (first[best], stop[best]) if code < within.stop]
         return _Cut(mean, max(0.0, float(factors[best]) - mean), codes)
 

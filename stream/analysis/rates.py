@@ -31,6 +31,12 @@ class Rule(NamedTuple):
     def for_everyone(cls, layout: Codes) -> "Rule":
         return cls(0 * layout, layout, 0 * layout)
 
+    def narrowed(self, key: int, first: int, last: int) -> "Rule":
+        """For those of its visitors whose code in this column also lies from `first` to `last`."""
+        own = self._replace(context=self.context.copy(), last=self.last.copy())
+        own.context[key], own.last[key] = max(first, self.context[key]), min(last, self.last[key] or last)
+        return own
+
     def matches(self, contexts: Codes) -> Flags:
         named = np.flatnonzero(self.context)
         own = contexts[:, named]

@@ -134,15 +134,19 @@ def _chosen(
         together = KeyEvidence.of_all_keys([candidates[at].coarse_evidence for at in keys])
         return max(together, candidates[keys[0]].log_factor)
 
-    if len(ranked) <= FEW_KEYS or evidence(ranked[len(wanted) :]) > SOME_EVIDENCE:
+    least = SOME_EVIDENCE
+    if len(ranked) <= FEW_KEYS:
         wanted = ranked
+    elif evidence(ranked[len(wanted) :]) > SOME_EVIDENCE:
+        # Among so many keys some pass for chosen by luck, and the price of their bins would fall on all the others.
+        wanted, least = ranked, _CLEAR_EVIDENCE
     layouts = math.prod(len(column.values) for column in fine.columns if column.is_slot)
     kept, values, contexts = dict[int, KeyValues](), base_rates * (2 * _STEPS + 1), 1
     for at in wanted:
         cells = min(rows, layouts * contexts * len(fine.columns[at].values) * (2 * _STEPS + 1) ** base_rates)
         room = room_for_values(fine, len(kept) + 1 + base_rates, 3 * cells * bool(kept)) - values
         # Half of the room is left for the keys to come.
-        own = candidates[at].values(max(2, room if at == wanted[-1] else room // 2))
+        own = candidates[at].values(max(2, room if at == wanted[-1] else room // 2), least)
         values, contexts = values + len(own.column.values), contexts * len(own.column.values)
         if kept and (len(own.column.values) > room or (rows > _MANY_ROWS and contexts > _FEW_CONTEXTS)):
             break

@@ -95,7 +95,7 @@ def roundest(above: int, at_most: int) -> int:
     middle = (low + high) / 2
     for step in steps:
         below = (middle / step).to_integral_value(ROUND_FLOOR) * step
-        for reading in number_readings(sorted([below, below + step], key=lambda each: abs(each - middle))).tolist():
-            if above < reading <= at_most:
+        for near in sorted([below, below + step], key=lambda each: abs(each - middle)):
+            if low < near <= high and above < (reading := number_readings([near])[0]) <= at_most:
                 return int(reading)
     return at_most
