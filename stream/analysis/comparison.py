@@ -27,6 +27,7 @@ from stream.analysis.result import (
     RuledOut,
 )
 from stream.arrays import Floats
+from stream.experiment.shipping import describe_context
 from stream.grouping import sums
 from stream.records.trials import Trials
 from stream.records.withdrawals import Withdrawal
@@ -94,9 +95,9 @@ class Comparison:
             plan, self._compared = None, self._compared._replace(by_context=draws.max(axis=0))
             notes.append(f"A layout for each context would do better on the goal, but break the guardrail on {broken}.")
         largest = estimate(ratio(self._compared.by_context, self._reference) - 1)
-        by_context = self._effects.by_context(self.best, candidates, means, rows)
-        matter = {each.key for each in by_context if differ and each.gain.low > 0}
-        matter.update(key for rule in (plan.rules if plan else ()) for key in rule.context)
+        planned = {key for rule in (plan.rules if plan else ()) for key in rule.context}
+        by_context = self._effects.by_context(self.best, candidates, means, rows, planned)
+        matter = planned | {each.key for each in by_context if differ and each.gain.low > 0}
         keys = [ContextKey(key, key in matter, key in catalog.context_columns) for key in self._fits.experiment.context]
         return replace(
             report,
@@ -169,9 +170,10 @@ class Comparison:
         if gain.low <= 0:
             return None
         shares = sums(first_match(rules, audience.codes), audience.impressions, len(rules))
+        contexts = (named_context(self._fits.design.catalog, rule) for rule in rules)
         named = [
-            ContextRule(named_context(self._fits.design.catalog, rule), self.layouts.named(rule.layout), share)
-            for rule, share in zip(rules, shares.tolist(), strict=True)
+            ContextRule(context, self.layouts.named(rule.layout), share, describe_context(context) or "everyone else")
+            for context, rule, share in zip(contexts, rules, shares.tolist(), strict=True)
         ]
         checks = self._guardrails.checks(rules) if self._guardrails else []
         return ContextPlan(named, gain, self._loss(draws), *self._over_control(draws), checks)

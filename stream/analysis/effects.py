@@ -1,5 +1,6 @@
 """What the posterior says about each variant, each pair of slots and each context."""
 
+from collections.abc import Container
 from itertools import combinations
 
 import numpy as np
@@ -97,8 +98,13 @@ class EffectEstimates:
             found.append(PairEffect((first, second), *names, (effects.mean(axis=2) - 1).tolist()))
         return found
 
-    def by_context(self, overall: Codes, candidates: Codes, means: Floats, tallies: Trials) -> list[ContextBest]:
-        """For the values that gain most, then the commonest, in the file's order. `means` are the candidates'."""
+    def by_context(
+        self, overall: Codes, candidates: Codes, means: Floats, tallies: Trials, planned: Container[str]
+    ) -> list[ContextBest]:
+        """In the file's order. `means` are the candidates'.
+
+        Of too many values it takes those of the `planned` keys, then those that gain most, then the commonest.
+        """
         earned, place = means * self._audience.impressions[:, None], (candidates == overall).all(axis=1).argmax()
         seen = []
         for key in filter(self._layouts.columns.__contains__, self._experiment.context):
@@ -108,7 +114,7 @@ class EffectEstimates:
                 value = own.values[code - 1]
                 if (rows := self._audience.codes[:, column] == code).any():
                     totals = earned[rows].sum(axis=0)
-                    rank = totals.max() - totals[place], shown[code]
+                    rank = key in planned, totals.max() - totals[place], shown[code]
                     seen.append((rank, (key, value, int(shown[code]), rows, candidates[totals.argmax()])))
         kept = sorted(range(len(seen)), key=lambda index: seen[index][0], reverse=True)[:_MAX_CONTEXT_VALUES]
         return [self._in_context(*seen[index][1], overall) for index in sorted(kept)]

@@ -43,7 +43,7 @@ def _of_table(experiment: Experiment, prepared: Prepared, report: Report) -> lis
     return [
         _holdout_share(experiment, tallies, periods, period),
         _no_conversions(tallies, periods, period),
-        quality.missing_context(missing, total),
+        quality.missing_context(experiment, missing, total),
         quality.capped(0, 0, report.value.capped if report.value else 0, report.conversions),
     ]
 

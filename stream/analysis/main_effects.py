@@ -16,6 +16,7 @@ from stream.grouping import sums
 _SWEEPS = 3
 _WIDE_SD = np.array([1.0])
 _KEY_SD = np.array([0.0, 0.02, 0.05, 0.12, 0.3, 0.8])  # each key gets the likeliest, so most idle ones get none
+_WALK = 6  # with this variance from end to end, a random walk has a variance of 1 around its mean
 _LONGEST_STEP = 1.0
 
 
@@ -38,7 +39,11 @@ class MainEffects(NamedTuple):
                 own = own.astype(np.intp)
                 information = sums(own, curvature, len(effect))
                 score = sums(own, slope, len(effect)) + information * effect
-                wanted = _shrunk(score, information, _WIDE_SD if column.is_slot else _KEY_SD)
+                score -= information * score.sum() / (information.sum() + 1e-12)  # the periods hold the mean
+                if column.kind == "number":
+                    wanted = _smoothed(score, information, len(column.edges) + 1)
+                else:
+                    wanted = _shrunk(score, information, _WIDE_SD if column.is_slot else _KEY_SD)
                 if (step := (wanted - effect).clip(-_LONGEST_STEP, _LONGEST_STEP)).any():
                     effect += step
                     scores += (by_row := step.take(own))
@@ -48,7 +53,19 @@ class MainEffects(NamedTuple):
 
 
 def _shrunk(score: Floats, information: Floats, choices: Floats) -> Floats:
-    """Effects around their mean, under the prior that suits them best."""
-    score = score - information * score.sum() / (information.sum() + 1e-12)
+    """Independent effects, under the prior that suits them best."""
     variance = choices[log_factors(score, information, choices).sum(axis=0).argmax()] ** 2
     return np.asarray(score * variance / (1 + information * variance))
+
+
+def _smoothed(score: Floats, information: Floats, ranges: int) -> Floats:
+    """For a number, whose effect is a random walk over its ranges.
+
+    Each range alone would be shrunk a long way, and a bandit that serves by the number would be credited with the rest.
+    """
+    steps = np.eye(len(score))  # a column for each independent effect
+    steps[1 : 1 + ranges, 1 : 1 + ranges] = np.tri(ranges) * (_WALK / ranges) ** 0.5
+    steps -= information @ steps / (information.sum() + 1e-12)
+    along, axes = np.linalg.eigh(steps.T @ (information[:, None] * steps))
+    steps = steps @ axes
+    return np.asarray(steps @ _shrunk(score @ steps, along.clip(0), _KEY_SD))

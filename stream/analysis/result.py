@@ -44,6 +44,7 @@ class ContextRule(msgspec.Struct, frozen=True):
     context: RuleContext
     layout: Layout
     share: float  # of the traffic, for which this is the first rule that matches
+    who: str = ""  # `context` in words
 
 
 class ContextPlan(msgspec.Struct, frozen=True):

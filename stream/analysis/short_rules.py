@@ -29,7 +29,9 @@ class RuleList:
         kept, rows = np.ones(len(rules), np.bool_), np.arange(len(self._contexts))
         first, second = _first_two(matches)
         while kept.sum() > 1:
-            gains = np.bincount(first, self._earned[rows, places[first]] - self._earned[rows, places[second]], len(kept))
+            gains = np.bincount(
+                first, self._earned[rows, places[first]] - self._earned[rows, places[second]], len(kept)
+            )
             rule = int(np.where(kept, gains, np.inf)[:-1].argmin())
             if gains[rule] > least and kept.sum() <= MAX_CONTEXT_RULES:
                 break

@@ -28,7 +28,7 @@ def export(
     ] = None,
 ) -> None:
     """Write the settled trials: summed by hour, arm, layout and context, or one by one."""
-    from stream.control.read import read_experiment, read_summed, read_trials
+    from stream.control.read import read_experiment, read_sums, read_trials
     from stream.tables.export import check_format, write_trials
     from stream.tables.export_sums import write_table
 
@@ -43,7 +43,7 @@ def export(
         if trials:
             write_trials(file, snapshot.catalog, read_trials(settings, snapshot), format)
         else:
-            summed, text = read_summed(settings, snapshot), io.TextIOWrapper(file, "utf-8", newline="")
+            summed, text = read_sums(settings, snapshot), io.TextIOWrapper(file, "utf-8", newline="")
             write_table(text, snapshot.catalog, summed)
             text.detach()
 

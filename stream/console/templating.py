@@ -13,7 +13,6 @@ import numpy as np
 from stream.console import editor
 from stream.console.forms import in_percent, sentence
 from stream.control.planning import MAX_REASON
-from stream.experiment.shipping import describe_context
 from stream.experiment.spans import format_time
 from stream.report import page
 from stream.report.axes import Scale
@@ -46,7 +45,6 @@ def templates() -> jinja2.Environment:
         "address": address,
         "check_title": check_title,
         "curl": _curl,
-        "describe_context": describe_context,
         "editor": editor,
     }
     return environment

@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
-from stream.control.read import read_published, read_summed
+from stream.control.read import read_published, read_sums
 from stream.errors import InputError
 from stream.experiment.actions import Import
 from stream.experiment.revisions import Definition
@@ -42,7 +42,7 @@ class PastTest(NamedTuple):
         _, snapshot = read_published(settings).get(self.name, (None, None))
         if snapshot is not None:
             recent = self.rows[self.rows.time_ms > snapshot.origin.started_ms - PERIOD_MS]
-            if len(recent) and recent.shares_cells_with(read_summed(settings, snapshot)):
+            if len(recent) and any(map(recent.shares_cells_with, read_sums(settings, snapshot))):
                 raise InputError(
                     f"{self.path}: has hours that {self.name!r} has already counted; is it its own export?"
                 )

@@ -20,6 +20,8 @@ from stream.records.trials import Trials
 
 Recent: TypeAlias = dict[int, list[tuple[int, bytes]]]  # the newest pages of a record, by how many rows were skipped
 
+_SUMMED_ROWS = 200_000
+
 logger = logging.getLogger(__name__)
 
 
@@ -72,6 +74,21 @@ def in_catalog(trials: Trials, snapshot: Snapshot) -> Trials:
 
 def read_summed(settings: Settings, snapshot: Snapshot) -> Trials:
     return tally_trials(settings, snapshot).rows
+
+
+def read_sums(settings: Settings, snapshot: Snapshot) -> Iterator[Trials]:
+    """The trials, summed. With number or text keys most rows may differ, so they come in parts, each summed alone."""
+    if not snapshot.catalog.bins:
+        yield read_summed(settings, snapshot)
+        return
+    held: list[Trials] = []
+    for page in read_trials(settings, snapshot):
+        held.append(page.by_period())
+        if sum(map(len, held)) > _SUMMED_ROWS:
+            yield Trials.merged(held)
+            held = []
+    if held:
+        yield Trials.merged(held)
 
 
 def tally_trials(settings: Settings, snapshot: Snapshot) -> Tallies:

@@ -13,6 +13,7 @@ from stream.demo.caller import Caller
 from stream.experiment.arm import Arm
 from stream.kafka.probe import now_ms
 from stream.records.trials import PERIOD_MS, Trials
+from stream.simulate.contexts import drawn_contexts
 from stream.simulate.reactions import Reactions, react
 from stream.simulate.worlds import World
 
@@ -59,8 +60,7 @@ class Crowd:
         world, experiment, catalog = self.world, self.world.experiment, self.world.features.catalog
         arrivals = world.arrivals(self._rng, count)
         asked = []
-        for number, row in enumerate(world.contexts[arrivals].tolist(), self.visitors):
-            context = {c.name: c.values[code - 1] for c, code in zip(catalog.columns, row, strict=True) if code}
+        for number, context in enumerate(drawn_contexts(catalog, world.contexts[arrivals], self._rng), self.visitors):
             asked.append({"experiment": experiment.name, "visitor": f"{self._seed}-{number}", "context": context})
         shown = [visit | answer for visit, answer in zip(asked, self._worker.post_each("decide", asked), strict=True)]
         time_ms = now_ms()
@@ -114,7 +114,9 @@ class Crowd:
     def _trials(
         self, shown: list[dict[str, Any]], codes: Codes, reactions: Reactions, values: Floats | None, time_ms: int
     ) -> Trials:
-        count, metrics = len(shown), self.world.features.catalog.metrics
+        count, catalog = len(shown), self.world.features.catalog
+        metrics = catalog.metrics
+        readings = [key.readings_of([visit["context"][key.name] for visit in shown]) for key in catalog.bins]
         period = np.full(count, (self._started_ms // PERIOD_MS + (time_ms - self._started_ms) // 1000) * PERIOD_MS)
         arms = np.array([Arm.__members__.get(visit["arm"].upper(), Arm.NONE) for visit in shown], np.int64)
         happened = np.zeros(count, np.uint32)
@@ -125,4 +127,5 @@ class Crowd:
             value=values,
             metrics=happened,
             observed=np.full(count, 2 ** len(metrics) - 1, np.uint32),
+            readings=np.column_stack(readings) if readings else None,
         )

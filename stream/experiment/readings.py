@@ -69,7 +69,7 @@ def text_reading(value: object) -> int:
     text = (value.strip() if type(value) is str else as_text(value)).casefold()
     if not text:
         return 0
-    if text[0] == "#" and _HASH.fullmatch(text):
+    if text[0] == "#" and is_hash(text):
         return int(text[1:], 16)
     return xxh32_intdigest(text.encode("utf-8", "surrogatepass")) or 1
 
@@ -77,3 +77,7 @@ def text_reading(value: object) -> int:
 def hash_text(reading: int) -> str:
     """Stands for a text whose spelling is not kept."""
     return f"#{reading:08x}"
+
+
+def is_hash(text: str) -> bool:
+    return _HASH.fullmatch(text) is not None

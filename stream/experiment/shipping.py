@@ -5,7 +5,7 @@ A visitor gets the layout of the first rule that their context matches, and othe
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeAlias
 
 import msgspec
@@ -86,12 +86,12 @@ def _fault(key: str, declared: Declared, wanted: str | Range | None) -> str | No
     return "no number is in that range; make 'below' larger than 'at_least'" if 0 < high <= low else None
 
 
-def describe_context(context: Mapping[str, str | Range | None]) -> str:
-    """Such as "device=mobile and basket 50 to under 100"."""
+def describe_context(context: Mapping[str, str | Range | None], name: Callable[[Layout], str] = spell) -> str:
+    """Such as "device=mobile and basket is 50 to under 100". `name` writes a key that has one value."""
     return " and ".join(
-        spell({key: wanted})
+        name({key: wanted})
         if isinstance(wanted, str)
-        else f"{key} {range_text(*wanted.readings) if wanted else 'missing'}"
+        else f"{key} is {range_text(*wanted.readings) if wanted else 'missing'}"
         for key, wanted in context.items()
     )
 

@@ -49,7 +49,7 @@ def check_evidence(
         *lost_events(experiment, evidence, periods, known, names, slots),
         _outages(definition, outages),
         quality.several_layouts(evidence.mixed.sum(), evidence.opened.sum()),
-        quality.missing_context({key: missing[key] for key in experiment.context}, evidence.impressions.sum()),
+        quality.missing_context(experiment, missing, evidence.impressions.sum()),
     ]
 
 

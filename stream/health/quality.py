@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 
+from stream.experiment.file import Experiment
 from stream.records.health import Finding
 
 _LEAST = 10  # fewer than this many of anything is no cause for a warning
 _MIXED_SHARE = 0.1
 _MISSING_SHARE = 0.1
+_GAPS_SHARE = 0.9  # of a number or text key, where a gap is a value like any other
 _CAPPED_TRIALS_SHARE = 0.05
 _CAPPED_ORDERS_SHARE = 0.05
 _LISTED = 3
@@ -29,16 +31,24 @@ def several_layouts(mixed: float, trials: float) -> Finding:
     return Finding("several_layouts", "warning", f"{seen} {advice}")
 
 
-def missing_context(missing: Mapping[str, float], impressions: float) -> Finding:
+def missing_context(experiment: Experiment, missing: Mapping[str, float], impressions: float) -> Finding:
     """`missing` has every declared key."""
-    lacking = sorted((key for key in missing if missing[key]), key=lambda key: -missing[key])
+    lacking = sorted((key for key in experiment.context if missing[key]), key=lambda key: -missing[key])
     if not lacking:
         return Finding("context", "ok", "No impression lacks a context value.")
-    seen = "; ".join(f"{key!r} is missing from {part_of(missing[key], impressions, 'impressions')}" for key in lacking)
-    if not is_many(missing[lacking[0]], impressions, _MISSING_SHARE):
-        return Finding("context", "ok", f"The context key {seen}.")
-    advice = "Those get no layout of their own. Send the key with every impression, and declare each of its values."
-    return Finding("context", "warning", f"The context key {seen}. {advice}")
+    unlisted = {key for key in lacking if isinstance(experiment.context[key], str)}
+    many = [k for k in lacking if is_many(missing[k], impressions, _GAPS_SHARE if k in unlisted else _MISSING_SHARE)]
+    keys = many or lacking
+    seen = [f"{key!r} is missing from {part_of(missing[key], impressions, 'impressions')}" for key in keys[:_LISTED]]
+    seen += [f"{len(keys) - _LISTED} more from fewer"] * (len(keys) > _LISTED)
+    advice = []
+    if set(many) - unlisted:
+        advice.append(
+            " Those get no layout of their own. Send the key with every impression, and declare each of its values."
+        )
+    if set(many) & unlisted:
+        advice.append(" Check that the key is spelled as it is declared, and that a number is sent as 1234.5.")
+    return Finding("context", "warning" if many else "ok", f"The context key {'; '.join(seen)}.{''.join(advice)}")
 
 
 def capped(trials: int, of_trials: int, orders: int, of_orders: int) -> Finding:

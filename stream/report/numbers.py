@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from stream.analysis.result import Estimate
 from stream.analysis.verdict import is_too_wide, percent
+from stream.experiment.shipping import RuleContext, describe_context
 
 TOO_FEW = "too little data to tell"
 _WIDEST_AMOUNT = 10.0  # as a multiple of the estimate
@@ -74,3 +75,7 @@ def about(count: float) -> int:
 
 def layout_text(layout: Mapping[str, str]) -> str:
     return ", ".join(f"{slot} = {variant}" for slot, variant in layout.items())
+
+
+def context_words(context: RuleContext) -> str:
+    return describe_context(context, layout_text)

@@ -9,7 +9,7 @@ from stream.analysis.result import DelayCurve, GuardrailCheck, Provisional, Rati
 from stream.analysis.verdict import percent
 from stream.experiment.durations import format_duration
 from stream.experiment.file import Layout
-from stream.experiment.shipping import describe_context
+from stream.experiment.readings import is_hash
 from stream.report import numbers
 from stream.report.numbers import Shown, amount, counted, layout_text
 from stream.report.summary import best_noun, check_title, layout_title
@@ -93,14 +93,17 @@ def _filled(*sections: Section) -> list[Section]:
 def _plan(report: Report) -> Section:
     plan, rows, notes = report.context_plan, [], []
     for rule in plan.rules if plan else ():
-        parts = (
-            layout_text({k: v}) if isinstance(v, str) else describe_context({k: v}) for k, v in rule.context.items()
-        )
-        who = Shown(", ".join(parts) or "Everyone else")
+        who = Shown(numbers.context_words(rule.context) or "Everyone else")
         rows.append(Row([who, rule.layout, Shown(numbers.chance(rule.share))]))
     if plan and report.decision != "ship_by_context":
         gain = numbers.lift(plan.gain)
         notes.append(f"Against one layout for all: {gain.text} ({gain.detail}). The verdict does not advise it.")
+    if any(
+        isinstance(own, str) and is_hash(own) for rule in (plan.rules if plan else ()) for own in rule.context.values()
+    ):
+        notes.append(
+            "A text that starts with # is the hash of one whose spelling is not kept. Its rule works all the same."
+        )
     about = "A visitor gets the layout of the first row that matches."
     return Section("The plan by context", about, ["Context", "Layout", "Traffic"], rows, notes, words=2)
 

@@ -6,12 +6,13 @@ from typing import NamedTuple, Protocol, TypeAlias
 import msgspec
 import numpy as np
 
-from stream.arrays import Array, Codes, Flags, Floats, Hashes, Ints
+from stream.arrays import Array, Codes, Flags, Floats, Hashes, Ints, Readings
 from stream.decide.policy import Policy
 from stream.events.arrays import Conversions, Impressions, metric_hashes
 from stream.experiment.file import Layout, ModelSettings
 from stream.experiment.goal import Goal
 from stream.learn.learner import Learner
+from stream.simulate.contexts import drawn_readings
 from stream.simulate.worlds import World
 
 _CONVERSION = np.dtype([("key", np.uint64), ("time_ms", np.int64), ("metric", np.uint64), ("value", np.float64)])
@@ -81,10 +82,15 @@ class Product:
         self._columns = len(self.learner.catalog.columns)  # context keys come last
         self._policy = Policy(self.learner.snapshot())
         self._coming = np.zeros(0, _CONVERSION)
+        self._readings: Readings | None = None  # of the visitors for whom it last chose
 
     def choose(self, contexts: Codes) -> Codes:
         seeds = self._rng.integers(2**64, size=len(contexts), dtype=np.uint64)
-        return np.hstack([self._policy.choose(seeds, contexts[:, : self._columns]), contexts[:, self._columns :]])
+        catalog = self._policy.snapshot.catalog
+        self._readings = drawn_readings(self._world.features.catalog, contexts, self._rng) if catalog.bins else None
+        layouts = self._policy.choose(seeds, catalog.binned(contexts, self._readings))
+        slots = len(self._world.experiment.slots)
+        return np.hstack([layouts[:, :slots], contexts[:, slots:]])
 
     def learn(self, visits: Visits) -> None:
         keys = self._rng.integers(2**64, size=len(visits.time_ms), dtype=np.uint64)
@@ -94,7 +100,9 @@ class Product:
         self._coming = coming[~is_due]
         key, time_ms, metric, value = (coming[field][is_due] for field in _CONVERSION.names or ())
         due = Conversions(key, time_ms, metric=metric, value=value)
-        self.learner.add_decoded(Impressions(keys, visits.time_ms, codes), due)
+        readings = None if self._readings is None else np.resize(self._readings, (len(keys), self._readings.shape[1]))
+        codes[:, self.learner.catalog.binned_places] = 1
+        self.learner.add_decoded(Impressions(keys, visits.time_ms, codes, readings=readings), due)
         self.learner.advance(visits.now_ms)
         self._policy = Policy(self.learner.snapshot())
 

@@ -14,6 +14,7 @@ from stream.experiment.allowed import allowed_layouts, allowed_rows, coded_rules
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features, Group
 from stream.experiment.file import Declared, Experiment, Layout
+from stream.simulate.contexts import with_true_bins
 from stream.simulate.truth import Link, Orders, Signal
 
 _MOST_LAYOUTS = 8_192  # a larger page is sampled, and its best is found by a long search
@@ -39,7 +40,7 @@ class Effects(NamedTuple):
 
 
 class World:
-    """A score is the sum of the true weights that are on. Rows of codes are `Catalog.of(experiment)`'s.
+    """A score is the sum of the true weights that are on. Rows of codes are those of the features' catalog.
 
     A visitor takes each of `signals` in turn and then converts, and may stop at any step. The last step's chance is
     `link` of the score from `weights`. Each metric in `others` happens by itself, with a chance from its own weights.
@@ -172,7 +173,7 @@ class World:
 def true_features(experiment: Experiment) -> Features:
     """Pairs matter even if the experiment's model leaves them out, unless there are too many to hold."""
     variants = sum(map(len, experiment.slots.values()))
-    return Features(Catalog.of(experiment), experiment.model.interactions or variants <= 400)
+    return Features(with_true_bins(Catalog.of(experiment)), experiment.model.interactions or variants <= 400)
 
 
 def harmless_metrics(experiment: Experiment, features: Features) -> dict[str, Floats]:

@@ -2,22 +2,19 @@
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from stream.arrays import Array, Floats, Ints, Readings
 from stream.errors import InputError
-from stream.experiment.bins import LEAST_VISITORS, MOST_TEXTS
-from stream.experiment.catalog import MOST_BINS, Catalog
+from stream.experiment.catalog import Catalog
 from stream.experiment.columns import Column
-from stream.experiment.readings import hash_text, numbers_of, text_reading
-from stream.grouping import sums
+from stream.experiment.readings import hash_text, numbers_of
 from stream.records.trials import Trials
 from stream.tables.amounts import Amounts
 from stream.tables.fields import as_text, fold, shown
 
-_LONGEST_SPELLING = 100  # characters
 # As in an event, true is 1, and what is not finite is missing.
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(("?", ".", "inf", "-inf", "infinity", "-infinity"), math.nan)
 _BARE = {mark: re.compile(rf"[-+0-9e{mark}\n]*", re.I) for mark in ".,"}
@@ -67,32 +64,6 @@ def text_cell(text: str) -> str:
 
 def is_doubtful(cell: str) -> bool:
     return fold(cell) == "na"
-
-
-def common_text_columns(
-    catalog: Catalog, rows: Trials, texts_of: Callable[[int], Iterable[str]], *, stored: bool
-) -> Iterator[Column]:
-    """For each text key, its common values with their spellings. `texts_of` reads a column of the catalog again."""
-    most = min(MOST_TEXTS, MOST_BINS // max(len(catalog.bins), 1)) if stored else 2 * MOST_TEXTS
-    for place, readings in zip(catalog.binned_places, () if rows.readings is None else rows.readings.T, strict=False):
-        if (column := catalog.columns[place]).kind == "text":
-            distinct, which = np.unique(readings, return_inverse=True)
-            counts = sums(which, rows.impressions) * (distinct != 0)
-            order = np.argsort(-counts, stable=True)[:most]
-            common = distinct[order[counts[order] >= LEAST_VISITORS]].tolist()
-            yield Column.with_bins(column.name, "text", common).spelled(_spellings(set(common), texts_of(place)))
-
-
-def _spellings(wanted: set[int], texts: Iterable[str]) -> dict[int, str]:
-    found = {}
-    for text in texts if wanted else ():
-        if (reading := text_reading(text)) in wanted:
-            wanted.remove(reading)
-            if len(text := text.strip()) <= _LONGEST_SPELLING and text.isprintable():
-                found[reading] = text
-            if not wanted:
-                break
-    return found
 
 
 def readings_by_column(catalog: Catalog, trials: Trials) -> Mapping[int, Readings]:

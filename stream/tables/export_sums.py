@@ -1,7 +1,7 @@
 """`export`: trials summed by hour, as CSV."""
 
 import csv
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 import numpy as np
@@ -19,7 +19,7 @@ from stream.tables.header import metric_title, own_titles
 _CHUNK_ROWS = 5_000
 
 
-def write_table(file: TextIO, catalog: Catalog, tallies: Trials) -> None:
+def write_table(file: TextIO, catalog: Catalog, tallies: Trials | Iterable[Trials]) -> None:
     """Writes CSV that `read_table` turns back into these tallies, and in which a spreadsheet runs nothing."""
     titles = own_titles(catalog)
     names = [as_text(column.name) for column in catalog.columns]
@@ -27,6 +27,11 @@ def write_table(file: TextIO, catalog: Catalog, tallies: Trials) -> None:
     outcomes = [titles["impressions"], titles["conversions"], *[titles["value"]] * catalog.goal.value]
     metrics = [as_text(metric_title(catalog, metric)) for metric in catalog.metrics]
     writer.writerow([titles["period"], titles["arm"], *names, *outcomes, *metrics])
+    for each in [tallies] if isinstance(tallies, Trials) else tallies:
+        writer.writerows(_rows(catalog, each))
+
+
+def _rows(catalog: Catalog, tallies: Trials) -> Iterator[tuple[object, ...]]:
     periods = {period: period_text(period) for period in np.unique(tallies.period).tolist()}
     arms = {arm: arm_text(arm) for arm in Arm}
     texts = [np.array(["", *map(as_text, column.values)], object) for column in catalog.columns]
@@ -45,7 +50,7 @@ def write_table(file: TextIO, catalog: Catalog, tallies: Trials) -> None:
         for index in range(len(catalog.metrics)):
             counts, observed = part.metric_counts(index)
             cells.append(np.where(observed, counts.astype(object), ""))
-        writer.writerows(zip(when, arm, *cells, strict=True))
+        yield from zip(when, arm, *cells, strict=True)
 
 
 def _cells(column: Column, readings: Readings) -> Array:

@@ -21,7 +21,8 @@ from stream.experiment.arm import Outside
 from stream.experiment.catalog import Catalog
 from stream.records.trials import Table, Trials, period_text
 from stream.tables.amounts import Amounts, decimal_mark
-from stream.tables.context_cells import common_text_columns, text_of
+from stream.tables.common_texts import common_texts
+from stream.tables.context_cells import text_of
 from stream.tables.export import check_format
 from stream.tables.fields import (
     fold,
@@ -75,14 +76,12 @@ def _read(path: str | os.PathLike[str], catalog: Catalog, titles: ColumnTitles, 
             def mark(place: int, enough: int | None = _DECIDING_CELLS) -> str | None:
                 return "." if is_typed else decimal_mark(cells(place), enough)
 
-            def texts_of(column: int) -> Iterator[str]:
-                yield from map(text, cells(header.columns[column]))
-
             amounts = Amounts(cache(lambda: mark(header.own["value"], None)))
             columns = CatalogColumns(header, catalog, mark, text)
             reader = _Reader(header, catalog, Periods(named), amounts, columns, for_report)
             tallies = reader.read(_rows(file, header))
-            texts = tuple(common_text_columns(catalog, tallies.rows, texts_of, stored=not for_report))
+            rows = (row for _, row in _rows(file, header))
+            texts = tuple(common_texts(catalog, tallies.rows, header, rows, text, stored=not for_report))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:

@@ -12,7 +12,7 @@ from stream.records.trials import Trials
 from stream.tables.fields import MISSING, shown
 
 _EXPORTED = re.compile(r"[0-9]{1,10}")
-_MOST_KINDS, _MANY_IMPRESSIONS = 10, 100
+MOST_KINDS, _MANY_IMPRESSIONS = 10, 100
 
 
 class Visitors:
@@ -30,7 +30,7 @@ class Visitors:
         if self._exported:
             numbers = np.array([int(cell) if _EXPORTED.fullmatch(cell) else 0 for cell in cells])
             hashes = np.where((numbers > 0) & (numbers < 2**32), numbers, hashes).astype(np.uint32)
-        if len(self._distinct) <= _MOST_KINDS:
+        if len(self._distinct) <= MOST_KINDS:
             self._distinct.update(hashes[hashes > 0].tolist())
         self._impressions += int(impressions[hashes > 0].sum())
         return hashes
@@ -44,5 +44,9 @@ class Visitors:
             yield f"column {shown(self._title)} is ignored: it has too few different values to be visitors' ids"
 
     def _are_kinds(self) -> bool:
-        """Whether the column has kinds of visitor, such as "new" and "returning"."""
-        return not self._exported and len(self._distinct) <= _MOST_KINDS and self._impressions >= _MANY_IMPRESSIONS
+        return not self._exported and are_kinds(len(self._distinct), self._impressions)
+
+
+def are_kinds(distinct: int, impressions: int) -> bool:
+    """Whether a column with so many different cells has kinds of visitor, such as "new" and "returning"."""
+    return distinct <= MOST_KINDS and impressions >= _MANY_IMPRESSIONS
