@@ -7,6 +7,7 @@ python -m tests.bench.report_keys speed
 import sys
 import time
 import tracemalloc
+import warnings
 from functools import partial
 
 import numpy as np
@@ -16,7 +17,8 @@ from stream.analysis.analysis import analyse
 from tests.bench.report_calibration import averaged, covers
 from tests.support.many_keys import CASES, KEYS, Site
 
-TRIALS, PAGE_ROWS = 100_000, 8_192
+TRIALS, PAGE_ROWS = 60_000, 8_192
+SLOWER = {"bandit": 3, "All keys": 8}  # these cases get so many times fewer runs
 
 
 def measures(site, keys):
@@ -24,20 +26,31 @@ def measures(site, keys):
     plan, own = report.context_plan, site.rate_of(report.best)
     of_plan = site.rate_of(plan.rules) if plan else nothing
     followed = {"ship": own, "ship_by_context": of_plan}.get(report.decision, nothing)
-    test = report.tests.get("context")
+    named, test = {each.key for each in report.context_keys if each.matters}, report.tests.get("context")
     return {
         "Layouts differ": report.layouts_differ,
         "Ship": report.decision == "ship",
         "By context": report.decision == "ship_by_context",
         "Loss if followed": 1 - followed / best,
-        "A plan": plan is not None,
-        "Its gain": plan.gain.value if plan else nothing,
+        "A true key named": bool(named & set(site.case.matter)),
+        "An idle key named": bool(named - set(site.case.matter)),
+        "The plan's gain": plan.gain.value if plan else nothing,
         "Its true gain": of_plan / own - 1,
         "Gain covered": covers(plan.gain, of_plan / own - 1) if plan else nothing,
         "Rate covered": covers(report.best_rate, own),
-        "An idle key named": any(each.matters and each.key not in site.case.matter for each in report.context_keys),
+        **in_one_context(site, report),
         "Context p < 0.05": bool(test and test.p_value is not None and test.p_value < 0.05),
     }
+
+
+def in_one_context(site, report):
+    """Where just one value or range prefers another layout: its gain by the report, 0 if it has none, and in truth."""
+    said = truth = np.nan
+    if len(site.case.matter) == 1 and len(np.unique(site.taste)) == 2 and report.best["slot0"] == "v0":
+        said = max((each.gain.value for each in report.by_context if each.key in site.case.matter), default=0)
+        rates = [site.rate_of(report.best | {"slot0": variant}, site.taste > 0) for variant in ("v0", "v1")]
+        truth = rates[1] / rates[0] - 1
+    return {"Gain in that context": said, "In truth": truth}
 
 
 def calibration(runs=40, first_seed=1_000, *wanted):
@@ -45,15 +58,17 @@ def calibration(runs=40, first_seed=1_000, *wanted):
     for name, case in CASES.items():
         if wanted and not any(part in name for part in wanted):
             continue
-        sets = [KEYS, *[case.matter] * (0 < len(case.matter) < len(KEYS))]
-        sites = (Site(case, int(first_seed) + run, TRIALS) for run in range(int(runs)))
-        for keys, rows in zip(
-            sets, zip(*([measures(site, k) for k in sets] for site in sites), strict=True), strict=True
-        ):
+        count = max(1, int(runs) // max([1, *(times for part, times in SLOWER.items() if part in name)]))
+        rows = {keys: [] for keys in [tuple(KEYS), *[case.matter] * (bool(case.matter) and not case.bandit)]}
+        for run in range(count):
+            site = Site(case, int(first_seed) + run, TRIALS)
+            for keys, own in rows.items():
+                own.append(measures(site, keys))
+        for keys, own in rows.items():
             if not titled:
-                titled = not print("| Truth | Keys |", " | ".join(rows[0]), "|")
-            shares = ("–" if np.isnan(share) else f"{share:.1%}" for share in averaged(rows).values())
-            print(f"| {name} | {len(keys)} |", " | ".join(shares), "|", flush=True)
+                titled = not print("| Truth | Keys | Runs |", " | ".join(own[0]), "|")
+            shares = ("–" if np.isnan(share) else f"{share:.1%}" for share in averaged(own).values())
+            print(f"| {name} | {len(keys)} | {count} |", " | ".join(shares), "|", flush=True)
     print(f"{time.process_time():.0f} CPU seconds")
 
 
@@ -79,6 +94,6 @@ def speed():
 
 
 if __name__ == "__main__":
-    with threadpool_limits(1), np.testing.suppress_warnings() as warnings:
-        warnings.filter(RuntimeWarning, "Mean of empty slice")
+    warnings.filterwarnings("ignore", "Mean of empty slice")
+    with threadpool_limits(1):
         speed() if sys.argv[1:] == ["speed"] else calibration(*sys.argv[1:])

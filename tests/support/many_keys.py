@@ -7,9 +7,9 @@ import numpy as np
 from msgspec.structs import replace
 from scipy.special import ndtr, ndtri
 
+from stream import Learner, Policy
 from stream.analysis.analysis import analyse
-from stream.analysis.tallies import Tallies
-from stream.experiment.allowed import allowed_layouts
+from stream.events.arrays import Conversions, Impressions
 from stream.experiment.catalog import Catalog
 from stream.experiment.columns import Column
 from stream.experiment.goal import Goal
@@ -22,7 +22,7 @@ from tests.support.tables import DAY_MS, START_MS
 KINDS = {"listed": list("abcd"), "number": "number", "text": "text"}
 KEYS = {f"{kind}{k}": declared for k in range(10) for kind, declared in KINDS.items()}
 TEXTS = np.array([text_reading(f"t{rank}") for rank in range(50_000)], np.uint32)
-BASE = ndtri(0.05)
+BASE, DAYS = ndtri(0.05), 14
 
 
 class Case(NamedTuple):
@@ -30,12 +30,13 @@ class Case(NamedTuple):
 
     taste: Callable[[dict], np.ndarray] = lambda keys: 0.0
     matter: tuple[str, ...] = ()
-    lead: float = -0.15  # of that variant, for everyone. Later slots' variants differ by as much.
+    lead: float = -0.2  # of that variant, for everyone. Later slots' variants differ by as much.
     value: bool = False
+    bandit: bool = False  # whether the real learner and policy choose the layouts
 
 
 def _a_little_of_each(keys):
-    return 0.03 * sum(_standard(key, own) for key, own in keys.items())
+    return 0.05 * sum(_standard(key, own) for key, own in keys.items())
 
 
 def _standard(key, values):
@@ -45,17 +46,25 @@ def _standard(key, values):
     return np.array([1, -1, 0.5, -0.5])[values % 4]
 
 
+def _listed(keys):
+    return 0.44 * (keys["listed0"] == 1)  # a gain of 60% where the others lose 35%
+
+
+def _large(keys):
+    return 0.44 * (keys["number0"] >= 100)
+
+
 CASES = {
     "Equal layouts": Case(lead=0),
+    "Equal layouts, by the bandit": Case(lead=0, bandit=True),
     "No key matters": Case(),
-    "A listed value": Case(lambda keys: 0.38 * (keys["listed0"] == 1), ("listed0",)),
-    "A threshold": Case(lambda keys: 0.38 * (keys["number0"] >= 100), ("number0",)),
-    "A gradual number": Case(lambda keys: 0.2 * _standard("number", keys["number0"]), ("number0",)),
-    "One text in thousands": Case(lambda keys: 0.6 * (keys["text0"] == 3), ("text0",)),
-    "Two keys": Case(
-        lambda keys: 0.38 * (keys["number0"] >= 100) + 0.38 * (keys["listed0"] == 1), ("listed0", "number0")
-    ),
-    "A threshold, for value": Case(lambda keys: 0.5 * (keys["number0"] >= 100), ("number0",), value=True),
+    "A listed value": Case(_listed, ("listed0",)),
+    "A threshold": Case(_large, ("number0",)),
+    "One text in thousands": Case(lambda keys: 0.7 * (keys["text0"] == 2), ("text0",)),
+    "A gradual number": Case(lambda keys: 0.25 * _standard("number", keys["number0"]), ("number0",)),
+    "Two keys": Case(lambda keys: _listed(keys) + _large(keys), ("listed0", "number0")),
+    "A threshold, by the bandit": Case(_large, ("number0",), bandit=True),
+    "A threshold, for value": Case(lambda keys: 1.5 * _large(keys), ("number0",), value=True),
     "All keys a little": Case(_a_little_of_each, tuple(KEYS)),
 }
 
@@ -71,17 +80,32 @@ class Site:
         self.page = replace(self.page, goal=Goal(value=case.value))
         self.keys = keys = {key: _drawn(key, rng, count) for key in KEYS}
         self._base = BASE + 0.08 * sum(_standard(key, keys[key]) for key in list(KEYS)[:9])
-        self._taste = case.taste(keys)
+        self.taste = case.taste(keys)
         self.layouts = rng.integers(1, np.add(slots, 1), (count, len(slots)), np.uint16)
         self.layouts[:, 0] = 1 + (rng.random(count) < 0.5 + 0.15 * _standard("number", keys["number1"]))
         self.converted = (rng.random(count) < self.rates(self.layouts)).astype(np.int64)
         self.values = self.converted * rng.lognormal(3, 1, count) if case.value else None
+        if case.bandit:
+            self._serve(rng)
+
+    def _serve(self, rng):
+        """With a new snapshot each day."""
+        learner, trials, slots = Learner(self.experiment()), self.trials(), len(self.page.slots)
+        ids, luck = rng.integers(2**64, size=len(trials), dtype=np.uint64), rng.random(len(trials))
+        for rows in np.array_split(np.arange(len(trials)), DAYS):
+            policy, day = Policy(learner.snapshot()), trials[rows]
+            chosen = policy.choose(ids[rows], day.binned(policy.snapshot.catalog).codes)
+            self.layouts[rows] = day.codes[:, :slots] = chosen[:, :slots]
+            self.converted[rows] = won = (luck < self.rates(self.layouts))[rows]
+            shown = Impressions(ids[rows], day.time_ms, day.codes, readings=day.readings)
+            learner.add_decoded(shown, Conversions(ids[rows][won], day.time_ms[won]))
+            learner.advance(int(day.time_ms[-1]))
 
     def rates(self, layouts):
         """For each visitor, of one layout or of a row of codes each."""
         layouts = np.atleast_2d(layouts)
         others = (layouts[:, 1:] > 1).sum(axis=1)
-        return ndtr(self._base + self.case.lead * others + (layouts[:, 0] == 2) * (self.case.lead + self._taste))
+        return ndtr(self._base + self.case.lead * others + (layouts[:, 0] == 2) * (self.case.lead + self.taste))
 
     def experiment(self, keys=KEYS):
         return replace(self.page, context={key: KEYS[key] for key in keys})
@@ -95,7 +119,7 @@ class Site:
                 readings.append(TEXTS[self.keys[key]] if key.startswith("text") else number_readings(self.keys[key]))
                 codes.append(readings[-1] != 0)
         codes = np.column_stack([self.layouts, *(each.astype(np.uint16) for each in codes)])
-        time_ms = START_MS + np.arange(count) * (14 * DAY_MS) // count
+        time_ms = START_MS + np.arange(count) * (DAYS * DAY_MS) // count
         trials = Trials.counted(time_ms, codes, np.ones(count, np.int64), self.converted)
         return replace(trials, value=self.values, readings=np.column_stack(readings) if readings else None)
 
@@ -105,23 +129,22 @@ class Site:
         return catalog.with_bins(Column.with_bins(key, "text", list(names)).spelled(names) for key in keys)
 
     def report(self, keys=KEYS):
-        catalog = self.catalog(keys)
-        return analyse(self.experiment(keys), catalog, Tallies.of([self.trials(keys)], len(catalog.columns)))
+        return analyse(self.experiment(keys), self.catalog(keys), self.trials(keys))
 
-    def rate_of(self, rules):
+    def rate_of(self, rules, visitors=slice(None)):
         """Of serving by rules, or one layout."""
         catalog = Catalog.of(self.page)
         if isinstance(rules, dict):
-            return self.rates(catalog.encode(rules)).mean()
+            return self.rates(catalog.encode(rules))[visitors].mean()
         served = np.zeros_like(self.layouts)
         for rule in reversed(rules):
             rows = np.all([np.ones(len(served), bool), *map(self._matches, rule.context.items())], axis=0)
             served[rows] = catalog.encode(rule.layout)
-        return self.rates(served).mean()
+        return self.rates(served)[visitors].mean()
 
     def best_rate(self):
         """Of serving each visitor their own best."""
-        return np.max([self.rates(each) for each in allowed_layouts(self.page, Catalog.of(self.page))], axis=0).mean()
+        return np.max([self.rates([first, *[1] * (len(self.page.slots) - 1)]) for first in (1, 2)], axis=0).mean()
 
     def _matches(self, condition):
         key, wanted = condition
