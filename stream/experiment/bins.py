@@ -6,6 +6,7 @@ text gets a bin, and the rest share one. Outcomes play no part, so bins cannot b
 
 import math
 from decimal import ROUND_FLOOR, Decimal
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -87,6 +88,7 @@ def _range_edges(readings: Readings, most: int) -> list[int]:
     return sorted(edges)
 
 
+@lru_cache(maxsize=16_384)  # a trainer that reads the record again fits the same bins again
 def roundest(above: int, at_most: int) -> int:
     """The reading between these two whose number has the fewest digits, so that people can read the ranges."""
     low, high = Decimal(number_text(above)), Decimal(number_text(at_most))

@@ -33,6 +33,7 @@ from stream.learn.host import Host
 from stream.learn.pipeline import Pipeline
 from stream.learn.selection import counted_trials
 from stream.learn.trial_log import MemoryLog
+from stream.model.partition import MOST_JOINT_WEIGHTS
 from stream.records.checkpoint import GroupState, JoinState
 from stream.records.commands import Event
 from stream.records.counts import Counts
@@ -202,7 +203,8 @@ def warm_up() -> None:
     plain = Experiment(name="warm", window="1s", slots={"slot": ["a", "b"]}, control={"slot": "a"})
     shop = replace(plain, goal=Goal(value=True, signals=("error",)), guardrails={"error": Guardrail(at_most="+20%")})
     paper = replace(plain, model=ModelSettings("paper"), attribution="visitor")
-    for experiment in (plain, paper, shop, replace(plain, context={"n": "number"})):
+    large = replace(plain, context={"n": "number", "many": list(map(str, range(MOST_JOINT_WEIGHTS)))})
+    for experiment in (plain, paper, shop, large):
         learner = Learner(experiment)
         learner.snapshot()
         learner.add(map(msgspec.json.encode, events), map(msgspec.json.encode, conversions))

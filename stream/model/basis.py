@@ -40,18 +40,22 @@ class Basis:
         return self._applied(by_weight, transposed=True)
 
     def information(self, of_weights: Floats) -> Floats:
-        """T.T @ of_weights @ T."""
-        return of_weights if self.is_identity else self.transposed_times(self.transposed_times(of_weights).T)
+        """T.T @ of_weights @ T, for a symmetric matrix or a stack of diagonal blocks."""
+        return self._on_both_sides(of_weights, transposed=True)
 
     def covariance(self, of_coefficients: Floats) -> Floats:
-        """T @ of_coefficients @ T.T."""
-        return of_coefficients if self.is_identity else self.times(self.times(of_coefficients).T)
+        """T @ of_coefficients @ T.T, likewise."""
+        return self._on_both_sides(of_coefficients, transposed=False)
+
+    def _on_both_sides(self, symmetric: Floats, *, transposed: bool) -> Floats:
+        half = self._applied(symmetric, transposed=transposed)
+        return symmetric if half is symmetric else self._applied(half.mT, transposed=transposed)
 
     def _applied(self, values: Floats, *, transposed: bool) -> Floats:
         if self.is_identity or not values.size:
             return values
         result = np.array(values, np.float64, order="C")
-        rows = result.reshape(len(result), -1)
+        rows = result.reshape(-1, result.shape[-1] if result.ndim > 1 else 1)
         _centre(rows, *self._centred)
         (_from_ranges if transposed else _to_ranges)(rows, *self._ordered, self._scales)
         return result

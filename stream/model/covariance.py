@@ -10,26 +10,25 @@ import numpy as np
 
 from stream.arrays import Floats
 from stream.model.information import Information
-from stream.model.linear_algebra import column_squares, gram, gram_times, inverse_root, product
+from stream.model.linear_algebra import column_squares, gram, gram_times, inverse_root, inverse_roots, product
 
 
 class Covariance:
     def __init__(self, information: Information, prior: Floats) -> None:
         self._information, partition, diagonal = information, information.partition, information.on_diagonal()
-        self.prior = prior
+        self.prior, blocks, stack = prior, partition.blocks, information.blocks
         self._alone = (partition.labels < 0) / (diagonal + 1 / prior)
-        self.variance, self.roots = self._alone.copy(), []  # a block's part of A is the `gram` of its root
-        for block, matrix in information.by_block():
-            if not partition.is_joint:
-                matrix = matrix + np.diag(diagonal[block.members])
-            self.roots.append(inverse_root(block.basis.information(matrix), 1 / prior[block.members]))
-            self.variance[block.members] = column_squares(self.roots[-1])
+        if not partition.is_joint:
+            stack = stack.copy()
+            np.einsum("bii->bi", stack)[:] += blocks.split(diagonal)
+        # A block's part of A is the `gram` of its root.
+        self.roots = inverse_roots(partition.block_basis.information(stack), blocks.split(1 / prior), blocks.sizes)
+        self.variance = self._alone + blocks.joined(column_squares(self.roots))
         self._removed = information.shared
         if len(partition.core):
             shared = partition.basis.transposed_times(information.shared.T).T
-            spread = shared * self._alone
-            for block, root in zip(partition.blocks, self.roots, strict=True):
-                spread[:, block.members] = product(product(shared[:, block.members], root.T), root)
+            in_blocks = product(self.roots.mT, product(self.roots, blocks.split_rows(shared)))
+            spread = shared * self._alone + blocks.joined_rows(in_blocks)
             self._core_root = inverse_root(product(spread, shared.T), np.ones(len(shared)))
             self._removed = product(self._core_root, spread)
             # The difference may round to nothing, but no weight is known better than if it were the only unknown.
@@ -37,30 +36,28 @@ class Covariance:
             self.variance = np.maximum(self.variance - column_squares(self._removed), least * (partition.labels < 0))
 
     def times(self, vector: Floats) -> Floats:
-        result = self._alone * vector - gram_times(self._removed, vector)
-        for block, root in zip(self._information.partition.blocks, self.roots, strict=True):
-            result[block.members] += gram_times(root, vector[block.members])
-        return result
+        blocks = self._information.partition.blocks
+        in_blocks = blocks.joined(gram_times(self.roots, blocks.split(vector)))
+        return self._alone * vector + in_blocks - gram_times(self._removed, vector)
 
     def information(self) -> Floats:
         """About the coefficients: the matrix if the partition is joint, and otherwise its diagonal."""
         information, partition = self._information, self._information.partition
+        stack = partition.block_basis.information(information.blocks)
         if partition.is_joint:
-            return partition.basis.information(information.blocks[0])
-        diagonal = information.alone + column_squares(partition.basis.transposed_times(information.shared.T).T)
-        for block, matrix in information.by_block():
-            diagonal[block.members] += np.maximum(block.basis.information(matrix).diagonal(), 0)
-        return diagonal
+            matrix: Floats = stack[0]
+            return matrix
+        shared = partition.basis.transposed_times(information.shared.T).T
+        return information.alone + column_squares(shared) + np.maximum(partition.blocks.diagonal(stack), 0)
 
     def of_weights(self) -> tuple[Floats, Floats]:
         """With C the covariance of the weights and H the information: the diagonals of C and of C @ H."""
         information, partition = self._information, self._information.partition
-        removed = partition.basis.times(self._removed.T).T
-        variance, measured = self._alone - column_squares(removed), np.zeros(len(self._alone))
-        for (block, matrix), root in zip(information.by_block(), self.roots, strict=True):
-            covariance, own = block.basis.covariance(gram(root)), removed[:, block.members]
-            variance[block.members] += covariance.diagonal()
-            measured[block.members] = np.einsum("ij,ij->i", covariance, matrix) - (own * product(own, matrix)).sum(0)
+        blocks, removed = partition.blocks, partition.basis.times(self._removed.T).T
+        covariance, own = partition.block_basis.covariance(gram(self.roots)), blocks.split_rows(removed)
+        variance = self._alone + blocks.diagonal(covariance) - column_squares(removed)
+        through_core = (own * product(information.blocks, own)).sum(axis=2)
+        measured = blocks.joined(np.einsum("bij,bij->bi", covariance, information.blocks) - through_core)
         if len(removed):  # V @ covariance = R.T @ removed
             measured += (product(self._core_root.T, removed) * information.shared).sum(axis=0)
         return np.maximum(variance, 0), measured + variance * information.on_diagonal()

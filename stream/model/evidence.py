@@ -107,11 +107,11 @@ def absorb(
     prior: Floats,
     learn_prior: Callable[[Coefficients], Floats],
     tolerance: float,
-) -> tuple[Fit, Quadratic, bool]:
+) -> tuple[Fit, Quadratic, Floats, bool]:
     """Adds the quadratic's observations by Laplace's method: Newton steps from where it was taken to the new mode.
 
     `start` has the coefficients at that point. The prior is learned along the way. Ends once a step moves scores by
-    less than `tolerance`, or at the step limit. The last value returned says whether it converged.
+    less than `tolerance`, or at the step limit. Also returns the next prior, and whether it converged.
     """
     for _ in range(_MOST_STEPS):
         fit = with_quadratic(evidence, quadratic, start, prior, tolerance)
@@ -119,11 +119,11 @@ def absorb(
         moved = quadratic.spread(step)
         prior = learn_prior(fit.coefficients)
         if moved < tolerance and fit.coefficients.holds_under(prior):
-            return fit, quadratic, True
+            return fit, quadratic, prior, True
         share = _LONGEST_STEP / max(moved, _LONGEST_STEP)
         start = start + share * (fit.coefficients.mean - start)
         quadratic = Quadratic(quadratic.observations, quadratic.weights + share * step)
-    return fit, quadratic, False
+    return fit, quadratic, prior, False
 
 
 def with_quadratic(evidence: Evidence, quadratic: Quadratic, start: Floats, prior: Floats, tolerance: float) -> Fit:

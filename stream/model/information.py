@@ -13,8 +13,9 @@ import numpy as np
 
 from stream.arrays import Floats, Ints, Packed
 from stream.experiment.features import Features
-from stream.model.linear_algebra import column_squares, gram_times, inverse_root, product
-from stream.model.partition import Block, Partition
+from stream.model.blocks import Blocks
+from stream.model.linear_algebra import column_squares, gram, gram_times, inverse_root, product
+from stream.model.partition import Partition
 
 _SINGULAR = 1e-9  # of its largest entry, added to the core's diagonal; a slot's variants always add up to the bias
 # A large page's entries are kept in single precision. This share of a block's diagonal is added to it when it is used,
@@ -27,7 +28,7 @@ class Entries(Protocol):
 
     def rows(self, weights: Ints) -> Floats: ...
 
-    def block(self, block: Block) -> Floats: ...
+    def stack(self, blocks: Blocks) -> Floats: ...
 
     def diagonal(self) -> Floats: ...
 
@@ -35,19 +36,18 @@ class Entries(Protocol):
 class Information(NamedTuple):
     partition: Partition
     shared: Floats
-    blocks: list[Floats]
+    blocks: Floats  # a stack; see `Blocks`
     alone: Floats  # 0 for the weights in a block
 
     @classmethod
     def none(cls, partition: Partition) -> "Information":
-        size, blocks = len(partition.labels), [np.zeros((len(block.members),) * 2) for block in partition.blocks]
-        return cls(partition, np.zeros((len(partition.core), size)), blocks, np.zeros(size))
+        size = len(partition.labels)
+        return cls(partition, np.zeros((len(partition.core), size)), partition.blocks.zeros(), np.zeros(size))
 
     def plus(self, entries: Entries) -> "Information":
         partition, core = self.partition, self.partition.core
-        blocks = [entries.block(block) for block in partition.blocks]
-        for new, old in zip(blocks, self.blocks, strict=True):
-            new += old
+        blocks = entries.stack(partition.blocks)
+        blocks += self.blocks
         if partition.is_joint:
             return self._replace(blocks=blocks)
         shared, alone = self.shared, self.alone + entries.diagonal()
@@ -57,21 +57,20 @@ class Information(NamedTuple):
             own = rows[:, core]
             shared = product(inverse_root(own, np.full(len(core), _SINGULAR * (1 + own.max()))), rows)
             alone += column_squares(self.shared) - column_squares(shared)
-            for block, matrix in zip(partition.blocks, blocks, strict=True):
-                old, new = self.shared[:, block.members], shared[:, block.members]
-                matrix += product(np.vstack([old, new]).T, np.vstack([old, -new]))
+            old, new = map(partition.blocks.split_rows, (self.shared, shared))
+            blocks += product(np.dstack([old, new]), np.dstack([old, -new]).mT)
         return Information(partition, shared, blocks, np.maximum(alone, 0) * (partition.labels < 0))
 
     def scaled(self, share: float) -> "Information":
-        blocks = [matrix * share for matrix in self.blocks]
-        return Information(self.partition, self.shared * share**0.5, blocks, self.alone * share)
+        return Information(self.partition, self.shared * share**0.5, self.blocks * share, self.alone * share)
 
     def rounded(self) -> "Information":
         """As `restored` would give it back from its `state`."""
         if self.partition.is_joint:
             return self
-        shared, *blocks = (part.astype(np.float32).astype(np.float64) for part in (self.shared, *self.blocks))
-        return self._replace(shared=shared, blocks=[_symmetric(_triangle(matrix), len(matrix)) for matrix in blocks])
+        blocks, shared = self.partition.blocks, self.shared.astype(np.float32).astype(np.float64)
+        triangles = blocks.triangles(self.blocks).astype(np.float32).astype(np.float64)
+        return self._replace(shared=shared, blocks=blocks.from_triangles(triangles))
 
     def moved(self, places: Ints, partition: Partition) -> "Information":
         """Under another partition, in which its weights lie at `places`."""
@@ -79,91 +78,72 @@ class Information(NamedTuple):
 
     def on_diagonal(self) -> Floats:
         """What the matrix has on its diagonal besides `shared` and `blocks`."""
-        diagonal = self.alone.copy()
-        for block, matrix in () if self.partition.is_joint else self.by_block():
-            diagonal[block.members] = _ROUNDING * np.maximum(matrix.diagonal(), 0)
-        return diagonal
-
-    def by_block(self) -> "zip[tuple[Block, Floats]]":
-        return zip(self.partition.blocks, self.blocks, strict=True)
+        if self.partition.is_joint:
+            return self.alone
+        return self.alone + _ROUNDING * np.maximum(self.partition.blocks.diagonal(self.blocks), 0)
 
     def diagonal(self) -> Floats:
-        diagonal = self.on_diagonal() + column_squares(self.shared)
-        for block, matrix in self.by_block():
-            diagonal[block.members] += matrix.diagonal()
-        return diagonal
+        return self.on_diagonal() + column_squares(self.shared) + self.partition.blocks.diagonal(self.blocks)
 
     def times(self, vector: Floats) -> Floats:
-        result = gram_times(self.shared, vector)
-        for block, matrix in self.by_block():
-            result[block.members] += np.einsum("ij,j->i", matrix, vector[block.members])
-        return result + self.on_diagonal() * vector
+        in_blocks = self.partition.blocks.times(self.blocks, vector)
+        if self.partition.is_joint:
+            return in_blocks
+        return gram_times(self.shared, vector) + in_blocks + self.on_diagonal() * vector
 
     def state(self) -> dict[str, Packed]:
+        triangles = self.partition.blocks.triangles(self.blocks)
         if self.partition.is_joint:
-            return {"information": Packed.of(_triangle(self.blocks[0]))}
+            return {"information": Packed.of(triangles)}
         if self.partition.is_independent:
             return {"information": Packed.of(self.alone)}
         return {
             "information": Packed.of(self.alone),
             "labels": Packed.of(self.partition.labels.astype(np.int16)),
             "shared": Packed.of(self.shared.astype(np.float32)),
-            "blocks": Packed.of(np.concatenate([[], *map(_triangle, self.blocks)]).astype(np.float32)),
+            "blocks": Packed.of(triangles.astype(np.float32)),
         }
 
     @classmethod
     def restored(cls, state: dict[str, Packed], features: Features) -> "Information":
         """Under the partition that it was stored with."""
-        stored, size = state["information"].unpack(np.float64), features.size
-        if len(stored) > size:
-            return cls.none(Partition.joint(features))._replace(blocks=[_symmetric(stored, size)])
+        stored = state["information"].unpack(np.float64)
+        if len(stored) > features.size:
+            partition = Partition.joint(features)
+            return cls.none(partition)._replace(blocks=partition.blocks.from_triangles(stored))
         if "labels" not in state:
             return cls.none(Partition.independent(features))._replace(alone=stored)
         partition = Partition(features, state["labels"].unpack(np.int64))
-        sizes = [len(block.members) for block in partition.blocks]
-        triangles = np.split(
-            state["blocks"].unpack(np.float64), np.cumsum([n * (n + 1) // 2 for n in sizes], dtype=int)
-        )
-        return cls(partition, state["shared"].unpack(np.float64), list(map(_symmetric, triangles, sizes)), stored)
+        blocks = partition.blocks.from_triangles(state["blocks"].unpack(np.float64))
+        return cls(partition, state["shared"].unpack(np.float64), blocks, stored)
 
 
 class _Moved:
     """The `Entries` of an `Information` whose weights now lie at `places`, among others that it knows nothing of."""
 
     def __init__(self, information: Information, places: Ints, size: int) -> None:
-        self._information, self._places, self._size = information, places, size
+        self._information, self._was = information, np.full(size, -1)  # where each weight lay
+        self._was[places] = np.arange(len(places))
+        self._shared = information.shared[:, self._was] * (self._was >= 0)
 
     def rows(self, weights: Ints) -> Floats:
-        return self._between(weights, np.arange(self._size))
+        through_core = product(self._shared[:, weights].T, self._shared)
+        return through_core + self._direct(self._was[weights, None], self._was)
 
-    def block(self, block: Block) -> Floats:
-        return self._between(block.members, block.members)
+    def stack(self, blocks: Blocks) -> Floats:
+        was = blocks.split(self._was.astype(np.float64), padding=-1).astype(np.int64)
+        return gram(blocks.split_rows(self._shared).mT) + self._direct(was[:, :, None], was[:, None])
 
     def diagonal(self) -> Floats:
-        return np.bincount(self._places, self._information.diagonal(), self._size).astype(np.float64)
+        diagonal: Floats = self._information.diagonal()[self._was] * (self._was >= 0)
+        return diagonal
 
-    def _between(self, rows: Ints, columns: Ints) -> Floats:
-        old, entries = self._information, np.zeros((len(rows), len(columns)))
-
-        def found(wanted: Ints, among: Ints) -> tuple[Ints, Ints]:
-            return np.intersect1d(wanted, among, assume_unique=True, return_indices=True)[1:]
-
-        (i, old_i), (j, old_j) = found(rows, self._places), found(columns, self._places)
-        known = product(old.shared[:, old_i].T, old.shared[:, old_j])
-        entries[np.ix_(i, j)] = known + (old_i[:, None] == old_j) * old.alone[old_j]
-        for label in np.unique(old.partition.labels[old_i]).tolist():
-            if label >= 0:
-                places = self._places[old.partition.blocks[label].members]
-                (i, old_i), (j, old_j) = found(rows, places), found(columns, places)
-                entries[np.ix_(i, j)] += old.blocks[label][np.ix_(old_i, old_j)]
+    def _direct(self, rows: Ints, columns: Ints) -> Floats:
+        """The old entries, apart from what goes through the core. A row or column of -1 has none."""
+        old, blocks = self._information, self._information.partition.blocks
+        rows, columns = np.broadcast_arrays(rows, columns)
+        known, labels = (rows >= 0) & (columns >= 0), blocks.labels[rows]
+        entries: Floats = old.alone[rows] * (known & (rows == columns))
+        both = known & (labels >= 0) & (labels == blocks.labels[columns])
+        entries[both] += old.blocks[labels[both], blocks.places[rows[both]], blocks.places[columns[both]]]
         return entries
-
-
-def _triangle(matrix: Floats) -> Floats:
-    return matrix[np.tri(len(matrix), dtype=np.bool_)]
-
-
-def _symmetric(triangle: Floats, size: int) -> Floats:
-    matrix, lower = np.empty((size, size)), np.tri(size, dtype=np.bool_)
-    matrix[lower] = matrix.T[lower] = triangle
-    return matrix

@@ -2,6 +2,7 @@
 
 BLAS and LAPACK round differently with more threads, and on a busy machine those threads make them ten times slower. So
 they are held to one for each call. Small matrices are factorised by our own routine, which is quicker for them.
+Products also take stacks of matrices.
 """
 
 import math
@@ -10,7 +11,7 @@ import numpy as np
 from scipy.linalg import lapack
 from threadpoolctl import ThreadpoolController
 
-from stream.arrays import Floats
+from stream.arrays import Floats, Ints
 from stream.jit import fast_kernel
 
 _LEAST_FOR_LAPACK = 100  # rows
@@ -24,18 +25,18 @@ def product(left: Floats, right: Floats) -> Floats:
 
 def gram(rows: Floats) -> Floats:
     """rows.T @ rows."""
-    return product(rows.T, rows)
+    return product(rows.mT, rows)
 
 
 def column_squares(rows: Floats) -> Floats:
     """The diagonal of `gram`."""
-    squares: Floats = np.einsum("ij,ij->j", rows, rows)
+    squares: Floats = np.einsum("...ij,...ij->...j", rows, rows)
     return squares
 
 
 def gram_times(rows: Floats, vector: Floats) -> Floats:
     """gram(rows) @ vector."""
-    result: Floats = np.einsum("ij,i->j", rows, np.einsum("ij,j->i", rows, vector))
+    result: Floats = np.einsum("...ij,...i->...j", rows, np.einsum("...ij,...j->...i", rows, vector))
     return result
 
 
@@ -51,6 +52,14 @@ def inverse_root(matrix: Floats, diagonal: Floats) -> Floats:
                 inverse: Floats = lapack.dtrtri(upper, overwrite_c=True)[0].T
                 return inverse
     return _factors(matrix, diagonal)[0]
+
+
+def inverse_roots(stack: Floats, diagonals: Floats, sizes: Ints) -> Floats:
+    """The `inverse_root` of the first `sizes[b]` rows and columns of each matrix b, padded with zeros."""
+    roots = np.zeros(stack.shape)
+    for root, matrix, diagonal, size in zip(roots, stack, diagonals, sizes.tolist(), strict=True):
+        root[:size, :size] = inverse_root(matrix[:size, :size], diagonal[:size])
+    return roots
 
 
 def upper_factor(covariance: Floats, diagonal: Floats) -> Floats:

@@ -46,7 +46,7 @@ class Paper:
         evidence = Evidence(information, precision * self._mean)
         observations.join_periods(self._mean, evidence.diagonal, Level.unknown(len(prior)), count_own_information=True)
         start = Quadratic(observations, np.r_[0, self._mean[1:]])
-        fit, _, converged = absorb(evidence, start, start.weights, prior, lambda _: prior, TABLE_TOLERANCE)
+        fit, _, _, converged = absorb(evidence, start, start.weights, prior, lambda _: prior, TABLE_TOLERANCE)
         self.unconverged += not converged
         # The fit had a level for each run of periods and no bias. The bias is the one level that suits all rows.
         level = observations.overall(fit.mean, Level.unknown(len(prior)))

@@ -14,6 +14,7 @@ import numpy as np
 from stream.arrays import Ints
 from stream.experiment.features import Features, Group
 from stream.model.basis import Basis
+from stream.model.blocks import Blocks
 
 MOST_JOINT_WEIGHTS = 320  # beyond this a draw with every correlation is too slow
 CORE, ALONE = -2, -1  # labels of the weights that are in no block
@@ -21,12 +22,6 @@ CORE, ALONE = -2, -1  # labels of the weights that are in no block
 _MOST_LINKS = 300_000  # each takes four bytes of a checkpoint
 _MOST_CORE_LINKS = 250_000
 _LEAST_BLOCK = 32  # weights; it holds the ranges of one number
-
-
-class Block(NamedTuple):
-    members: Ints  # its weights, in order
-    terms: Ints  # those that it has weights of
-    basis: Basis  # over its members alone
 
 
 class _Table(NamedTuple):
@@ -52,11 +47,9 @@ class Partition:
                 ordered += [row for row in table.weights[:, : table.ranges] if _in_one_block(labels[row])]
             if table.has_variants and _in_one_block(labels[table.weights]):
                 centred += list(table.weights.T)
-        self.basis, self.blocks = Basis(ordered, centred), []
-        for label in range(labels.max() + 1):
-            members = np.flatnonzero(labels == label)
-            sets = ([members.searchsorted(s) for s in kind if labels[s[0]] == label] for kind in (ordered, centred))
-            self.blocks.append(Block(members, np.unique(features.term_of[members]), Basis(*sets)))
+        self.basis, self.blocks = Basis(ordered, centred), Blocks(labels)
+        # The same basis, for a stack of the blocks.
+        self.block_basis = Basis(*(list(map(self.blocks.rows_of, sets)) for sets in (ordered, centred)))
 
     @classmethod
     def joint(cls, features: Features) -> "Partition":

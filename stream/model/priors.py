@@ -13,6 +13,7 @@ from stream.experiment.features import Features, Group
 from stream.model.evidence import Coefficients
 from stream.model.hierarchy import Hierarchy
 from stream.model.scale_mixture import ScaleLikelihoods
+from stream.model.shared_effects import held_up
 
 VARIANT_SD = 0.055  # the usual size of a variant's effect, in probits: a sixth more conversions at a rate of 3%
 _LEAST_LEAD = 0.1
@@ -38,7 +39,7 @@ class Priors:
         information = np.maximum(1 / fit.variance - 1 / fit.prior, 0) * (self.own == 0)
         learned = self._given(information, fit.mean / fit.variance * (information > 0))
         step = self._damped(np.log(learned / fit.prior), information * fit.variance)
-        return np.where(self.own > 0, self.own, fit.prior * np.exp(step))
+        return np.where(self.own > 0, self.own, held_up(fit.prior * np.exp(step), fit, self._features.group_of))
 
     def with_own(self, own: Floats) -> "Priors":
         priors = copy.copy(self)

@@ -4,9 +4,9 @@ import numpy as np
 
 from stream.arrays import Array, Floats, Ints
 from stream.jit import fast_kernel
+from stream.model.blocks import Blocks
 from stream.model.linear_algebra import product
 from stream.model.observations import NEW_LEVEL_PRECISION, Level, Observations, within_runs
-from stream.model.partition import Block
 
 
 class Quadratic:
@@ -47,15 +47,14 @@ class Quadratic:
         within = self._centred(self.observations.sums(self._curvature * self.observations.scores(step)))
         return within + self._link * float((self._link * step).sum())
 
-    def block(self, block: Block) -> Floats:
-        """H among the block's weights."""
-        members = np.r_[0, block.members[block.members > 0]]  # weight 0 also stands for those outside the block
-        places = np.zeros(len(self.weights), np.uint32)
-        places[members] = np.arange(len(members))
-        terms = block.terms[block.terms > 0] - 1  # the observations have no term for the bias
-        sums = np.ascontiguousarray(self._sums[:, members])
-        matrix = _block(self.observations.active, terms, places, self._curvature, sums, self._link[members])
-        return matrix if len(members) == len(block.members) else matrix[1:, 1:].copy()
+    def stack(self, blocks: Blocks) -> Floats:
+        """H within each block."""
+        stack, labels = blocks.zeros(), blocks.labels.copy()
+        if stack.size:
+            labels[0] = -1  # weight 0 stands for absent terms
+            _add_pairs(stack, self.observations.active, labels, blocks.places.view(np.uint64), self._curvature)
+            _centre_blocks(stack, blocks.members, self._sums, self._link)
+        return stack
 
     def rows(self, weights: Ints) -> Floats:
         """These rows of H. They must not include weight 0."""
@@ -103,23 +102,35 @@ def _rows(active: Array, places: Ints, curvature: Floats, count: int) -> Floats:
 
 
 @fast_kernel
-def _block(active: Array, terms: Ints, places: Array, curvature: Floats, sums: Floats, link: Floats) -> Floats:
-    """`places` has each weight's place in the block, by which `sums` and `link` are given."""
-    matrix, on = np.zeros((len(link), len(link))), np.empty(len(terms), np.uint32)
+def _add_pairs(stack: Floats, active: Array, labels: Ints, places: Array, curvature: Floats) -> None:
+    """Adds Σ c·x·xᵀ to the lower triangles. A row's weights come in order, and so do their places in a block."""
+    on, counts = np.empty((len(stack), active.shape[1]), np.uint64), np.zeros(len(stack), np.uint64)
     for row in range(len(active)):
         value = curvature[row]
-        for term in range(len(terms)):
-            on[term] = places[active[row, terms[term]]]
-            out = matrix[on[term]]
-            for earlier in range(term + 1):
-                out[on[earlier]] += value
-    for i in range(len(link)):
-        for run in range(len(sums)):
-            share = sums[run, i] / sums[run, 0]
-            for j in range(i + 1 if share else 0):
-                matrix[i, j] -= share * sums[run, j]
-        matrix[i, 0] = 0
-        for j in range(i + 1):
-            matrix[i, j] += link[i] * link[j]
-            matrix[j, i] = matrix[i, j]
-    return matrix
+        for weight in active[row]:
+            if labels[weight] >= 0:
+                block = np.uint64(labels[weight])
+                count, place = counts[block], places[weight]
+                on[block, count], counts[block] = place, count + np.uint64(1)
+                for earlier in range(count + np.uint64(1)):
+                    stack[block, place, on[block, earlier]] += value
+        for each in range(len(counts)):
+            counts[each] = 0
+
+
+@fast_kernel
+def _centre_blocks(stack: Floats, members: Ints, sums: Floats, link: Floats) -> None:
+    """Turns lower triangles of Σ c·x·xᵀ into whole blocks of H."""
+    own = np.empty(stack.shape[1])
+    for block in range(len(stack)):
+        matrix, weights = stack[block], members[block]
+        for run in range(len(sums) + 1):  # the link comes last
+            vector, scale = (sums[run], -1 / sums[run, 0]) if run < len(sums) else (link, 1.0)
+            for i in range(len(own)):
+                own[i] = vector[weights[i]] if weights[i] else 0.0
+                share, out = scale * own[i], matrix[i]
+                for j in range(i + 1 if share else 0):
+                    out[j] += share * own[j]
+        for i in range(len(own)):
+            for j in range(i):
+                matrix[j, i] = matrix[i, j]

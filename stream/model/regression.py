@@ -223,11 +223,11 @@ class Regression:
         else:
             observations.join_as(runs, old.mean, old.recent)
         start = Quadratic(observations, old.mean)
-        fit, quadratic, converged = absorb(
+        fit, quadratic, prior, converged = absorb(
             old.evidence, start, old.coefficients, old.prior, self._priors.learn, tolerance
         )
         self.unconverged += not converged
         overall = observations.overall(fit.mean, old.overall).capped(_LEVEL_MEMORY)
-        prior, seen = self._priors.learn(fit.coefficients), old.seen + quadratic.information
+        seen = old.seen + quadratic.information
         belief = Belief(fit.evidence, prior, fit.coefficients.mean, fit.mean, quadratic.last_level, overall, seen)
         return belief, fit, quadratic

@@ -12,8 +12,6 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
-from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.model_selection import KFold, cross_val_score
 
 from stream import Experiment, Learner, Policy
 from tests.bench.context_peers import PEERS, best_setting
@@ -55,6 +53,9 @@ class Product:
 
 def supervised_loss(data):
     """Of gradient-boosted trees that are told every class, on rows that they were not trained on."""
+    from sklearn.ensemble import HistGradientBoostingClassifier
+    from sklearn.model_selection import KFold, cross_val_score
+
     trees = HistGradientBoostingClassifier(l2_regularization=1.0, early_stopping=False, random_state=0)
     folds = KFold(3, shuffle=True, random_state=0)
     return 1 - cross_val_score(trees, data.matrix(), data.labels, cv=folds).mean()

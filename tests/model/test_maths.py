@@ -99,7 +99,7 @@ def test_a_quadratics_forms_are_one_matrix(seed):
     )
     observations.before = Observations(features, table(seed + 10)[1]).overall(weights, Level.unknown(features.size))
     quadratic = Quadratic(observations, weights)
-    matrix = quadratic.block(Partition.joint(features).blocks[0])
+    matrix = quadratic.stack(Partition.joint(features).blocks)[0]
     assert np.linalg.eigvalsh(matrix).min() > -1e-8
     assert quadratic.diagonal() == pytest.approx(matrix.diagonal())
     assert quadratic.rows(np.array([2, 9])) == pytest.approx(matrix[[2, 9]])
@@ -112,7 +112,7 @@ def test_the_factor_inverts_the_precision(shape):
     rng, features = np.random.default_rng(0), Features(Catalog.of(page(*shape)), True)
     size = features.size
     rows, shift, prior = rng.normal(size=(20, size)), rng.normal(size=size), rng.uniform(0.01, 1, size)
-    information = Information.none(Partition.joint(features))._replace(blocks=[rows.T @ rows])
+    information = Information.none(Partition.joint(features))._replace(blocks=(rows.T @ rows)[None])
     fit = Fit.of(Evidence(information, shift), prior).coefficients
     covariance = np.linalg.inv(rows.T @ rows + np.diag(1 / prior))
     assert fit.root.T @ fit.root == pytest.approx(covariance)
