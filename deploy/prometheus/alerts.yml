@@ -59,6 +59,15 @@ groups:
         annotations:
           summary: "{{ $labels.instance }} cannot read the commands topic, so a pause reaches it only through a learner."
 
+      - alert: MvtTokensInvalid
+        expr: |
+          sum by (experiment) (increase(mvt_tokens_total{status="invalid"}[30m])) >= 20
+          > 0.25 * sum by (experiment) (increase(mvt_tokens_total[30m]))
+        for: 30m
+        labels: { severity: warning }
+        annotations:
+          summary: Many tokens for {{ $labels.experiment }} are not valid, so those visitors may see another page.
+
       - alert: MvtEventsUnconfirmed
         expr: |
           sum(increase(mvt_events_sent_total{result="unconfirmed"}[10m])) >= 5

@@ -61,6 +61,7 @@ class Story:
     age: object = 25
     worker: object = 1
     hears_commands: object = 1
+    invalid_tokens: object = 0
 
     def series(self):
         now, rng = np.arange(0, self.minutes + 1, self.step), np.random.default_rng(7)
@@ -114,6 +115,8 @@ class Story:
             "worker_ready{": value(1),
             "worker_connected{": value(1),
             "worker_hears_commands{": value(self.hears_commands),
+            'tokens_total{experiment="x",status="kept",': opened,
+            'tokens_total{experiment="x",status="invalid",': total(self.invalid_tokens),
             'snapshot_age_seconds{experiment="x",': value(self.age),
             'events_sent_total{result="acknowledged",': opened,
             'events_sent_total{result="unconfirmed",': total(self.unconfirmed),
@@ -176,6 +179,7 @@ STORIES = {
     "a stale snapshot": Story({"MvtSnapshotStale": 38}, age=growing(30)),
     "workers that have gone": Story({"MvtWorkersDown": 34}, worker=at(30, 1, 0)),
     "a worker that lacks an ACL": Story({"MvtWorkerCannotReadCommands": 36}, hears_commands=at(30, 1, 0), minutes=40),
+    "tokens passed for the wrong visitor": Story({"MvtTokensInvalid": 75}, invalid_tokens=at(30, 60, 12_000)),
     "unconfirmed events": Story({"MvtEventsUnconfirmed": 50}, unconfirmed=at(30, 0, 1000)),
     "other systems' conversions and a few refused trims": Story(floods=0.1, trim_failures=during(30, 35, 6, 0)),
     "a model that failed": Story({"MvtSetAside": 32}, set_aside=at(30, 0, 1)),

@@ -17,6 +17,7 @@ from stream.kafka.cluster import Brokers, reach
 from stream.kafka.creation import expected_durability, replica_choices
 from tests.support import chaos, kafka_manual
 from tests.support.broker import BRIEF_JAVA
+from tests.support.events import LAYOUT
 from tests.support.processes import Site, until
 from tests.support.shop_events import create_source, example_file, segment
 from tests.support.three_brokers import ThreeBrokers
@@ -113,6 +114,7 @@ def test_the_readmes_loop_runs_from_java_with_only_the_documented_topics_and_rig
     for command, *options in (["export"], ["relearn"], ["history"], ship, ["reset", "-y"], ["delete", "-y"]):
         site.run(command, "checkout", *options, *operator)
     site.run("dead-letters", *operator)
+    assert worker.metric("mvt_worker_hears_commands")
     assert not learner.metric("mvt_learner_faults_total"), learner.log()
     assert not learner.metric("mvt_journal_trim_failures_total")
     denials = "\n".join(line for each in brokers.brokers.values() for line in each.log() if "Denied" in line)
@@ -120,7 +122,7 @@ def test_the_readmes_loop_runs_from_java_with_only_the_documented_topics_and_rig
     assert name not in denials
 
 
-def test_a_missing_right_is_named_with_its_resource(brokers, new_site):
+def test_a_missing_right_is_named_with_its_resource(brokers, new_site, caplog):
     site, admin = new_site(), brokers.admin()
     settings, name = site.settings, site.settings.group
     as_operator = reach(login_settings(brokers, site, "operator"))
@@ -152,6 +154,19 @@ def test_a_missing_right_is_named_with_its_resource(brokers, new_site):
         client.decide("page", visitor="v", record=True)
         until(lambda: learner.metric("mvt_journal_trim_failures_total"), 90, learner.log)
         assert f"not authorized; grant {trim[1]}" in learner.log()
+        # A worker that may not read the commands says so, and still hears of a control through the learner.
+        follower, read_commands = client._connection.follower, ("worker", "Topic", settings.commands, "Read")
+        kafka_manual.grant(admin, [("worker", "Topic", settings.commands, "Describe")])
+        kafka_manual.revoke(admin, [read_commands])
+        until(lambda: f"grant Read on topic {settings.commands}" in caplog.text)
+        Admin(settings).ship("page", LAYOUT)
+        until(lambda: client.policy("page").snapshot.shipped)
+        with Client(login_settings(brokers, site, "worker")) as later:
+            assert later.wait_ready("page", 60).decide("page").layout == LAYOUT
+        assert not follower.hears_commands
+        kafka_manual.grant(admin, [read_commands])
+        until(lambda: follower.hears_commands)
+
         kafka_manual.revoke(admin, [("worker", "Topic", settings.conversions, "Write")])
         assert f"grant Write on topic {settings.conversions}" in refusal(lambda: client.conversion(visitor="v"))
 

@@ -4,7 +4,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from confluent_kafka import Producer
 from msgspec.structs import replace
 
 from stream import Admin, Client, Conflict, InputError, UnknownExperiment
@@ -12,11 +11,11 @@ from stream.client.follow import Follower
 from stream.control.read import read_experiment
 from stream.experiment.actions import Command, Pause, Resume
 from stream.kafka.addressed import append
-from stream.records.commands import STEP_KEY, Queued, Step
+from stream.records.commands import Queued
 from tests.support.events import experiment
 from tests.support.processes import Site, until
 from tests.support.serving import http
-from tests.support.traffic import counted, leading, snapshot_of
+from tests.support.traffic import counted, kill_a_learner_in_a_transaction, leading, snapshot_of
 
 CONTROL = {"title": "plain", "image": "none"}
 URGENT = {"title": "urgent", "image": "people"}
@@ -44,19 +43,11 @@ def stalled(kafka_address, tmp_path_factory):
     site = Site(kafka_address, tmp_path_factory.mktemp("controls"))
     settings = site.settings
     Admin(settings).apply([*map(page, NAMES[:-1]), page("bare", control=None)])
-    learner = site.learner()
-    last = until(lambda: snapshot_of(site, NAMES[-1]), 120, learner.log)
-    learner.kill()
-    own = {"transactional.id": settings.group, "transaction.timeout.ms": 600_000, "log_level": 0}
-    dying = Producer({"bootstrap.servers": kafka_address} | own)
-    dying.init_transactions(60)
-    dying.begin_transaction()
-    dying.produce(settings.snapshots, last.to_bytes(), "bare", partition=0)
-    dying.produce(settings.commands, Step("bare", "a step").to_bytes(), STEP_KEY + "bare", partition=0)
-    assert dying.flush(60) == 0
+    transaction = kill_a_learner_in_a_transaction(site, len(NAMES))
     with Client(settings) as client:
         yield site, Admin(settings), client.wait_ready("page")
     site.close()
+    del transaction
 
 
 def test_controls_need_no_learner_and_nothing_flickers_when_one_returns(stalled, monkeypatch):
@@ -83,10 +74,12 @@ def test_controls_need_no_learner_and_nothing_flickers_when_one_returns(stalled,
     admin.pause("order")
     (result,) = admin.apply([edited])
     assert (result.state, result.happened) == ("queued", False)
+    assert admin.apply([edited])[0][1:] == (["it stays paused, until `mvt-stream resume order`"], "queued")
     assert admin.resume("order").happened
     until(lambda: {image for _, image in seen(client, "order")[1]} == {"none", "product", "video"})
     admin.withdraw("order", "image", "product")
     admin.set_share("order", 0.5)
+    assert admin.apply([edited])[0].changes[0].startswith("the share stays at 50%")
     until(lambda: seen(client, "order")[0] == {"off", "bandit"})
     assert {image for _, image in seen(client, "order")[1]} == {"none", "video"}
     actions = enumerate([Pause(), Resume()] * 30)  # more than a learner runs in one commit
@@ -150,8 +143,8 @@ def test_of_changes_made_from_one_version_exactly_one_is_carried_out(stalled):
         patch.setattr(admin._sender, "send", lambda planned: (ready.wait(60), send(planned))[1])  # all have checked
         (winner,) = filter(None, pool.map(change, (0.1, 0.2, 0.3)))
     assert admin.definition("raced").experiment.share == winner
-    with pytest.raises(Conflict):
-        admin.apply([page("raced")], if_version=version)
+    refused = site.run("pause", "raced", "--if-version", version, check=False)
+    assert (refused.returncode, "has been changed since" in refused.stderr) == (2, True)
     with pytest.raises(Conflict):
         admin.apply([page("raced", grace="9s")], if_version=0)
 

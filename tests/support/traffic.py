@@ -6,6 +6,7 @@ from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient
 
 from stream.control.read import read_published
+from stream.records.commands import STEP_KEY, Step
 from tests.support.processes import until
 
 
@@ -60,6 +61,22 @@ def counted(site, name="page", seconds=90, **expected):
 def leading(learner, seconds=120):
     until(lambda: learner.metric("mvt_learner_leader"), seconds, learner.log)
     return learner
+
+
+def kill_a_learner_in_a_transaction(site, experiments):
+    """Once it has published that many. Returns the producer whose transaction stays open until a learner starts."""
+    settings, learner = site.settings, site.learner()
+    until(lambda: len(read_published(settings)) == experiments, 120, learner.log)
+    learner.kill()
+    name, (_, last) = read_published(settings).popitem()
+    dying = producer(site, **{"transactional.id": settings.group, "transaction.timeout.ms": 600_000})
+    dying.init_transactions(60)
+    dying.begin_transaction()
+    dying.produce(settings.snapshots, last.to_bytes(), name, partition=0)
+    dying.produce(settings.commands, Step(name, "a step").to_bytes(), STEP_KEY + name, partition=0)
+    dying.produce(settings.checkpoints, None, "unused", partition=0)
+    assert dying.flush(60) == 0
+    return dying
 
 
 def running(site, toml=None, *options):

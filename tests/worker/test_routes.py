@@ -24,7 +24,13 @@ def test_a_decision_is_the_policys_and_is_not_an_impression(shared_site, web):
     for visitor in range(40):
         reply = web.post("/v1/decide", json=ASK | options | {"visitor": visitor, "id": "plain", "record": None}).json()
         expected = policy.decide(str(visitor), **options)
-        assert reply == {"id": "plain", "layout": expected.layout, "arm": expected.arm, "snapshot": 3}
+        assert reply == {
+            "id": "plain",
+            "layout": expected.layout,
+            "arm": expected.arm,
+            "snapshot": 3,
+            "token": expected.token,
+        }
     recorded = web.post("/v1/decide", json=ASK | {"record": True}).json()
     events = {event["id"]: event for event in shared_site.topics.events(shared_site.settings.impressions)}
     assert recorded["recorded"] is True and "plain" not in events
