@@ -4,6 +4,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+from msgspec.structs import replace
+
+from stream.analysis.decision_ages import DECISION_AGE
 from stream.analysis.design import EVERY_KEY, Selection
 from stream.analysis.fits import wholly_in
 from stream.analysis.screening import Screening, needs_screening
@@ -42,7 +46,7 @@ def prepare(
     if not needs_screening(catalog):
         tallies = summed or Tallies.of(read(), len(names))
         shares = lacking(catalog, tallies.rows) / max(tallies.rows.impressions.sum(), 1)
-        return Prepared(catalog, tallies, dict(zip(names, shares.tolist(), strict=True)))
+        return _with_decision_ages(Prepared(catalog, tallies, dict(zip(names, shares.tolist(), strict=True))))
 
     survey = Survey.of((page[~wholly_in(shipped, page.period)] if shipped else page for page in read()), catalog)
     screening = Screening(experiment, catalog, survey, summed.texts if summed else ())
@@ -50,7 +54,25 @@ def prepare(
     if summed:
         tallies = summed._replace(rows=tallies.rows, visits=screening.recoded(summed.visits))
     missing = dict(zip(names, survey.missing.tolist(), strict=True))
-    return Prepared(screening.catalog, tallies, missing, screening.selection, [_NO_ROOM] * screening.left_out_matter)
+    notes = [_NO_ROOM] * screening.left_out_matter
+    return _with_decision_ages(Prepared(screening.catalog, tallies, missing, screening.selection, notes))
+
+
+def _with_decision_ages(prepared: Prepared) -> Prepared:
+    """As one more key that only moves the base rate, if any visitor kept an earlier decision."""
+    catalog, tallies, _, selection, _ = prepared
+    if tallies.rows.decision_age is None:
+        return prepared
+
+    def coded(trials: Trials) -> Trials:
+        ages = np.zeros(len(trials), np.uint8) if trials.decision_age is None else trials.decision_age
+        return replace(trials, codes=np.column_stack([catalog.padded(trials.codes), ages]), decision_age=None)
+
+    return prepared._replace(
+        catalog=replace(catalog, columns=(*catalog.columns, DECISION_AGE)),
+        tallies=tallies._replace(rows=coded(tallies.rows), visits=coded(tallies.visits)),
+        selection=selection._replace(base_rates=selection.base_rates + 1),
+    )
 
 
 def _pages(trials: Trials) -> Iterator[Trials]:

@@ -57,7 +57,7 @@ def ratio_tests(
     tests = {"pairs": test_of(Group.PAIR) if slots > 1 else RatioTest(1.0, 0.0, 0, "one slot has no pairs")}
     if slots > 2:
         tests["triples"] = _TOO_LARGE if wider is None else tester.test(HIGHER, left_out=[])
-    if slots < len(design.catalog.columns):
+    if slots < len(design.catalog.columns) - design.selection.base_rates:
         tests["context"] = test = test_of(Group.VARIANT_CONTEXT)
         if test.p_value is not None:  # Bonferroni's correction, for keys that were chosen because they looked good
             choices = math.exp(min(sum(design.selection.log_choices.values()), 700))

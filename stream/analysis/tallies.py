@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
+from stream.analysis.decision_ages import DecisionAges
 from stream.experiment.columns import Column
 from stream.records.trials import Trials
 
@@ -14,7 +16,7 @@ _HASHES = 2**32
 
 
 class Tallies(NamedTuple):
-    rows: Trials  # summed by hour, arm, layout and context, as `Trials.merged` does
+    rows: Trials  # summed by hour, arm, layout, context and age of the decision, as `Trials.merged` does
     visits: Trials  # not summed. Of a visitor it has all the trials or none; it has no trial without a visitor.
     sampled: float  # the share of visitors who are in `visits`
     span_ms: tuple[int, int] | None  # the times of the first and the last dated trial
@@ -36,12 +38,15 @@ class Tallier:
     def __init__(self, columns: int) -> None:
         self._parts, self._rows, self._most = [Trials.empty(columns)], 0, _UNMERGED_ROWS
         self._sample = VisitorSample(columns)
+        self._ages = DecisionAges()
         self._span_ms: tuple[int, int] | None = None
 
     def add(self, page: Trials) -> None:
         if len(dated := page.time_ms[page.time_ms > 0]):
             times = [int(dated.min()), int(dated.max()), *(self._span_ms or ())]
             self._span_ms = min(times), max(times)
+        if (ages := self._ages.of(page)) is not None:
+            page = replace(page, decision_age=ages)
         self._sample.add(page)
         self._parts.append(page.by_period())
         self._rows += len(self._parts[-1])

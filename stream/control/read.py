@@ -5,6 +5,8 @@ from collections.abc import Generator, Iterator, Sequence
 from itertools import chain
 from typing import TypeAlias
 
+from msgspec.structs import replace
+
 from stream.analysis.tallies import Tallies
 from stream.control.history import History
 from stream.errors import FormatError, UnknownExperiment, suggest
@@ -73,7 +75,9 @@ def in_catalog(trials: Trials, snapshot: Snapshot) -> Trials:
 
 
 def read_summed(settings: Settings, snapshot: Snapshot) -> Trials:
-    return tally_trials(settings, snapshot).rows
+    """By hour, arm, layout and context alone."""
+    pages = (replace(trials, snapshot=None) for trials in read_trials(settings, snapshot))
+    return Tallies.of(pages, len(snapshot.catalog.columns)).rows
 
 
 def read_sums(settings: Settings, snapshot: Snapshot) -> Iterator[Trials]:
@@ -89,10 +93,6 @@ def read_sums(settings: Settings, snapshot: Snapshot) -> Iterator[Trials]:
             held = []
     if held:
         yield Trials.merged(held)
-
-
-def tally_trials(settings: Settings, snapshot: Snapshot) -> Tallies:
-    return Tallies.of(read_trials(settings, snapshot), len(snapshot.catalog.columns))
 
 
 def read_pages(

@@ -48,6 +48,7 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
     metrics: Array | None = None  # which of them happened
     observed: Array | None = None  # which of them are known; of the others, nothing is
     readings: Readings | None = None  # a column for each of the catalog's binned keys; see experiment/readings.py
+    decision_age: Array | None = None  # only in a report's tallies; see analysis/decision_ages.py
 
     @classmethod
     def empty(cls, columns: int) -> "Trials":
@@ -81,7 +82,7 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
         """
         rows = cls.concatenated([part._in_periods() for part in parts]).compacted()
         cell = hash_rows([rows.time_ms, rows.arm, *rows.row_columns()])
-        more = [bits for bits in rows._metric_bits() if bits.any()]
+        more = [column for column in (*rows._metric_bits(), *rows._ages()) if column.any()]
         if rows.value is not None and rows.value.any():
             more += [rows.impressions, rows.conversions, (rows.value + 0.0).view(np.uint64)]
         return rows[np.lexsort((hash_rows(more), cell)) if more else np.argsort(cell)]
@@ -100,6 +101,9 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
     def _readings(self) -> list[Array]:
         return [] if self.readings is None else list(self.readings.T)
 
+    def _ages(self) -> list[Array]:
+        return [] if self.decision_age is None else [self.decision_age]
+
     def _metric_bits(self) -> list[Array]:
         return [column for column in (self.metrics, self.observed) if column is not None]
 
@@ -114,7 +118,8 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
         return self._summed_by(np.where(self.value != 0, np.arange(len(self)), -1))
 
     def _summed_by(self, *more: Array) -> "Trials":
-        groups = group_rows(self.time_ms, self.arm, *self._metric_bits(), *self._readings(), *more, codes=self.codes)
+        more = *self._metric_bits(), *self._readings(), *self._ages(), *more
+        groups = group_rows(self.time_ms, self.arm, *more, codes=self.codes)
         first, counts = groups.first, (groups.sums(self.impressions), groups.sums(self.conversions))
         return Trials(
             *(self.time_ms[first], self.arm[first].astype(np.int64), self.codes[first], *counts),
@@ -122,6 +127,7 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
             metrics=None if self.metrics is None else self.metrics[first],
             observed=None if self.observed is None else self.observed[first],
             readings=None if self.readings is None else self.readings[first],
+            decision_age=None if self.decision_age is None else self.decision_age[first],
         )
 
     def metric_counts(self, index: int) -> tuple[Ints, Flags]:

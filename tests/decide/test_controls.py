@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stream import InputError, Learner, Policy, Snapshot
+from stream.records.reactions import Fall, Reactions
 from stream.records.secret import Secret
 from stream.records.withdrawals import Withdrawal
 from tests.support.events import LAYOUT, SLOTS, experiment
@@ -106,6 +107,13 @@ def test_a_visitor_who_loses_one_variant_keeps_the_others(change, exclude):
         assert new.token_status == ("replaced" if old.layout["image"] == "people" else "kept")
         assert (new.layout["title"], new.layout["image"] != "people") == (old.layout["title"], True)
         assert first.decide(visitor, token=new.token).layout == new.layout
+
+
+def test_a_token_keeps_nobody_on_a_demoted_variant():
+    old = policy().decide("v1", exclude={"image": ["none", "product"]})
+    later = policy(1, state={"reactions": Reactions(falls=(Fall("variant", "image", "people", 0, 0.0, 0.01),))})
+    new = later.decide("v1", token=old.token)
+    assert (new.token_status, new.layout["title"]) == ("replaced", old.layout["title"])
 
 
 def test_a_new_slot_is_drawn_and_the_old_ones_are_kept():

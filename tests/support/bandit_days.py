@@ -133,8 +133,9 @@ class BanditDays:
         codes = policy.choose(seeds, contexts)
         arm = np.where(policy.held_out(seeds), Arm.HOLDOUT, Arm.BANDIT)
         loyal = np.isin(seeds, self.loyal[0])
+        decided = np.full(len(seeds), policy.snapshot.sequence, np.uint32)
         for row in np.flatnonzero(loyal & self.scene.tokens).tolist():
-            codes[row] = self.kept.setdefault(int(seeds[row]), codes[row].copy())
+            codes[row], decided[row] = self.kept.setdefault(int(seeds[row]), (codes[row].copy(), decided[row]))
         shift, anyone = self._shift(time_ms) + loyal * self.scene.loyal_lift, np.zeros(len(seeds), np.int64)
         converted, rates, _, _, values, _ = react(
             self.world, self.rng, anyone, codes, shift=shift, taste=taste, taste_sd=spread
@@ -145,7 +146,9 @@ class BanditDays:
         self.learner.add_decoded(Impressions(keys, time_ms, codes), bought)
         self.learner.advance(int(time_ms.max()) + PERIOD_MS - 1)
         ones, visitor = np.ones(len(seeds), np.int64), (seeds >> 32).astype(np.uint32)
-        self.parts.append(Trials(time_ms, arm, codes, ones, converted.astype(np.int64), visitor, value=values))
+        self.parts.append(
+            Trials(time_ms, arm, codes, ones, converted.astype(np.int64), visitor, snapshot=decided, value=values)
+        )
         self.expected.append(rates * self.world.order_values(codes))
 
     def _shift(self, time_ms):
