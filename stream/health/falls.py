@@ -1,6 +1,5 @@
 """The check on variants that the learner has found broken. The report adds what it sees in the settled trials."""
 
-from stream.experiment.file import spell
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import format_second, format_span, without
 from stream.records.health import Finding
@@ -22,12 +21,13 @@ def check_variants(reactions: Reactions, definition: Definition) -> Finding:
         )
     columns, slots = definition.catalog.columns, definition.experiment.slots
     for span in reversed(reactions.left_out):
-        slot, variant = columns[span.column].name, columns[span.column].values[span.code - 1]
-        if variant in slots.get(slot, ()) and without([(span.start_ms, span.end_ms)], definition.ignored):
+        column, code = span.codes[0]
+        is_served = columns[column].values[code - 1] in slots.get(columns[column].name, ())
+        if is_served and without([(span.start_ms, span.end_ms)], definition.ignored):
             return Finding(
                 "silent_variant",
                 "warning",
-                f"{spell({slot: variant})} was broken {format_span(span.start_ms, span.end_ms)}. The bandit leaves out "
+                f"{span.subject} was broken {format_span(span.start_ms, span.end_ms)}. The bandit leaves out "
                 "its trials of that time, and the report counts them unless you `mvt-stream ignore` that span.",
             )
     return NONE_SILENT

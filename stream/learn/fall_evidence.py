@@ -58,7 +58,7 @@ class FallEvidence:
         is_as_usual = _poisson(observed, expected, 0.5, 1.0) < -4
         # If it were the cause, layouts without it would convert nearly as usual, and not as badly as the whole page.
         level = float(np.clip(page_observed / max(page_expected, 1e-9), LEAST_RATIO, 0.75))
-        others_fell = _poisson(page_observed - observed, page_expected - expected, 0.75, level) < -7
+        others_fell = _poisson(page_observed - observed, page_expected - expected, 0.75, level) < -5
         cleared: Flags = keeps_up | is_as_usual | others_fell
         return cleared
 
@@ -98,7 +98,7 @@ def _add_bin(own: Floats, subject: int, observed: Floats, due: Floats, least: fl
     """`own` is the subject's column of the table, and `least` is the fewest conversions that are ordinary."""
     full, others = due[subject] / ratio, max(due[PAGE] - due[subject], 0.0)
     for test in range(MENDED + 1):
-        null = max(ratio, 0.5) if test == MENDED else ratio
+        null = 0.5 if test == MENDED else ratio
         changed = _FALLS[test] * ratio if test < RISEN else 1.0
         gain = observed[subject] * np.log(changed / null)
         if subject == PAGE:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stream.arrays import Floats, Packed, Singles
+from stream.arrays import Packed, Singles
 from stream.experiment.revisions import Definition
 from stream.learn.daily_cycle import DailyCycle
 from stream.learn.delays import usual_grace_ms
@@ -28,7 +28,7 @@ _LOOK_EVERY = 100  # impressions
 _MOST_WAITING = 1_000  # settled trials, which have to be stored until the next look
 _STILL_JUDGED = 12_000  # of the latest open trials
 _LEAST_ROWS = 4_096  # that a look may take, however wide the page
-_PRESENT = 2_000  # the latest trials, which show what is being served
+_PRESENT = 2_000  # trials
 _CAUTION_FADES = 150_000  # impressions
 _CAUTION_MARGIN = 0.9  # each unit of caution lowers by this factor the rate that is taken to be ordinary
 
@@ -40,8 +40,7 @@ class Look(NamedTuple):
     trials: int  # in the whole experiment
     subjects: Subjects
     evidence: FallEvidence  # since the last restart
-    ratios: Floats  # for each subject, its known fall
-    shares: Floats  # and its share of what is being served, by expected conversions
+    present: Judged  # the latest trials, which show what is being served
     in_flight: float  # conversions that are expected of the visitors who come between a step and its first results
     cycle: DailyCycle
     weights: Singles  # of the rate
@@ -121,13 +120,11 @@ class FallWatch:
 
         if state.sizes != features.catalog.sizes:
             state.sizes, state.evidence, state.held_weights = features.catalog.sizes, {}, None
-        subjects = Subjects(features.catalog)
-        ratios = np.ones(subjects.count)
-        for fall in reactions.falls:
-            if (number := subjects.number(fall.name, fall.value)) is not None:
-                ratios[number] = fall.ratio
+        subjects = Subjects(features.catalog, reactions.falls)
         weights = state.held_weights.unpack(np.float32) if state.held_weights else posterior.rate_weights
-        judged = Judged.of(trials, subjects, ratios, features, weights, trainer.delays, until_ms)
+        judged = Judged.of(trials, subjects, features, weights, trainer.delays, until_ms)
+        if reactions.probe and reactions.probe.context and (context := subjects.number(*reactions.probe.context)):
+            judged = judged.only(context)
         if (old := min(len(trials) - _STILL_JUDGED, int(np.count_nonzero(judged.arrived > 0.5)) - 1)) > 0:
             state.cursor_ms = max(state.cursor_ms, int(trials.time_ms[old]))
 
@@ -139,9 +136,9 @@ class FallWatch:
             if len(part.time_ms):
                 cycle.add(part.time_ms, part.converted * teaches, part.expected * teaches)
                 usual, lowest = cycle.usual(part.time_ms)
-                evidence.add(part, ratios, usual, lowest * _CAUTION_MARGIN**state.caution)
+                evidence.add(part, subjects.ratios, usual, lowest * _CAUTION_MARGIN**state.caution)
                 if is_final:
-                    state.hours, state.evidence = cycle.state(), evidence.state(ratios < 1)
+                    state.hours, state.evidence = cycle.state(), evidence.state(subjects.ratios < 1)
 
         present = judged.rows(slice(-_PRESENT, None))
         return Look(
@@ -149,8 +146,7 @@ class FallWatch:
             trials=_trials(counts),
             subjects=subjects,
             evidence=evidence,
-            ratios=ratios,
-            shares=present.shares(subjects.count),
+            present=present,
             in_flight=(news + unheard) * float(present.rates.mean()),
             cycle=cycle,
             weights=weights,

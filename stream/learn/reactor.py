@@ -6,8 +6,9 @@ of the visitors. It ends in one of these ways:
 
 1. Layouts without one variant convert, and those with it do far worse than the model expects. That variant is demoted:
    its weight is lowered by the fall. A few visitors still see it, and it is taken back once they convert as they did.
-2. Every layout has fallen alike, on the whole page or in one context. That is noted, and the layouts stay as they were.
-3. Conversions are as usual after all.
+2. The fall is in one context. A second probe then judges that context alone, and may demote a variant only there.
+3. Every layout has fallen alike. That is noted, and the layouts stay as they were.
+4. Conversions are as usual after all.
 
 The model leaves out a demoted variant's trials. So it keeps what it knew, and has nothing to unlearn when the fault is
 mended. A fall that proves to be a lasting change is handed over to it: those trials then count after all.
@@ -16,36 +17,38 @@ mended. A fall that proves to be a lasting change is handed over to it: those tr
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import numpy as np
 from msgspec.structs import replace
 
-from stream.arrays import Ints
-from stream.experiment.file import spell
+from stream.arrays import Flags, Ints
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS, Span, format_second
-from stream.learn.fall_evidence import HALVED, LEAST_RATIO, LOWER, MENDED, RISEN
+from stream.learn.fall_evidence import HALVED, LEAST_RATIO, LOWER, MENDED, RISEN, STOPPED
 from stream.learn.fall_watch import FallWatch, Look
-from stream.learn.recent import PAGE
-from stream.records.reactions import BrokenSpan, Fall, Probe, Reactions, ReactorState, Step
+from stream.learn.recent import PAGE, Judged, Subjects
+from stream.records.reactions import NEXT_TO_NONE, BrokenSpan, Choice, Fall, Probe, Reactions, ReactorState, Step
 from stream.records.trials import Trials
 from stream.records.withdrawals import Withdrawal
 
 # Thresholds, in nats.
 _PAGE_ALARMS = np.array([10.0, 7.5, 7.0])  # to probe, for each size of fall
-_VARIANT_ALARM, _FOR_CAUTION = 9.0, 3.0
+_VARIANT_ALARM, _CONTEXT_ALARM, _FOR_CAUTION = 9.0, 14.0, 3.0
 _GUILTY, _CLEAR_LEAD = 6.0, 2.0  # to end a probe; the lead is over any other subject that would explain the fall
-_BACK = 6.0
+_RISEN, _MENDED = 6.0, 5.0
 
 _LEADING = 0.25  # of the conversions; variants with less are left to the model
+_COMMON_CONTEXT = 0.05  # and so are context values with less than this
 _PROBE_CONVERSIONS = 80  # that a probe takes from a variant between two looks, at the most
 _LEAST_SHARE, _MOST_SHARE, _DOUBT_SHARE = 0.05, 0.5, 0.12
 _SWAPPED_SLOTS = 3  # on average, at the most
 _SHORTEST_PROBE, _LONGEST_PROBE = 10, 600  # expected conversions
-# A demoted variant's retests get this many visitors divided by those since it was demoted, within these shares. One
-# that still converts costs less to show and takes longer to judge, so it gets more.
-_RETEST_STOPPED, _RETEST_CONVERTING = (150, 0.003, 0.02), (600, 0.006, 0.04)
+# A demoted variant's retests get a share of √(k / the visitors since), which balances their cost against that of
+# missing a repair. These are k and the least and most share. One that still converts costs less to show.
+_RETEST_STOPPED, _RETEST_CONVERTING = (3, 0.003, 0.02), (30, 0.006, 0.04)
 _LASTING_CONVERSIONS, _LASTING_SHARE = 300, 0.2  # a demoted variant that brings these is still the best on offer
+_UNSEEN = 1_000  # trials
 _ENDS_STOP = 50  # conversions
 _MOST_SPANS = 200
 
@@ -72,15 +75,16 @@ class Reactor:
         if look is None:
             return
         before = self._progress()
-        self._end_unserved(definition, withdrawn, look.until_ms)
+        self._end_unserved(served := _served(definition, withdrawn), look.until_ms)
         for fall in self.reactions.falls:
             self._follow_fall(fall, look)
+        usable = served - {(fall.name, fall.value) for fall in self.reactions.demoted if not fall.context}
         if before != self._progress() or definition.state != "running":
             pass  # the evidence was against a ratio that no longer holds, or the bandit is off
-        elif state.suspect_ms is not None:
-            self._follow_probe(look, state.suspect_ms)
+        elif self.reactions.probe and state.suspect_ms is not None:
+            self._follow_probe(self.reactions.probe, state.suspect_ms, look, usable)
         else:
-            self._consider_probe(look, self._leading(look, definition, withdrawn))
+            self._consider_probe(look, usable)
         if before != self._progress():
             for fall in self.reactions.falls:
                 state.measured[fall.subject] = self._measured(fall, look)
@@ -106,7 +110,7 @@ class Reactor:
         state.rows_read = max(state.rows_read, position)
 
     def redefine(self, old: Definition, new: Definition, withdrawn: Sequence[Withdrawal], now_ms: int) -> None:
-        self._end_unserved(new, withdrawn, now_ms)
+        self._end_unserved(_served(new, withdrawn), now_ms)
         for fall in self.reactions.demoted:
             if new.restored_ms.get(fall.name, {}).get(fall.value) != old.restored_ms.get(fall.name, {}).get(fall.value):
                 self._end(fall, now_ms)
@@ -134,28 +138,21 @@ class Reactor:
         """Changes with each step, and as a fall begins or ends."""
         return self.reactions.steps, len(self.reactions.falls)
 
-    def _end_unserved(self, definition: Definition, withdrawn: Sequence[Withdrawal], now_ms: int) -> None:
-        served = _served(definition, withdrawn)
+    def _end_unserved(self, served: set[Choice], now_ms: int) -> None:
         for fall in self.reactions.demoted:
             if (fall.name, fall.value) not in served:
                 self._end(fall, now_ms)
                 self._tell(f"{fall.subject} is no longer demoted, since it is not served at all")
 
-    def _leading(self, look: Look, definition: Definition, withdrawn: Sequence[Withdrawal]) -> Ints:
-        """The variants that bring many of the conversions, and whose slot has another to try."""
-        usable = _served(definition, withdrawn) - {(fall.name, fall.value) for fall in self.reactions.demoted}
-        choices = Counter(slot for slot, _ in usable)
-        many = np.flatnonzero(look.shares >= _LEADING)
-        named = {number: look.subjects.names(number) for number in many.tolist() if number not in look.subjects.firsts}
-        return np.array([number for number, own in named.items() if own in usable and choices[own[0]] > 1], np.int64)
-
-    def _consider_probe(self, look: Look, leading: Ints) -> None:
-        state = self._state
+    def _consider_probe(self, look: Look, usable: set[Choice]) -> None:
+        state, evidence, subjects = self._state, look.evidence, look.subjects
+        leading = _leading(look.present, subjects, usable)
+        stopped = evidence.cusums[STOPPED] * (_common_contexts(look) & (subjects.ratios >= NEXT_TO_NONE))
         if alarm := self._alarm(look, leading):
-            whose, start_ms = alarm
-            self._start_probe(look, leading, f"{whose} have fallen since {format_second(start_ms)}", _MOST_SHARE)
-            state.suspect_ms = start_ms
-            self._watch.hold_weights(look)
+            self._suspect(look, leading, *alarm)
+        elif stopped.max() > _CONTEXT_ALARM + _FOR_CAUTION * self._watch.caution:
+            context = int(stopped.argmax())
+            self._suspect_context(look, context, usable, int(evidence.start_ms[STOPPED, context]))
         elif look.doubts and not state.doubted and len(leading):
             self._start_probe(look, leading, "the model's predictions have been off", _DOUBT_SHARE)
         elif self.reactions.probe and not look.doubts:
@@ -168,66 +165,89 @@ class Reactor:
         excess = evidence.cusums[: LOWER + 1, PAGE] - _PAGE_ALARMS
         if excess.max() > 0 and not any(fall.kind == "page" and fall.is_stop for fall in self.reactions.falls):
             return "conversions", int(evidence.start_ms[excess.argmax(), PAGE])
-        if evidence.cusums[RISEN, 1:].max() > _BACK / 2:  # then whatever is not shown with that one seems to fall
+        if evidence.cusums[RISEN, 1:].max() > _RISEN / 2:  # then whatever is not shown with that one seems to fall
             return None
         cusums = evidence.cusums[: HALVED + 1, leading]
         if cusums.max(initial=0) > _VARIANT_ALARM + _FOR_CAUTION * self._watch.caution:
             test, place = np.unravel_index(cusums.argmax(), cusums.shape)
-            choice = spell(dict([look.subjects.names(leading[place])]))
-            return f"the conversions of {choice}", int(evidence.start_ms[test, leading[place]])
+            number = leading[place]
+            return f"the conversions of {look.subjects.spelled(number)}", int(evidence.start_ms[test, number])
         return None
 
-    def _start_probe(self, look: Look, leading: Ints, reason: str, share: float) -> None:
+    def _suspect(self, look: Look, variants: Ints, what: str, start_ms: int, context: Choice | None = None) -> None:
+        self._start_probe(look, variants, f"{what} have fallen since {format_second(start_ms)}", _MOST_SHARE, context)
+        self._state.suspect_ms, self._state.seen_at = start_ms, look.trials
+        self._watch.hold_weights(look)
+
+    def _suspect_context(self, look: Look, number: int, usable: set[Choice], start_ms: int) -> None:
+        subjects = look.subjects
+        leading = _leading(look.present.only(number), subjects, usable)
+        self._suspect(look, leading, f"the conversions of {subjects.spelled(number)}", start_ms, subjects.names(number))
+
+    def _start_probe(self, look: Look, leading: Ints, reason: str, share: float, context: Choice | None = None) -> None:
         if self.reactions.probe:
             self._end_probe("a larger one takes its place")
         variants = tuple(look.subjects.names(number) for number in leading.tolist())
         share = min(share, _most_share(look), _SWAPPED_SLOTS / max(len({slot for slot, _ in variants}), 1))
-        self._change(probe=(probe := Probe(reason, look.until_ms, variants, round(share, 3))))
+        self._change(probe=(probe := Probe(reason, look.until_ms, variants, round(share, 3), context)))
         self._step("probe_started", f"probe started: {probe.describe()}")
 
-    def _follow_probe(self, look: Look, start_ms: int) -> None:
-        probe, evidence, subjects = self.reactions.probe, look.evidence, look.subjects
-        assert probe is not None
+    def _follow_probe(self, probe: Probe, start_ms: int, look: Look, usable: set[Choice]) -> None:
+        evidence, subjects = look.evidence, look.subjects
+        is_empty = not look.present.rates.any()
+        self._state.seen_at = self._state.seen_at if is_empty else look.trials
+        if probe.context and (subjects.number(*probe.context) is None or look.trials > self._state.seen_at + _UNSEEN):
+            self._end_probe("its context is no longer seen")
+            return
         variants = np.array([subjects.number(*variant) for variant in probe.variants], np.int64)
-        contexts = np.flatnonzero(subjects.is_context & (evidence.expected > 0.1 * evidence.expected[PAGE]))
-        suspects = np.r_[variants, contexts]
+        suspects = variants if probe.context else np.r_[variants, np.flatnonzero(_common_contexts(look))]
         guilt = evidence.sums[: HALVED + 1, suspects].max(axis=0)
         second, first = np.sort(np.r_[0, 0, guilt])[-2:]
         if first > _GUILTY and (first > second + _CLEAR_LEAD or first > 3 * _GUILTY):
-            self._blame(int(suspects[guilt.argmax()]), look, start_ms)
+            blamed = int(suspects[guilt.argmax()])
+            if subjects.is_context[blamed]:  # a variant may yet be the cause, if it is broken only there
+                self._end_probe(f"the fall is among the visitors with {subjects.spelled(blamed)}")
+                self._suspect_context(look, blamed, usable, start_ms)
+                return
+            self._demote(blamed, probe.context, start_ms, look)
+            if len(others := variants[(guilt[: len(variants)] > _CLEAR_LEAD) & (variants != blamed)]):
+                self._suspect(look, others, "other conversions may", start_ms, probe.context)
             return
-        left = ~evidence.cleared(variants, look.ratios[PAGE]) & (look.shares[variants] > _LEADING / 5)
-        observed, expected = evidence.observed[PAGE], evidence.expected[PAGE] * look.ratios[PAGE]
-        if expected < _LONGEST_PROBE and (left.any() or expected < _SHORTEST_PROBE):
-            still = tuple(variant for variant, is_left in zip(probe.variants, left, strict=True) if is_left)
-            self._change(probe=replace(probe, variants=still))
+
+        page_ratio = subjects.ratios[PAGE]
+        is_served = is_empty | (look.present.shares(subjects.count)[variants] > _LEADING / 5)
+        left = ~evidence.cleared(variants, page_ratio) & is_served
+        observed, expected = evidence.observed[PAGE], evidence.expected[PAGE] * page_ratio
+        is_open = left.any() or guilt[len(variants) :].max(initial=0) > _CLEAR_LEAD / 2 or expected < _SHORTEST_PROBE
+        if is_open and expected < _LONGEST_PROBE:
+            self._change(probe=replace(probe, variants=tuple(compress(probe.variants, left))))
             return
         if observed > expected / 3:
             self._watch.grow_cautious()
         if observed > expected - 2 * math.sqrt(expected):
             self._end_probe("no variant is broken, and conversions are as usual")
+            return
+        if probe.context:
+            before = float(subjects.ratios[subjects.number(*probe.context)])
+            fall = Fall("context", *probe.context, start_ms, _ratio(before * observed, expected))
         else:
-            self._blame(PAGE, look, start_ms)
+            fall = Fall("page", "", "", start_ms, _ratio(observed, evidence.expected[PAGE]))
+            self._state.stops += [(start_ms, MAX_TIME_MS)] * fall.is_stop
+        self._begin(fall)
+        self._end_probe(f"no variant is broken: {fall.describe()}")
 
-    def _blame(self, number: int, look: Look, start_ms: int) -> None:
-        """Ends the probe. The subject's fall takes the place of any earlier one of its own."""
-        ratio, state = _ratio(*look.evidence.ratio_parts[:, number].tolist()), self._state
-        if number == PAGE:
-            fall = Fall("page", "", "", start_ms, ratio)
-            state.stops += [(start_ms, MAX_TIME_MS)] * fall.is_stop
-            self._end_probe(f"no variant is broken: {fall.describe()}")
-        elif look.subjects.is_context[number]:
-            fall = Fall("context", *look.subjects.names(number), start_ms, ratio)
-            self._end_probe(fall.describe())
-        else:
-            fall = Fall("variant", *look.subjects.names(number), start_ms, ratio, _RETEST_STOPPED[2])
-            state.held = [] if fall.is_stop else state.held
-            span = BrokenSpan(*look.subjects.place(number), start_ms, MAX_TIME_MS)
-            self._change(left_out=(*self.reactions.left_out, span)[-_MOST_SPANS:])
-            self._end_probe(f"the fall is in the layouts with {fall.subject}, and not in the tracking")
-            self._step("demoted", f"demoted: {fall.describe()}")
-        state.measured.pop(fall.subject, None)
-        self._change(falls=(*(each for each in self.reactions.falls if each.subject != fall.subject), fall))
+    def _demote(self, number: int, context: Choice | None, start_ms: int, look: Look) -> None:
+        subjects, ratio = look.subjects, _ratio(*look.evidence.ratio_parts[:, number])
+        slot, variant = subjects.names(number)
+        context = context if context and subjects.can_confine(slot, context[0]) else None
+        self._begin(fall := Fall("variant", slot, variant, start_ms, ratio, _RETEST_STOPPED[2], context))
+        numbers = number, context and subjects.number(*context)
+        span = BrokenSpan(fall.subject, tuple(subjects.place(each) for each in numbers if each), start_ms, MAX_TIME_MS)
+        self._change(left_out=(*self.reactions.left_out, span)[-_MOST_SPANS:])
+        if fall.is_stop:
+            self._state.held = []
+        self._end_probe(f"the fall is in the layouts with {fall.subject}, and not in the tracking")
+        self._step("demoted", f"demoted: {fall.describe()}")
 
     def _end_probe(self, found: str) -> None:
         state = self._state
@@ -239,12 +259,12 @@ class Reactor:
         self._watch.hold_weights(None)
 
     def _follow_fall(self, fall: Fall, look: Look) -> None:
-        evidence, number = look.evidence, look.subjects.number(fall.name, fall.value)
+        evidence, number = look.evidence, look.subjects.of_fall(fall)
         if number is None:
             self._end(fall, look.until_ms)
         elif fall.kind == "variant":
             self._follow_demoted(fall, look, number)
-        elif evidence.cusums[RISEN, number] > _BACK:
+        elif evidence.cusums[RISEN, number] > _RISEN:
             self._end(fall, look.until_ms)
             self._tell(f"{fall.subject} converts as expected again")
         elif fall.kind == "page" and fall.is_stop and evidence.observed[PAGE] > _ENDS_STOP:
@@ -253,7 +273,7 @@ class Reactor:
 
     def _follow_demoted(self, fall: Fall, look: Look, number: int) -> None:
         evidence = look.evidence
-        if evidence.cusums[MENDED, number] > _BACK:
+        if evidence.cusums[MENDED, number] > _MENDED:
             self._end(fall, look.until_ms)
             self._step("taken_back", f"taken back: {fall.subject} converts as it used to")
         elif evidence.observed[number] > max(_LASTING_CONVERSIONS, _LASTING_SHARE * evidence.observed[PAGE]):
@@ -262,27 +282,29 @@ class Reactor:
         else:
             own, others, began_at = self._measured(fall, look)
             now = replace(fall, ratio=_ratio(own, others))
-            visitors, least, most = _RETEST_STOPPED if now.is_stop else _RETEST_CONVERTING
-            share = min(max(visitors / (1 + look.trials - began_at), least), most)
+            scale, least, most = _RETEST_STOPPED if now.is_stop else _RETEST_CONVERTING
+            share = min(max(math.sqrt(scale / (1 + look.trials - began_at)), least), most)
             # The share grows with the evidence of a repair, which is then soon confirmed or gone.
-            hope = evidence.cusums[RISEN, number] if now.is_stop else evidence.cusums[MENDED, number] / 2
+            hope = max(evidence.cusums[RISEN, number] * (1 - now.ratio), evidence.cusums[MENDED, number] / 2)
             share = min(share * math.exp(min(hope, 10)), _most_share(look))
             self._replace(fall, replace(now, retest_share=round(share, 4)))
 
     def _measured(self, fall: Fall, look: Look) -> tuple[float, float, int]:
         """The two sums of its ratio, over all trials since it began; and how many trials there were by then."""
         own, others, began_at = self._state.measured.get(fall.subject, (0.0, 0.0, look.trials))
-        more_own, more_others = look.evidence.ratio_parts[:, look.subjects.number(fall.name, fall.value)].tolist()
+        more_own, more_others = look.evidence.ratio_parts[:, look.subjects.of_fall(fall)].tolist()
         return own + more_own, others + more_others, began_at
+
+    def _begin(self, fall: Fall) -> None:
+        """It takes the place of any earlier fall of the same subject."""
+        self._state.measured.pop(fall.subject, None)
+        self._change(falls=(*(each for each in self.reactions.falls if each.subject != fall.subject), fall))
 
     def _end(self, fall: Fall, end_ms: int) -> None:
         if fall.kind == "page":
             self._close_stop(end_ms)
         elif fall.kind == "variant":
-            spans = (
-                replace(span, end_ms=end_ms) if (span.start_ms, span.end_ms) == (fall.start_ms, MAX_TIME_MS) else span
-                for span in self.reactions.left_out
-            )
+            spans = (replace(span, end_ms=end_ms) if span.is_of(fall) else span for span in self.reactions.left_out)
             self._change(left_out=tuple(span for span in spans if span.end_ms > span.start_ms))
         self._state.measured.pop(fall.subject, None)
         self._change(falls=tuple(each for each in self.reactions.falls if each != fall))
@@ -307,9 +329,22 @@ class Reactor:
         self._state.reactions = replace(self.reactions, **fields)
 
 
-def _served(definition: Definition, withdrawn: Sequence[Withdrawal]) -> set[tuple[str, str]]:
+def _served(definition: Definition, withdrawn: Sequence[Withdrawal]) -> set[Choice]:
     every = {(slot, variant) for slot, variants in definition.experiment.slots.items() for variant in variants}
     return every - {(each.slot, each.variant) for each in withdrawn}
+
+
+def _leading(present: Judged, subjects: Subjects, usable: set[Choice]) -> Ints:
+    """The usable variants that bring many of these trials' conversions, and whose slot has another to try."""
+    choices, many = Counter(slot for slot, _ in usable), np.flatnonzero(present.shares(subjects.count) >= _LEADING)
+    named = {number: subjects.names(number) for number in many.tolist() if number not in subjects.firsts}
+    return np.array([number for number, own in named.items() if own in usable and choices[own[0]] > 1], np.int64)
+
+
+def _common_contexts(look: Look) -> Flags:
+    expected = look.evidence.expected
+    common: Flags = look.subjects.is_context & (expected > _COMMON_CONTEXT * expected[PAGE])
+    return common
 
 
 def _most_share(look: Look) -> float:
@@ -318,4 +353,4 @@ def _most_share(look: Look) -> float:
 
 
 def _ratio(own: float, others: float) -> float:
-    return min(max(own / max(others, 1e-9), LEAST_RATIO), 0.9)
+    return float(min(max(own / max(others, 1e-9), LEAST_RATIO), 0.9))

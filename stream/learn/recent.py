@@ -1,18 +1,20 @@
 """The latest trials, open or settled, and their conversions against those that the model expects by now."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 from msgspec.structs import replace
 
-from stream.arrays import Flags, Floats, Ints, Singles
+from stream.arrays import Codes, Flags, Floats, Ints, Singles
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
+from stream.experiment.file import spell
 from stream.grouping import group_rows
 from stream.join.join import OpenTrials
 from stream.learn.delays import DelayModel
 from stream.records.posterior import normal_cdf, scores
+from stream.records.reactions import Fall
 from stream.records.trials import Trials
 
 PAGE = 0  # the subject that every trial has
@@ -64,9 +66,12 @@ class OpenSample:
 
 
 class Subjects:
-    """Numbers whatever can have a fall: the page, and then each code of each of the catalog's columns."""
+    """Numbers whatever can have a fall: the page, and then each code of each of the catalog's columns.
 
-    def __init__(self, catalog: Catalog) -> None:
+    A slot's code 0 is no variant. So its number is free for one variant that is demoted in a single context.
+    """
+
+    def __init__(self, catalog: Catalog, falls: Sequence[Fall]) -> None:
         self._columns = catalog.columns
         self._places = {column.name: place for place, column in enumerate(catalog.columns)}
         sizes = [len(column.values) + 1 for column in catalog.columns]
@@ -74,6 +79,31 @@ class Subjects:
         self.count = 1 + sum(sizes)
         self.is_context: Flags = np.repeat([False, *(not column.is_slot for column in catalog.columns)], [1, *sizes])
         self.is_context[self.firsts] = False
+        self._confined = [fall for fall in falls if fall.context and self.of_fall(fall) is not None]
+        self.ratios: Floats = np.ones(self.count)  # of their known falls
+        for fall in falls:
+            if (number := self.of_fall(fall)) is not None:
+                self.ratios[number] = fall.ratio
+
+    def of_fall(self, fall: Fall) -> int | None:
+        number = self.number(fall.name, fall.value)
+        if number is None or not fall.context:
+            return number
+        return None if self.number(*fall.context) is None else int(self.firsts[self._places[fall.name]])
+
+    def of_trials(self, codes: Codes) -> Ints:
+        """One for each column."""
+        numbers: Ints = np.add(codes, self.firsts, order="C")
+        for fall in self._confined:
+            assert fall.context is not None
+            variants, values = numbers[:, self._places[fall.name]], numbers[:, self._places[fall.context[0]]]
+            inside = (variants == self.number(fall.name, fall.value)) & (values == self.number(*fall.context))
+            variants[inside] = self.firsts[self._places[fall.name]]
+        return numbers
+
+    def can_confine(self, slot: str, key: str) -> bool:
+        """Bins are fitted anew now and then, so a demotion cannot be kept to one of them."""
+        return not self._columns[self._places[key]].is_binned and all(fall.name != slot for fall in self._confined)
 
     def number(self, name: str, value: str) -> int | None:
         """None if the catalog has no such value, as when its bins have changed."""
@@ -92,6 +122,9 @@ class Subjects:
         place, code = self.place(number)
         return self._columns[place].name, self._columns[place].values[code - 1]
 
+    def spelled(self, number: int) -> str:
+        return spell(dict([self.names(number)]))
+
 
 class Judged(NamedTuple):
     """Trials in order of time."""
@@ -108,21 +141,25 @@ class Judged(NamedTuple):
         cls,
         trials: Trials,
         subjects: Subjects,
-        ratios: Floats,
         features: Features,
         weights: Singles,
         delays: DelayModel,
         until_ms: int,
     ) -> "Judged":
-        """`ratios` has each subject's known fall, and `weights` are the rate's."""
-        alike, numbers = group_rows(codes=trials.codes), np.add(trials.codes, subjects.firsts, order="C")
+        """`weights` are the rate's."""
+        alike, numbers = group_rows(codes=trials.codes), subjects.of_trials(trials.codes)
         rates = normal_cdf(scores(weights, features.active(trials.codes[alike.first])))[alike.of_row]
         arrived, converted = delays.told(trials, until_ms)
-        expected = rates * arrived * ratios[numbers[alike.first]].prod(axis=1)[alike.of_row]
+        expected = rates * arrived * subjects.ratios[numbers[alike.first]].prod(axis=1)[alike.of_row]
         return cls(trials.time_ms, numbers, rates, arrived, expected, converted.astype(np.float64))
 
     def rows(self, rows: slice) -> "Judged":
         return Judged._make(column[rows] for column in self)
+
+    def only(self, subject: int) -> "Judged":
+        """The same trials, but only those that have this subject count."""
+        has = (self.subjects == subject).any(axis=1)
+        return self._replace(rates=self.rates * has, expected=self.expected * has, converted=self.converted * has)
 
     def shares(self, count: int) -> Floats:
         """For each of so many subjects, its share of the conversions that these trials would bring with no fall."""

@@ -72,10 +72,12 @@ def without_broken(trials: Trials, spans: Sequence[BrokenSpan]) -> Trials:
     if not spans:
         return trials
     first_ms, last_ms = trials.time_ms.min(initial=MAX_TIME_MS), trials.time_ms.max(initial=0)
-    for column, code, start_ms, end_ms in map(msgspec.structs.astuple, spans):
-        if start_ms <= last_ms and first_ms < end_ms and column < trials.codes.shape[1]:
-            inside = (trials.time_ms >= start_ms) & (trials.time_ms < end_ms)
-            trials = trials[~(inside & (trials.codes[:, column] == code))]
+    for span in spans:
+        if span.start_ms <= last_ms and first_ms < span.end_ms and max(span.codes)[0] < trials.codes.shape[1]:
+            inside = (trials.time_ms >= span.start_ms) & (trials.time_ms < span.end_ms)
+            for column, code in span.codes:
+                inside &= trials.codes[:, column] == code
+            trials = trials[~inside]
     return trials
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from stream.arrays import Singles
-from stream.experiment.features import Features
+from stream.experiment.features import Features, Group
 from stream.records.posterior import Posterior
 from stream.records.reactions import Fall
 
@@ -20,15 +20,18 @@ def lowered(posterior: Posterior, features: Features, demoted: Sequence[Fall]) -
     """With each of these variants' weights lowered by its fall, so that it is served only where it still wins."""
     if not demoted:
         return posterior
-    columns, rate_weights = features.catalog.columns, posterior.rate_weights
-    bias = float(np.clip(rate_weights[0], -4, 2))
+    columns = features.catalog.columns
+    bias = float(np.clip(posterior.rate_weights[0], -4, 2))
     probits, logs = np.zeros((2, features.size), np.float32)
     for fall in demoted:
-        for column, own in enumerate(columns):
-            if own.name == fall.name and fall.value in own.codes:  # a trainer that is behind may not have it yet
-                place = features.terms[1 + column, 0] + own.codes[fall.value] - 1
-                by = NormalDist().inv_cdf(NormalDist().cdf(bias) * fall.ratio) - bias
-                probits[place], logs[place] = _STOPPED if fall.is_stop else by, math.log(fall.ratio)
+        names = {fall.name: fall.value} | dict([fall.context] if fall.context else [])
+        codes = np.array(
+            [[each.codes.get(names[each.name], 0) if each.name in names else 0 for each in columns]], np.uint16
+        )
+        on = features.active(codes)[0]  # a trainer that is behind may not have the weight yet
+        place = on[(on >= 0) & (features.group_of[on] == (Group.VARIANT_CONTEXT if fall.context else Group.VARIANT))]
+        by = NormalDist().inv_cdf(NormalDist().cdf(bias) * fall.ratio) - bias
+        probits[place], logs[place] = _STOPPED if fall.is_stop else by, math.log(fall.ratio)
     if not (value := posterior.value):
         return replace(posterior, mean=posterior.mean + probits)
     value = replace(value, conversions=value.conversions + probits, orders=value.orders + probits)

@@ -6,9 +6,10 @@ import msgspec
 
 from stream.arrays import Packed
 from stream.experiment.file import spell
-from stream.experiment.spans import Span, format_second
+from stream.experiment.spans import MAX_TIME_MS, Span, format_second
 
 Step: TypeAlias = Literal["probe_started", "probe_ended", "demoted", "taken_back", "forgot"]
+Choice: TypeAlias = tuple[str, str]  # a slot and a variant, or a context key and a value
 _Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
 NEXT_TO_NONE = 0.1  # a ratio below this is spoken of as no conversions
@@ -19,8 +20,9 @@ class Probe(msgspec.Struct, frozen=True):
 
     reason: str
     start_ms: int
-    variants: tuple[tuple[str, str], ...]  # each with its slot
+    variants: tuple[Choice, ...]
     share: _Share
+    context: Choice | None = None  # if the fall is in one context, only its trials are judged
 
     def describe(self) -> str:
         listed = ", ".join(spell({slot: variant}) for slot, variant in self.variants)
@@ -36,10 +38,13 @@ class Fall(msgspec.Struct, frozen=True):
     start_ms: int
     ratio: float  # of its conversions to those expected
     retest_share: _Share = 0.0  # of visitors, who are shown a demoted variant to find out when it is mended
+    context: Choice | None = None  # the only one in which a variant is demoted
 
     @property
     def subject(self) -> str:
-        return "the page" if self.kind == "page" else spell({self.name: self.value})
+        if self.kind == "page":
+            return "the page"
+        return spell({self.name: self.value}) + (f" for {spell(dict([self.context]))}" if self.context else "")
 
     @property
     def is_stop(self) -> bool:
@@ -54,12 +59,15 @@ class Fall(msgspec.Struct, frozen=True):
 
 
 class BrokenSpan(msgspec.Struct, frozen=True, array_like=True):
-    """Trials that the model leaves out: those dated in this span that have this code in this column of the catalog."""
+    """Trials that the model leaves out: those dated in this span that have these codes."""
 
-    column: int
-    code: int
+    subject: str  # of the fall
+    codes: tuple[tuple[int, int], ...]  # the catalog's column and code of a variant, and perhaps of a context value
     start_ms: int
     end_ms: int
+
+    def is_of(self, fall: Fall) -> bool:
+        return (self.subject, self.end_ms) == (fall.subject, MAX_TIME_MS)
 
 
 class Reactions(msgspec.Struct, frozen=True):
@@ -97,6 +105,7 @@ class ReactorState(msgspec.Struct):
     stops: list[Span] = []
     measured: dict[str, tuple[float, float, int]] = {}  # by fall, as of the last step
     suspect_ms: int | None = None  # when the fall that is being probed began; None if the model asked for the probe
+    seen_at: int = 0  # trials by the last look at which that probe had any to judge
     doubted: bool = False  # whether the model was asking for a probe at the last look
     rows_read: int = 0  # the furthest that any trainer has read; what one forgets before that is no news
     held: list[str] = []  # news of outages, kept until the probe has shown whether a variant was the cause
