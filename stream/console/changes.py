@@ -1,5 +1,6 @@
 """The forms that change an experiment, step by step: filled in, reviewed, and sent to Kafka."""
 
+import time
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,8 +16,11 @@ from stream.console.forms import Form, Problem, sentence
 from stream.console.pages import Pages
 from stream.console.view import View
 from stream.control.planning import Options, account
+from stream.control.sending import Result
 from stream.errors import Conflict, InputError, Unavailable
 from stream.experiment.file import Experiment
+
+_SNAPSHOT_SECONDS = 3.0
 
 
 class Changes:
@@ -46,7 +50,7 @@ class Changes:
             if control.review and step != "confirm":
                 _check_version(view, form)
                 return page(form, review=control.review(view, form))
-            return self._pages.after(control.run(self._mirror.admin, view, form, _who(request, form)), form["tab"])
+            return self._after(control.run(self._mirror.admin, view, form, _who(request, form)), form["tab"])
         except Conflict:
             view = self._current(request)
             form["version"] = str(view.standing.version)  # the form now shows how things stand
@@ -85,7 +89,7 @@ class Changes:
                     (result,) = self._mirror.admin.apply([experiment], **options)
                     if is_review:
                         return page(form, review=result.changes, experiment=experiment)
-                    return self._pages.after(result, "setup" if view else "")
+                    return self._after(result, "setup" if view else "")
         except Conflict:
             if view is None:
                 taken = "name: an experiment has this name already; choose another"
@@ -97,6 +101,21 @@ class Changes:
             return page(form, 409, Problem(f"{_stale(view)} Review your changes again if you still want them."))
         except (InputError, Unavailable) as error:
             return page(form, *_refusal(error, editor.places(form)))
+
+    def _after(self, result: Result, tab: str) -> Response:
+        """The learner's snapshot comes a moment after its answer, and the next page must not call the change queued."""
+        deadline = time.monotonic() + _SNAPSHOT_SECONDS
+        self._mirror.refresh()
+        while result.happened and self._lacks_snapshot(result.name) and time.monotonic() < deadline:
+            time.sleep(0.2)
+            self._mirror.refresh()
+        return self._pages.after(result, tab)
+
+    def _lacks_snapshot(self, name: str) -> bool:
+        state = self._mirror.state
+        if name not in state.standings:
+            return name in state.deleted
+        return state.standings[name].learner_running and self._pages.view_of(name, state).is_queued
 
     def _current(self, request: Request) -> View:
         self._mirror.refresh()

@@ -28,20 +28,31 @@ class State(NamedTuple):
 
 
 class Pace:
-    """Impressions a minute, from how an experiment's count has grown lately."""
+    """Impressions a minute, from how an experiment's count has grown between its latest snapshots.
+
+    Snapshots may come nearly a minute apart, and not at all while nothing happens.
+    """
 
     def __init__(self) -> None:
-        self._counts: deque[tuple[float, int]] = deque()  # with the time, in seconds
+        self._counts: deque[tuple[float, int]] = deque()  # with the time of publication, in seconds
+        self._news_at = 0.0
         self.per_minute: float | None = None
 
-    def note(self, at: float, count: int) -> None:
-        if self._counts and count < self._counts[-1][1]:  # it was reset
-            self._counts.clear()
-        self._counts.append((at, count))
-        while self._counts[0][0] < at - _PACE_SECONDS:
-            self._counts.popleft()
-        since, before = self._counts[0]
-        self.per_minute = 60 * (count - before) / (at - since) if at - since >= _LEAST_PACE_SECONDS else None
+    def note(self, now: float, published_ms: int, count: int) -> None:
+        """`now` is in seconds, by any steady clock."""
+        counts, at = self._counts, published_ms / 1000
+        if not counts or counts[-1] != (at, count):
+            if counts and (count < counts[-1][1] or at > counts[-1][0] + 5 * _PACE_SECONDS):  # a reset, or a lull
+                counts.clear()
+            counts.append((at, count))
+            self._news_at = now
+        while len(counts) > 2 and counts[1][0] <= at - _PACE_SECONDS:
+            counts.popleft()
+        since, before = counts[0]
+        if now > self._news_at + _PACE_SECONDS:
+            self.per_minute = 0.0
+        else:
+            self.per_minute = 60 * (count - before) / (at - since) if at - since >= _LEAST_PACE_SECONDS else None
 
 
 class Mirror:
@@ -105,7 +116,7 @@ class Mirror:
         snapshots = {name: snapshot for name, snapshot in served.items() if snapshot}
         self.paces = {name: self.paces.get(name) or Pace() for name in snapshots if standings[name].learner_running}
         for name, pace in self.paces.items():
-            pace.note(time.monotonic(), impressions(snapshots[name]))
+            pace.note(time.monotonic(), snapshots[name].origin.published_ms, impressions(snapshots[name]))
         deleted = tuple(sorted(published.keys() - standings.keys()))
         self.state = State(standings, snapshots, deleted, round(time.time() * 1000))
 

@@ -69,7 +69,7 @@ class Pages:
             hint = f"; {suggest(name, state.standings)}" if state.standings else ""
             raise HTTPException(404, sentence(f"no experiment is called {name[:100]!r}{hint}"))
         self._analyses.watch(name)
-        return self._view(name, state)
+        return self.view_of(name, state)
 
     def render(self, request: Request, template: str, status: int = 200, **context: Any) -> Response:
         user = request.scope.get("user")
@@ -88,7 +88,6 @@ class Pages:
 
     def after(self, result: Result, tab: str = "") -> Response:
         """Leads to a page that shows the result. Only its id is in the address, so no link can make up a result."""
-        self.mirror.refresh()
         id, now = secrets.token_urlsafe(6), time.monotonic()
         recent = {id: each for id, each in self._results.items() if now < each[0] + _RESULT_SECONDS}
         self._results = recent | {id: (now, result)}
@@ -100,9 +99,9 @@ class Pages:
     def _views(self) -> list[View]:
         self._analyses.watch(None)
         state = self.mirror.state
-        return [self._view(name, state) for name in sorted(state.standings, key=str.casefold)]
+        return [self.view_of(name, state) for name in sorted(state.standings, key=str.casefold)]
 
-    def _view(self, name: str, state: State) -> View:
+    def view_of(self, name: str, state: State) -> View:
         snapshot, pace = state.snapshots.get(name), None if self.mirror.trouble else self.mirror.paces.get(name)
         analysis = self._analyses.of(snapshot) if snapshot else Analysis()
         return View(state.standings[name], snapshot, analysis, pace.per_minute if pace else None)

@@ -91,6 +91,12 @@ class View:
         return self.snapshot.withdrawn if self.snapshot else ()
 
     @property
+    def restorable(self) -> list[tuple[str, str]]:
+        """The variants that are withdrawn or demoted, each with its slot."""
+        demoted = [(fall.name, fall.value) for fall in self.reactions.demoted]
+        return list(dict.fromkeys([*((each.slot, each.variant) for each in self.withdrawn), *demoted]))
+
+    @property
     def has_impression(self) -> bool:
         """Whether one has arrived, even if it is no trial."""
         return bool(self.impressions or self.counts.late or self.counts.off or self.counts.forced)
@@ -197,6 +203,9 @@ class View:
             (self.snapshot and self.snapshot.summary.set_aside, "Learning stopped", "bad"),
             (self.analysis.failure, "Analysis failed", "bad"),
             (failed and failed[0].withholds, "Faulty data", "bad"),
+            (self.reactions.demoted, "Variant demoted", "bad"),
+            (self.reactions.falls, "Conversions fell", "bad"),
+            (self.reactions.probe, "Probing", "unsure"),
             (broken, "Guardrail broken", "unsure"),
             (failed, f"{len(failed)} warning{'s' * (len(failed) > 1)}", "unsure"),
             (self.health and self.has_impression, "Healthy", "good"),
@@ -287,6 +296,7 @@ class View:
             "shipped": definition.shipped,
             "shipped_by_context": definition.shipped_by_context,
             "withdrawn": [{"slot": w.slot, "variant": w.variant, "detail": w.describe()} for w in self.withdrawn],
+            "reactions": self.reactions.lines(),
             "ignored": [{"from": format_time(start), "to": format_time(end)} for start, end in definition.ignored],
             "counts": self.counts,
             "checks": self.health,

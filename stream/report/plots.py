@@ -49,6 +49,11 @@ class Band(NamedTuple):
     text: str
     kind: str = ""
 
+    @property
+    def width(self) -> float:
+        """Never too narrow to see."""
+        return round(max(self.end - self.start, 0.3), 2)
+
 
 class Series(NamedTuple):
     name: str
@@ -81,6 +86,11 @@ class TimePlots:
         ends = [min(start + step, later) for start, later in pairwise([*starts, math.inf])]
         scale = Scale(starts[0], min(max(ends[-1], until_ms), 2 * ends[-1] - starts[0]))
         self._periods = [(scale.place(start), scale.place(end)) for start, end in zip(starts, ends, strict=True)]
+        self._middles = [f"{(start + end) / 2:.4g}" for start, end in self._periods]
+        self._headings = [
+            f"{spoken_time(label)}, {counted(count, 'impression')}" if count else ""
+            for label, count in zip(timeline.periods, timeline.impressions, strict=True)
+        ]
         self._ticks = time_ticks(scale) if timeline.dated else label_ticks(timeline.periods)
         shown = [
             m for m in marks if timeline.dated and m.start_ms <= scale.high and (m.end_ms or m.start_ms) > scale.low
@@ -141,10 +151,9 @@ class TimePlots:
         spell: Callable[[float], str],
     ) -> Plot:
         tips = []
-        for place, (label, count) in enumerate(zip(self.timeline.periods, self.timeline.impressions, strict=True)):
-            if count:
+        for place, heading in enumerate(self._headings):
+            if heading:
                 own = (f"{name}: {spell(v)}" for name, values in figures.items() if (v := values[place]) is not None)
-                heading = f"{spoken_time(label)}, {counted(count, 'impression')}"
                 tips.append(Band(*self._periods[place], "\n".join([heading, *own])))
         return Plot(title, kind, series, self._ticks, y_ticks, tips, self.bands, self.pins)
 
@@ -159,9 +168,10 @@ class TimePlots:
 
     def _points(self, run: list[int], values: Values, scale: Scale) -> list[str]:
         """One at the middle of each period, and one at each end of the run."""
-        xs = [self._periods[run[0]][0], *(sum(self._periods[place]) / 2 for place in run), self._periods[run[-1]][1]]
-        ys = (100 - scale.place(values[place] or 0) for place in (run[0], *run, run[-1]))
-        return [f"{x:.4g},{y:.3g}" for x, y in zip(xs, ys, strict=True)]
+        start, end, unit = self._periods[run[0]][0], self._periods[run[-1]][1], 100 / (scale.high - scale.low)
+        xs = [f"{start:.4g}", *(self._middles[place] for place in run), f"{end:.4g}"]
+        ys = [unit * (scale.high - (values[place] or 0)) for place in (run[0], *run, run[-1])]
+        return [f"{x},{y:z.1f}" for x, y in zip(xs, ys, strict=True)]
 
 
 def change_marks(report: Report) -> list[Mark]:

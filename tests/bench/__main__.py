@@ -15,6 +15,7 @@ SPEED = [
     "report_speed",
     "ingest",
     "identity",
+    "console",
 ]
 
 for name in sys.argv[1:] or SPEED:

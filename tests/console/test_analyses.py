@@ -2,14 +2,16 @@
 
 import numpy as np
 import pytest
+from msgspec.json import encode
 from msgspec.structs import replace
 
 from stream.console.analyses import Analyses
 from stream.console.findings import Failure, Findings, Progress
-from stream.console.served import served_by_context
+from stream.console.served import VISITORS, served_by_context
 from stream.console.traffic import MAX_PERIODS, Traffic
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
+from stream.learn.learner import Learner
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
 from tests.support.reports import SHIP
@@ -63,6 +65,34 @@ def test_the_key_that_changes_the_layout_comes_first_among_thirty():
         served = [(each.value, each.layout["title"], each.shares["title"]) for each in first.values]
         assert served == [("a", "plain", 1), ("b", "urgent", 1)]
         assert (first.values[0].traffic is None) == (not len(trials))
+
+
+def test_numbers_are_served_in_whole_ranges_and_rare_texts_together():
+    experiment = Experiment(
+        name="page", window="1m", slots={"offer": ["none", "gift"]}, context={"basket": "number", "city": "text"}
+    )
+    rng, learner, shown, bought = np.random.default_rng(1), Learner(experiment), [], []
+    for number in range(6_000):
+        basket, offer = int(rng.integers(1, 201)), ["none", "gift"][number % 2]
+        context = {"city": f"city{rng.integers(20)}"} | ({"basket": basket} if number % 5 else {})
+        event = {"experiment": "page", "time": START_MS + number}
+        shown.append(event | {"id": number, "layout": {"offer": offer}, "context": context})
+        if rng.random() < (0.6 if (offer == "gift") == (basket > 100) else 0.1):
+            bought.append(event | {"impression": number})
+    learner.add(map(encode, shown), map(encode, bought))
+    learner.advance(START_MS + 3_600_000)
+    basket, city = served_by_context(learner.snapshot(), learner.trials()[-VISITORS:])
+    low, high, missing = basket.values
+    edge = float(low.value.removeprefix("under "))
+    assert (high.value, missing.value) == (f"{edge:g} or more", None) and 85 <= edge <= 115
+    assert (low.layout, high.layout, basket.differs, city.differs) == (
+        {"offer": "none"},
+        {"offer": "gift"},
+        ["offer"],
+        [],
+    )
+    assert len(city.values) == 13 and city.values[-1].value == "(other)"
+    assert [sum(each.traffic for each in key.values) for key in (basket, city)] == pytest.approx([1, 1])
 
 
 class Work:

@@ -32,7 +32,7 @@ CONTROL = {"title": "plain", "image": "none"}
 SLOTS = {"title": ["plain", "urgent"], "image": ["none", "product", "people"]}
 ODD = ['"><img src=x>', "</textarea><u>{{ 7 }}", "it's"]
 TRIALS = 6_000
-PATIENCE_MS = 30_000
+PATIENCE_MS = 60_000
 
 
 def experiment(name, **changes):
@@ -214,6 +214,7 @@ def test_a_new_experiment_says_how_to_send_its_first_events_and_when_they_came(p
     page.locator("#metric").fill("purchase")
     press(page, "Review")
     press(page, "Start experiment", "Done")
+    assert not page.locator("#notice-queued").count()
     system.serves("fresh", lambda layouts, arms: {each["title"] for each in layouts} == {"plain", "urgent"})
     for step, what in (("#step-2", "impression"), ("#step-3", "conversion")):
         command = page.locator(f"{step} code.block").inner_text()
@@ -277,7 +278,7 @@ def test_names_and_reasons_stay_text_and_pages_fit_a_phone(page, system):
     send(system.site, [json.dumps(each).encode() for each in events])
     system.admin.withdraw("odd", ODD[0], ODD[2], by=ODD[0], reason=ODD[1])
     page.set_viewport_size({"width": 360, "height": 700})
-    until(lambda: system.console.get("/api/experiments/odd").json()["report"])
+    until(lambda: all(map(system.console.get("/api/experiments/odd").json().get, ("report", "withdrawn"))))
     for part in ("", "/contexts", "/history", "/setup", "/edit", "/do/ship", "/do/pause", "/do/restore"):
         page.goto(f"/experiments/odd{part}")
         assert ODD[0] in page.locator("main").text_content() or page.locator("#slot-0").input_value() == ODD[0]
@@ -301,12 +302,16 @@ def test_the_report_the_plan_by_context_and_an_ignored_span(page, system):
     press(page, "Ignore them", "Ignore the trials")
     expect(page.locator("#foot")).to_contain_text("4,000 impressions")
     expect(page.locator("#traffic .band.ignored")).to_have_count(len(SLOTS))
+    expect(page.locator("#traffic .key")).to_contain_text("the trials from here are ignored")
+    page.locator("#traffic .tip").first.hover()
+    expect(page.locator("#tooltip")).to_contain_text(re.compile(r"impressions\s+plain: \d+%"))
     sequence = counted(system.site, "shop", ignored=2_000).sequence
     until(lambda: system.decisions("shop")[0]["snapshot"] >= sequence)
     link(page, "Setup")
     link(page, "Count again")
     press(page, "Count them", "Stop ignoring")
-    link(page, "Overview")
+    page.goto("/experiments/shop/do/relearn")
+    press(page, "Learn again", "Learn again from the stored trials")
     expect(page.locator("#foot")).to_contain_text(f"{TRIALS:,} impressions")
 
     link(page, "Ship the plan…")
@@ -319,6 +324,7 @@ def test_the_report_the_plan_by_context_and_an_ignored_span(page, system):
             lambda layouts, _, title=title: {each["title"] for each in layouts} == {title},
             context={"device": device},
         )
+    expect(page.locator("#notice-shipped")).to_contain_text("as the report advises")
     whole = system.console.get("/api/experiments/shop").json()
     assert (whole["state"], whole["report"]["impressions"], sum(whole["traffic"]["impressions"])) == (
         "shipped",
@@ -344,8 +350,9 @@ def test_reading_a_little_at_a_time_gives_the_report_of_the_command(system):
     assert found.report == live_report(settings, with_pages(*pages))
     lost = analyst.analyse(with_pages(*pages, Address(1, pages[0].offset, 10)))
     assert isinstance(lost, Failure) and "missing" in lost.message
-    forgetful = Analyst(settings, kept_bytes=1)
-    assert forgetful.analyse(snapshot).report.impressions == TRIALS and not forgetful.kept
+    forgetful = Analyst(settings, kept_bytes=1, read_seconds=0)
+    answers = [forgetful.analyse(with_pages(*pages)) for _ in pages]
+    assert answers[-1].report == found.report and not forgetful.kept
 
 
 def test_reset_and_delete_need_the_name_typed(page, system):

@@ -46,6 +46,11 @@ def test_from_a_wheel_it_learns_accounts_for_every_visitor_and_leaves_nothing_ru
     (wheel,) = (tmp_path / "dist").glob("*.whl")
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--target", tmp_path / "site", wheel]
     subprocess.run(install, check=True, capture_output=True)
+    for kind in ("html", "css", "js", "svg"):  # of the console and the report
+        packed, own = (
+            sorted(path.name for path in (top / "stream").rglob(f"*.{kind}")) for top in (tmp_path / "site", ROOT)
+        )
+        assert packed == own
     kernels.copy_into(package := tmp_path / "site" / "stream")
     shutil.rmtree(package / "__pycache__")  # it compiles these few itself
     command = ["env", f"PYTHONPATH={tmp_path / 'site'}", tmp_path / "site" / "bin" / "mvt-stream"]
