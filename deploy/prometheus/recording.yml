@@ -19,6 +19,8 @@ groups:
         expr: max by (reason) (mvt_dead_letters_total)
       - record: leader:mvt_gaps_total:max
         expr: max by (source) (mvt_gaps_total)
+      - record: leader:mvt_reactions_total:max
+        expr: max by (experiment, step) (mvt_reactions_total)
       - record: leader:mvt_holdout_target_ratio:max
         expr: max by (experiment) (mvt_holdout_target_ratio)
       - record: leader:mvt_watermark_delay_seconds:max

@@ -121,6 +121,11 @@ def test_grafana_finds_its_dashboard_and_prometheus(stack):
     dashboard = json.loads((grafana / "dashboards/mvt-stream.json").read_text())
     asking = [part for part in dashboard["panels"] + dashboard["templating"]["list"] if part["type"] != "row"]
     assert {part["datasource"]["uid"] for part in asking} == {source["uid"]}
+    places = [panel["gridPos"] for panel in dashboard["panels"]]
+    cells = [(at["x"] + x, at["y"] + y) for at in places for x in range(at["w"]) for y in range(at["h"])]
+    assert sorted(cells) == [(x, y) for x in range(24) for y in range(len(cells) // 24)], (
+        "panels overlap or leave a gap"
+    )
 
 
 def test_promtool_accepts_the_configuration():

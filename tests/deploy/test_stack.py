@@ -84,8 +84,9 @@ def start(stack):
         stack.wait(service)
 
 
-def decide(stack, http, key):
-    return http.post(f"http://{stack.gateway}/v1/decide", json={"experiment": "mine"}, headers={"X-API-Key": key})
+def decide(stack, http, key, **more):
+    body = {"experiment": "mine", **more}
+    return http.post(f"http://{stack.gateway}/v1/decide", json=body, headers={"X-API-Key": key})
 
 
 def the_gateway_needs_the_key(stack, http):
@@ -115,6 +116,7 @@ def the_dashboard_has_data(stack, http):
     ]
 
     def empty():
+        decide(stack, http, stack.secret("worker", "MVT_API_KEY"), token="damaged")  # the simulated visitors pass none
         return [query for query in queries if not values(query)]
 
     until(lambda: not empty(), 120, lambda: f"{empty()}\n{stack.logs()}")
