@@ -26,3 +26,5 @@ def warm_up() -> None:
         readings=number_readings(codes[:, 3])[:, None],
     )
     analyse(experiment, Catalog.of(experiment), trials)
+    plain = Experiment(name="warm", window="1s", slots=slots)
+    analyse(plain, Catalog.of(plain), Trials(time_ms, trials.arm, codes[:, :2].copy(), trials.impressions, converted))
