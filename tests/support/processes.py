@@ -4,14 +4,17 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 import uuid
+from pathlib import Path
 
 import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from stream.kafka.settings import Settings
 from tests.support.broker import free_port
+from tests.support.forked import Forked
 
 COMMAND = [sys.executable, "-m", "stream"]
 
@@ -26,14 +29,22 @@ def until(check, seconds=60, what=None):
     return result
 
 
+def launch(arguments, variables, stdin, stdout, stderr):
+    """Under MVT_TEST_FORK a command is forked, unless it has a variable that Python itself would read as it starts."""
+    arguments, environment = list(map(str, arguments)), os.environ | variables
+    if os.environ.get("MVT_TEST_FORK") and sys.platform == "linux" and all(n.startswith("MVT_") for n in variables):
+        return Forked(arguments, environment, stdin, stdout, stderr)
+    return subprocess.Popen([*COMMAND, *arguments], env=environment, stdin=stdin, stdout=stdout, stderr=stderr)
+
+
 class Service:
     """A learner, a worker, a console or ingest."""
 
-    def __init__(self, arguments, environment, port, log):
+    def __init__(self, arguments, variables, port, log):
         self.url = f"http://127.0.0.1:{port}"
         self.log_path = log
-        with open(log, "ab") as sink:
-            self.process = subprocess.Popen([*COMMAND, *arguments], env=environment, stdout=sink, stderr=sink)
+        with open(os.devnull) as nothing, open(log, "ab") as sink:
+            self.process = launch(arguments, variables, nothing, sink, sink)
 
     def log(self):
         return self.log_path.read_text()
@@ -70,14 +81,15 @@ class Site:
         self.services = []
 
     def run(self, *arguments, check=True, stdin=""):
-        done = subprocess.run(
-            [*COMMAND, *map(str, arguments)],
-            env=os.environ | self.variables,
-            input=stdin,
-            capture_output=True,
-            text=True,
-            timeout=180,
-        )
+        with tempfile.TemporaryDirectory() as folder:
+            given, out, err = (Path(folder, name) for name in ("in", "out", "err"))
+            given.write_text(stdin)
+            with given.open() as source, out.open("w") as results, err.open("w") as errors:
+                process = launch(arguments, self.variables, source, results, errors)
+            try:
+                done = subprocess.CompletedProcess(arguments, process.wait(180), out.read_text(), err.read_text())
+            finally:
+                process.kill()
         assert not check or done.returncode == 0, done.stderr
         return done
 
@@ -109,5 +121,5 @@ class Site:
         port = free_port()
         log = self.folder / f"{command}-{len(self.services)}.log"
         arguments = [command, port_option, str(port), *options]
-        self.services.append(Service(arguments, os.environ | self.variables, port, log))
+        self.services.append(Service(arguments, self.variables, port, log))
         return self.services[-1]
