@@ -63,7 +63,7 @@ class Chooser:
     def for_bandit(self, seeds: Hashes, contexts: Codes, allowed: Allowed, weights: Singles | None = None) -> Ints:
         if self._shipped is not None:
             return self._for_shipped(self._shipped, seeds, contexts, allowed)
-        weights = self.draws.weights(seeds) if weights is None else weights
+        weights = self.draws.weights(seeds, contexts) if weights is None else weights
         picks = self.search.best(weights, seeds, contexts, allowed, self._plan)
         if self._control_visitors is not None:
             self._control_visitors.swap(picks, seeds, allowed)

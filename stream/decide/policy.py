@@ -11,6 +11,7 @@ from stream.arrays import Codes, Flags, Hashes
 from stream.decide.chooser import Chooser
 from stream.decide.contexts import Context
 from stream.decide.decision import Arm, Decision, TokenStatus
+from stream.decide.draw import Draws
 from stream.decide.keys import Key, key_text, random_id, random_ids, spelling
 from stream.decide.probe import demoted_picks
 from stream.decide.propensity import Propensities
@@ -213,12 +214,18 @@ class Policy:
 def warm_up() -> None:
     """Compiles or loads every kernel that a decision can need, so that no visitor waits for that."""
     experiment = Experiment(
-        name="warm", window="1s", control={"slot": "a"}, slots={"slot": ["a", "b"]}, holdout=Holdout(0.5)
+        name="warm",
+        window="1s",
+        control={"slot": "a"},
+        slots={"slot": ["a", "b"]},
+        context={"key": list("abcdefgh")},  # enough values that a decision draws only its own
+        holdout=Holdout(0.5),
     )
     catalog = Catalog.of(experiment)
     ones = np.ones(Features(catalog, experiment.model.interactions).size, np.float32)
-    origin = Origin(name=experiment.name, sequence=0)
+    origin, seeds = Origin(name=experiment.name, sequence=0), np.arange(4, dtype=np.uint64)
     snapshot = Snapshot(origin=origin, experiment=experiment, catalog=catalog, posterior=Posterior(ones, ones))
     reactions = Reactions(Probe("", 0, (("slot", "a"),), 0.5))
     for changes in ({"control_traffic": ControlTraffic(0.5), "reactions": reactions}, {"shipped": experiment.control}):
-        Policy(msgspec.structs.replace(snapshot, **changes)).choose(np.arange(4, dtype=np.uint64))
+        Policy(msgspec.structs.replace(snapshot, **changes)).choose(seeds)
+    Draws(snapshot.posterior, snapshot.features).weights(seeds)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from stream.arrays import Hashes, Ints, Singles
+from stream.arrays import Codes, Hashes, Ints, Singles
 from stream.decide.draw import Draws
 from stream.decide.search import Search
 from stream.hashing import splitmix64
@@ -52,8 +52,8 @@ class _Probing(Draws):
         self._places = np.array([search.singles[0][search.picks[lot.slot][lot.variant]] for lot in lots], np.int64)
         self._added = np.array([lot.added for lot in lots], np.float32)
 
-    def weights(self, seeds: Hashes) -> Singles:
-        weights = super().weights(seeds)
+    def weights(self, seeds: Hashes, contexts: Codes | None = None) -> Singles:
+        weights = super().weights(seeds, contexts)
         _add(weights, seeds, self._lots, self._places, self._added)
         return weights
 

@@ -1,6 +1,6 @@
 """What context keys cost the model and a decision: python -m tests.bench.context_cost [KEYS ...]
 
-The page has slots of 3, 4, 4 and 4 variants. Its keys are numbers of 24 ranges, texts of 40 values and lists of 3 in
+The page has slots of 3, 4, 4 and 4 variants. Its keys are numbers of 16 ranges, texts of 40 values and lists of 3 in
 turn, and the first three matter. Times are CPU times.
 """
 
@@ -23,7 +23,7 @@ from stream.simulate.worlds import page
 from tests.bench.regret import table
 
 _SETTLED, _WAITING, _DECISIONS = 81_920, 4_000, 10_000
-_EDGES = {"number": number_readings(range(1, 24)).tolist(), "text": range(1, 40)}
+_EDGES = {"number": number_readings(range(1, 16)).tolist(), "text": range(1, 40)}
 
 
 def page_with(keys):

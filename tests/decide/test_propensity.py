@@ -67,7 +67,7 @@ def test_asking_changes_no_layout_and_not_asking_draws_nothing_more(monkeypatch)
     asking, plain = Policy(snapshot()), Policy(snapshot_of(checkout(), sd=0.15))
     layouts = [asking.decide(visitor).layout for visitor in range(50)]
     drawn, weights = [], Draws.weights
-    monkeypatch.setattr(Draws, "weights", lambda self, seeds: drawn.extend(seeds) or weights(self, seeds))
+    monkeypatch.setattr(Draws, "weights", lambda self, seeds, *more: drawn.extend(seeds) or weights(self, seeds, *more))
     decisions = [plain.decide(visitor) for visitor in range(50)]
     assert ([decision.layout for decision in decisions], len(drawn)) == (layouts, 50)
     assert b"propensity" not in msgspec.json.encode(decisions)

@@ -12,6 +12,9 @@ from scipy.stats import chisquare
 from stream import InputError, Policy
 from stream.decide.draw import Draws
 from stream.decide.search import best_layouts
+from stream.experiment.catalog import Catalog
+from stream.experiment.features import Features
+from stream.records.posterior import Posterior
 from tests.bench.pages import page
 from tests.support.snapshots import allowed_layouts, scores, snapshot_of
 
@@ -37,6 +40,20 @@ def share_best(snapshot, seeds=SEEDS, context=None, layouts=None, **options):
     table = scores(snapshot.features, weights, every)
     found = table[np.arange(len(seeds)), [places[row.tobytes()] for row in chosen]]  # KeyError: a forbidden layout
     return np.mean(found >= table.max(axis=1) - 1e-4)
+
+
+@pytest.mark.parametrize("key_first", [False, True])
+def test_drawing_only_a_contexts_own_weights_changes_no_decision(key_first):
+    context = {f"key{k}": list(map(str, range(size))) for k, size in enumerate((40, 3, 25))}
+    experiment, rng = page("many", [3, 4], context=context), np.random.default_rng(0)
+    catalog = Catalog.of(page("many", [3], context=context) if key_first else experiment).extended(experiment)
+    features = Features(catalog, True)
+    posterior = Posterior(*rng.uniform(0, 0.1, (2, features.size)).astype(np.float32), widths=np.float32([1, 3]))
+    contexts = rng.integers(np.add(catalog.sizes, 1), size=(len(SEEDS), 5), dtype=np.uint16)
+    draws = Draws(posterior, features)
+    own, whole = draws.weights(SEEDS, contexts), draws.weights(SEEDS)
+    chosen = [best_layouts(experiment, features, weights, contexts) for weights in (whole, own)]
+    assert np.array_equal(*chosen) and len(np.unique(chosen[0][:, 0])) == 3
 
 
 @pytest.mark.parametrize("spread", [0.0, 0.1, 1.0])
