@@ -17,10 +17,12 @@ from stream.experiment.columns import Column
 from stream.experiment.readings import number_readings, number_text
 
 LEAST_VISITORS = 8  # of the sample, for a text to be common; a rarer one might single somebody out
-MOST_RANGES = 24
 MOST_TEXTS = 256
 _FIRST_TEXTS, _TRIALS_FOR_A_TEXT = 24, 500
-_LEAST_IN_RANGE = 12  # rows of the sample
+_LEAST_IN_RANGE = 6  # rows of the sample
+# Neighbouring ranges share strength in the model, so narrow ones lose nothing. But it links every two ranges of a key,
+# for each variant, so a page with many numbers or variants gets fewer.
+_FEWEST_RANGES, _MOST_RANGES, _MOST_RANGE_LINKS = 8, 48, 42_000
 # New bins mean learning every trial again. So old ones are kept unless the new are this many times as many, or
 # tell trials apart better by this many nats.
 _MORE_BINS, _MORE_ENTROPY = 1.4, 0.15
@@ -35,11 +37,13 @@ class Sample(NamedTuple):
 def fitted(catalog: Catalog, sample: Sample, room: int) -> Catalog:
     """With at most `room` bins for each binned key. Those that it has are kept while they serve about as well."""
     columns = list(catalog.columns)
+    series = sum(c.kind == "number" for c in columns) * (1 + sum(len(c.values) for c in columns if c.is_slot))
+    most_ranges = min(max(math.isqrt(_MOST_RANGE_LINKS // max(series, 1)), _FEWEST_RANGES), _MOST_RANGES)
     for readings, place in zip(sample.readings.T, catalog.binned_places, strict=False):
         old, given = columns[place], readings != 0
         missing = int(np.count_nonzero(~given)) >= LEAST_VISITORS
         if old.kind == "number":
-            most = min(round(sample.trials ** (1 / 3)), MOST_RANGES, room - missing)
+            most = min(round(2 * sample.trials ** (1 / 3)), most_ranges, room - missing)
             edges, lacking = _range_edges(readings[given], most), False
         else:
             most = min(_FIRST_TEXTS + sample.trials // _TRIALS_FOR_A_TEXT, MOST_TEXTS, room - missing - 1)

@@ -18,7 +18,8 @@ from stream.arrays import Floats, Ints
 from stream.jit import fast_kernel
 
 # If the coefficients have a variance of 1, the slope and the steps give a typical range's weight these variances.
-_SLOPE_VARIANCE, _STEPS_VARIANCE = 0.5, 0.5
+# They add up to more than 1, because a number's effect usually rests on few of its coefficients.
+_SLOPE_VARIANCE, _STEPS_VARIANCE = 1.0, 1.5
 
 
 class Basis:

@@ -21,7 +21,7 @@ CORE, ALONE = -2, -1  # labels of the weights that are in no block
 
 _MOST_LINKS = 300_000  # each takes four bytes of a checkpoint
 _MOST_CORE_LINKS = 250_000
-_LEAST_BLOCK = 32  # weights; it holds the ranges of one number
+_LEAST_BLOCK = 32  # weights; with less room than this, only numbers get blocks
 
 
 class _Table(NamedTuple):
@@ -62,41 +62,54 @@ class Partition:
     @classmethod
     def of(cls, features: Features, room: float = 1.0) -> "Partition":
         """`room` is its share of the links that one model may keep."""
-        most_links = int(room * _MOST_LINKS)
-        size, groups = features.size, features.group_of
+        size = features.size
         if size <= MOST_JOINT_WEIGHTS:
             return cls.joint(features)
-        labels, variants = np.full(size, ALONE), groups == Group.VARIANT
+        labels, variants = np.full(size, ALONE), features.group_of == Group.VARIANT
         if variants.sum() * size <= room * _MOST_CORE_LINKS:
             labels[variants] = CORE
-        in_context = np.isin(groups, [Group.CONTEXT, Group.VARIANT_CONTEXT]).sum()
-        if 0 < in_context * _LEAST_BLOCK / 2 <= most_links:
-            left = most_links - (labels == CORE).sum() * size
-            largest, block, filled = max(2 * left // in_context, _LEAST_BLOCK), 0, 0
-            for piece in _pieces(features, largest):
-                if filled + piece.size > largest:
-                    block, filled = block + 1, 0
-                labels[piece], filled = block, filled + piece.size
+        most_links = int(room * _MOST_LINKS)
+        tables, largest = _in_blocks(list(_tables(features)), most_links, (labels == CORE).sum() * size)
+        block, filled = 0, 0
+        for piece in _pieces(tables, largest):
+            if filled + piece.size > largest:
+                block, filled = block + 1, 0
+            labels[piece], filled = block, filled + piece.size
         return cls(features, labels)
 
 
-def _pieces(features: Features, largest: int) -> Iterator[Ints]:
-    """Sets of weights that belong in one block: all of a key's if they fit, or else a term's, or else a variant's."""
-    tables = list(_tables(features))
+def _in_blocks(tables: list[_Table], most_links: int, core_links: int) -> tuple[list[_Table], int]:
+    """The tables that there is room for, and how many weights a block may have.
+
+    Numbers come first: their ranges share strength only within a block. They get one even if the core fills the room.
+    """
+    numbers = [table for table in tables if table.ranges > 1]
+    longest = max((table.weights.shape[1] for table in numbers), default=0)
+    for chosen, least in ((tables, max(longest, _LEAST_BLOCK)), (numbers, longest)):
+        weights = sum(table.weights.size for table in chosen)
+        if 0 < weights * least / 2 <= most_links:
+            return chosen, max(2 * (most_links - core_links) // weights, least)
+    return [], 0
+
+
+def _pieces(tables: list[_Table], largest: int) -> Iterator[Ints]:
+    """Sets of weights that belong in one block.
+
+    They are all of a key's if those fit, or else a term's. Failing that, they are one variant's for a number, whose
+    ranges go together, and one value's for any other key.
+    """
     for key in sorted({table.key for table in tables}):
-        own = [table.weights for table in tables if table.key == key]
-        if sum(weights.size for weights in own) <= largest:
-            yield np.concatenate(own)
+        own = [table for table in tables if table.key == key]
+        if sum(table.weights.size for table in own) <= largest:
+            yield np.concatenate([table.weights for table in own])
             continue
-        for weights in own:
+        for weights, _, _, ranges in own:
             if weights.size <= largest:
                 yield weights
-            elif weights.shape[1] <= largest:
+            elif ranges > 1:
                 yield from weights
-            else:  # a key with very many values, which are then independent of each other
-                yield from (
-                    part for column in weights.T for part in np.split(column, range(largest, len(column), largest))
-                )
+            elif len(weights) <= largest:
+                yield from weights.T
 
 
 def _tables(features: Features) -> Iterator[_Table]:

@@ -83,7 +83,7 @@ def test_ranges_hold_about_as_many_each_on_any_scale(scale, shift):
 
 def test_ranges_have_round_ends_and_gaps_get_a_bin():
     column = fit("number", [*np.random.default_rng(0).uniform(0, 100, 110), *[None] * 15]).bins[0]
-    assert all(float(number_text(edge)) % 5 == 0 for edge in column.edges) and len(column.edges) >= 3
+    assert all(number_text(edge).isdigit() for edge in column.edges) and len(column.edges) >= 8
     assert column.values[0].startswith("under ") and column.values[-2].endswith(" or more")
     assert column.values[column.code_of(None) - 1] == MISSING
 

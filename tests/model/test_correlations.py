@@ -62,10 +62,10 @@ def in_steps(seed):
 
 def test_three_ranges_by_hand():
     basis = Basis(ordered=[np.arange(3)])
-    slope, step = (0.5 * 12 / 8) ** 0.5, (0.5 * 18 / 8) ** 0.5
+    slope, step = (12 / 8) ** 0.5, (1.5 * 18 / 8) ** 0.5
     assert basis.times(np.array([1.0, 0, 0])) == pytest.approx(slope * np.array([-1, 0, 1]))
     assert basis.times(np.array([0.0, 0, 1])) == pytest.approx(step * np.array([-1, -1, 2]) / 3)
-    assert basis.covariance(np.eye(3)).diagonal().mean() == pytest.approx(1)
+    assert basis.covariance(np.eye(3)).diagonal().mean() == pytest.approx(1 + 1.5)
 
 
 def test_the_basis_and_its_transpose_are_one_matrix():
