@@ -23,7 +23,8 @@ _SPARSE = 4  # a weight costs about so many times as much when it is drawn singl
 
 class Draws:
     def __init__(self, posterior: Posterior, features: Features) -> None:
-        spread = np.where(features.group_of == Group.PAIR, posterior.pair_width, 1.0)
+        narrowed = {Group.PAIR: posterior.pair_width, Group.VARIANT_CONTEXT: posterior.context_width}
+        spread = np.array([narrowed.get(group, 1.0) for group in Group])[features.group_of]
         joint = len(posterior.factor)
         self._root = np.zeros((joint + -joint % _TILE,) * 2, np.int16)
         if joint:

@@ -24,7 +24,7 @@ _MOST_CORE_LINKS = 250_000
 _LEAST_BLOCK = 32  # weights; with less room than this, only numbers get blocks
 
 
-class _Table(NamedTuple):
+class Table(NamedTuple):
     """The weights of a context key by itself, or of the key with one slot."""
 
     weights: Ints  # a row for each variant, or just one; a column for each of the key's values
@@ -40,7 +40,7 @@ class Partition:
         self.labels, self.core = labels, np.flatnonzero(labels == CORE)
         self.is_joint = not labels.any()
         self.is_independent = bool((labels == ALONE).all())
-        self.by_variant = [table.weights for table in _tables(features) if table.has_variants]  # variants × values
+        self.by_variant = [table for table in _tables(features) if table.has_variants]
         ordered, centred = [], []
         for table in () if self.is_independent else _tables(features):
             if table.ranges > 1:
@@ -78,7 +78,7 @@ class Partition:
         return cls(features, labels)
 
 
-def _in_blocks(tables: list[_Table], most_links: int, core_links: int) -> tuple[list[_Table], int]:
+def _in_blocks(tables: list[Table], most_links: int, core_links: int) -> tuple[list[Table], int]:
     """The tables that there is room for, and how many weights a block may have.
 
     Numbers come first: their ranges share strength only within a block. They get one even if the core fills the room.
@@ -92,7 +92,7 @@ def _in_blocks(tables: list[_Table], most_links: int, core_links: int) -> tuple[
     return [], 0
 
 
-def _pieces(tables: list[_Table], largest: int) -> Iterator[Ints]:
+def _pieces(tables: list[Table], largest: int) -> Iterator[Ints]:
     """Sets of weights that belong in one block.
 
     They are all of a key's if those fit, or else a term's. Failing that, they are one variant's for a number, whose
@@ -112,14 +112,14 @@ def _pieces(tables: list[_Table], largest: int) -> Iterator[Ints]:
                 yield from weights.T
 
 
-def _tables(features: Features) -> Iterator[_Table]:
+def _tables(features: Features) -> Iterator[Table]:
     columns = features.catalog.columns
     for first, a, b, width in features.terms[1:].tolist():
         if features.group_of[first] in (Group.CONTEXT, Group.VARIANT_CONTEXT):
             weights = first + np.arange(len(columns[a].values) * width).reshape(-1, width)
             key = b if columns[a].is_slot else a
             ranges = len(columns[key].edges) + 1 if columns[key].kind == "number" else 0
-            yield _Table(weights if key == b else weights.T, key, b >= 0, ranges)
+            yield Table(weights if key == b else weights.T, key, b >= 0, ranges)
 
 
 def _in_one_block(labels: Ints) -> bool:

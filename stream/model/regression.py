@@ -18,7 +18,7 @@ from stream.model.observations import Level, Likelihood, Observations, Runs
 from stream.model.partition import Partition
 from stream.model.priors import Priors
 from stream.model.quadratic import Quadratic
-from stream.model.spread import independent_variances, joint_factor
+from stream.model.spread import context_width, independent_variances, joint_factor
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
 
@@ -82,7 +82,8 @@ class Estimate(NamedTuple):
             variance[0] = 1 / usage[0]
         mean = np.r_[overall.at(fit.mean), fit.mean[1:]].astype(np.float32)
         widths = np.full(1, narrowing * np.interp(self.decade, *_WIDTH_BY_DECADE), np.float32)
-        return Posterior(mean, np.sqrt(variance).astype(np.float32), factor, widths, _PAIR_WIDTH)
+        sd = np.sqrt(variance).astype(np.float32)
+        return Posterior(mean, sd, factor, widths, _PAIR_WIDTH, context_width=context_width(fit, usage, self.decade))
 
 
 class Regression:

@@ -90,7 +90,8 @@ def _least_squares(features: Features, rows: Codes, weights: Floats, targets: Fl
 
 def _sum_of(parts: list[Posterior]) -> Posterior:
     """The first part, with the spread of the sum of them all."""
-    total = replace(parts[0], sd=np.sqrt(np.sum([part.sd**2 for part in parts], axis=0)))
+    sd = np.sqrt(np.sum([part.sd**2 for part in parts], axis=0))
+    total = replace(parts[0], sd=sd, context_width=max(part.context_width for part in parts))
     if any(part.factor.size for part in parts):
         products = [
             gram(part.factor.T.astype(np.float64)) if part.factor.size else np.diag(part.sd**2) for part in parts

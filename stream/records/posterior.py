@@ -50,14 +50,16 @@ class StoredPosterior(msgspec.Struct, frozen=True, omit_defaults=True):
     widths: Packed
     pair_width: float
     value: StoredValueParts | None = None
+    context_width: float = 1.0
 
 
 class Posterior(msgspec.Struct, frozen=True, eq=False):
     """A Gaussian over the weights, in the order of `Features`, and how widely to draw from it.
 
     With an empty `factor` the weights are independent. Otherwise it is upper triangular, and their covariance is
-    `factor @ factor.T`. A draw's spread is multiplied by one of `widths`, each as likely as the next,
-    and the noise that belongs to pairs also by `pair_width`.
+    `factor @ factor.T`. A draw's spread is multiplied by one of `widths`, each as likely as the next.
+    The noise that belongs to pairs is also multiplied by `pair_width`, and that of variant × context weights by
+    `context_width`.
 
     The weights add up to the probit of the conversion rate. With `value`, their sum only ranks layouts by value.
     """
@@ -68,6 +70,7 @@ class Posterior(msgspec.Struct, frozen=True, eq=False):
     widths: Singles = msgspec.field(default_factory=lambda: np.ones(1, np.float32))
     pair_width: float = 1.0
     value: ValueParts | None = None
+    context_width: float = 1.0
 
     @property
     def rate_weights(self) -> Singles:
@@ -98,7 +101,8 @@ class Posterior(msgspec.Struct, frozen=True, eq=False):
         mean, sd, factor, widths = map(
             Packed.of, (self.mean, self.sd, self.factor[_upper(len(self.factor))], self.widths)
         )
-        return StoredPosterior(mean, sd, factor, widths, self.pair_width, self.value.stored() if self.value else None)
+        value = self.value.stored() if self.value else None
+        return StoredPosterior(mean, sd, factor, widths, self.pair_width, value, self.context_width)
 
     @classmethod
     def restore(cls, stored: StoredPosterior, size: int) -> "Posterior":
@@ -108,12 +112,12 @@ class Posterior(msgspec.Struct, frozen=True, eq=False):
         joint = size if triangle.size else 0
         fits = mean.shape == sd.shape == (size,) and triangle.shape == (joint * (joint + 1) // 2,)
         usable = widths.ndim == 1 and widths.size and (sd >= 0).all() and all(np.isfinite(p).all() for p in parts)
-        if not (fits and usable and math.isfinite(stored.pair_width)):
+        if not (fits and usable and math.isfinite(stored.pair_width + stored.context_width)):
             raise FormatError("not a readable snapshot: its posterior does not fit its experiment")
         factor = np.zeros((joint, joint), np.float32)
         factor[_upper(joint)] = triangle
         value = ValueParts.restore(stored.value, size) if stored.value else None
-        return cls(mean, sd, factor, widths, stored.pair_width, value)
+        return cls(mean, sd, factor, widths, stored.pair_width, value, stored.context_width)
 
 
 def scores(weights: Singles, active: Array) -> Floats:

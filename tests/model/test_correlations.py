@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from scipy.special import ndtr
 
+from stream.decide.draw import Draws
 from stream.experiment.catalog import Catalog
 from stream.experiment.columns import Column
 from stream.experiment.features import Features, Group
@@ -16,7 +17,7 @@ from stream.model.information import Information
 from stream.model.observations import Observations
 from stream.model.partition import ALONE, CORE, Partition
 from stream.model.quadratic import Quadratic
-from stream.records.posterior import scores
+from stream.records.posterior import Posterior, scores
 from stream.records.trials import Trials
 from stream.simulate.worlds import page
 
@@ -122,6 +123,26 @@ def test_the_links_that_are_kept_are_bounded(slots, keys):
     assert len(msgspec.msgpack.encode(information.state())) < 3.5e6
 
 
+def test_a_large_page_tells_layouts_apart_as_it_would_with_every_correlation(monkeypatch):
+    """One layout gets most of the traffic, as it does in a bandit, and is compared with a neighbour."""
+    rng, features = np.random.default_rng(0), features_of((4, 4), 12, 12, 12)
+    codes = random_codes(features, rng, 30_720)
+    codes[:, :2] = np.where(rng.random((len(codes), 2)) < 0.75, 1, codes[:, :2])
+    trials = outcomes(rng, codes, scores(rng.normal(0, 0.12, features.size), features.active(codes)) - 1)
+    leader, other = (features.active(np.c_[[[first, 1]] * 500, codes[:500, 2:]]) for first in (1, 2))
+    gaps, seeds = [], np.arange(200, dtype=np.uint64)
+    for kept in (Partition.joint, Partition.of):
+        monkeypatch.setattr(Partition, "of", lambda features, _, kept=kept: kept(features))
+        model = Adaptive(features)
+        model.learn(trials)
+        drawn = Draws(posterior := model.posterior(), features).weights(seeds)
+        gaps.append([scores(w, leader) - scores(w, other) for w in (posterior.mean, *drawn)])
+    (exact_mean, *exact), (mean, *independent) = gaps
+    assert not posterior.factor.size
+    assert np.std(mean - exact_mean) < 0.2 * np.std(exact - exact_mean)
+    assert np.std(independent - mean) == pytest.approx(np.std(exact - exact_mean), rel=0.3)
+
+
 def test_neighbouring_ranges_lend_each_other_strength():
     errors = []
     for size in (-24, 24):
@@ -134,14 +155,31 @@ def test_neighbouring_ranges_lend_each_other_strength():
     assert errors[0] < 0.7 * errors[1]
 
 
-def test_keys_that_say_the_same_do_not_talk_each_other_down():
-    """Twelve keys each name the right variant for most visitors, and together for nearly all."""
+def told_by_twelve_keys(right_for, keys_that_tell, trials):
+    """Each of those keys names the right variant for most visitors. The variants' probits are ±`right_for`."""
     rng, features = np.random.default_rng(0), features_of((2,), *[4] * 12)
-    right = rng.integers(1, 3, 2_000)
-    codes = random_codes(features, rng, len(right))
-    codes[:, 1:] = np.where(rng.random((len(right), 12)) < 0.7, right[:, None], codes[:, 1:])
+    right, codes = rng.integers(1, 3, trials), random_codes(features, rng, trials)
+    tells = (rng.random((trials, 12)) < 0.7) & (np.arange(12) < keys_that_tell)
+    codes[:, 1:] = np.where(tells, right[:, None], codes[:, 1:])
     model = Adaptive(features)
-    model.learn(outcomes(rng, codes[:300], np.where(codes[:300, 0] == right[:300], 9, -9)))
-    rates = model.posterior().rates(features.active(codes[300:]))
-    assert np.abs(rates - (codes[300:, 0] == right[300:])).mean() < 0.05
-    assert not model.unconverged
+    model.learn(outcomes(rng, codes, np.where(codes[:, 0] == right, right_for, -right_for)))
+    return features, model
+
+
+def test_keys_that_say_the_same_do_not_talk_each_other_down():
+    features, model = told_by_twelve_keys(9, 12, 300)
+    right, wrong = model.posterior().rates(features.active(np.array([[1] * 13, [2] + [1] * 12])))
+    assert right > 0.97 and wrong < 0.03 and not model.unconverged
+
+
+@pytest.mark.parametrize(
+    ("right_for", "keys_that_tell", "trials", "width"),
+    [(9, 12, 300, 0.2), (0, 12, 300, 1), (1, 1, 600, 1), (1, 12, 8_000, 1)],
+)
+def test_draws_are_narrowed_only_while_several_keys_explore_for_them(right_for, keys_that_tell, trials, width):
+    features, model = told_by_twelve_keys(right_for, keys_that_tell, trials)
+    posterior = Posterior.restore(model.posterior().stored(), features.size)
+    assert posterior.context_width == pytest.approx(width, abs=0.15)
+    plain = Posterior(0 * posterior.sd, posterior.sd, context_width=posterior.context_width)
+    spread = Draws(plain, features).weights(np.arange(500, dtype=np.uint64)).std(axis=0) / posterior.sd
+    assert spread == pytest.approx(np.where(features.group_of == Group.VARIANT_CONTEXT, width, 1), abs=0.25)
