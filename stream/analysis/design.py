@@ -24,8 +24,9 @@ _MAX_WHOLE_LAYOUTS = 600
 class Selection(NamedTuple):
     """How the context keys of a catalog were chosen, if `screening.py` chose them."""
 
-    log_choices: Mapping[str, float] = {}  # by key: the log of how many alternatives it was the best of
+    log_choices: Mapping[str, float] = {}  # by key: by how much its having been chosen flatters its log evidence
     base_rates: int = 0  # so many of the last columns only move the base rate
+    log_tests: float = 0.0  # the log of how many sets of keys and bins there were to choose from, in effect
 
 
 EVERY_KEY = Selection()
@@ -159,10 +160,13 @@ def weights_on(by_column: Codes, sizes: Ints, block_columns: Ints, starts: Ints)
     return out
 
 
-def room_for_values(catalog: Catalog, keys: int, rows: int) -> int:
-    """How many values that many keys may have in all, for `Design.largest` to have variants in a context."""
+def room_for_values(catalog: Catalog, keys: int, rows: int, reserved: int = 0) -> int:
+    """How many values that many keys may have in all, for `Design.largest` to have variants in a context.
+
+    `reserved` weights are needed for other things.
+    """
     slots = _slots(catalog)
-    room, terms = MAX_JOINT_WEIGHTS - sum(slots.values()), len(slots) + keys * (1 + len(slots))
+    room, terms = MAX_JOINT_WEIGHTS - reserved - sum(slots.values()), len(slots) + keys * (1 + len(slots))
     if (pairs := _pair_weights(slots)) <= room:
         room, terms = room - pairs, terms + math.comb(len(slots), 2)
     return max(0, room) // (1 + sum(slots.values())) if _is_quick(rows, terms) else 0

@@ -37,9 +37,11 @@ class KeyEvidence:
         _add_rows(fit.codes, key, slots, starts, recent.view(np.uint8), fit.slope, fit.curvature, tables)
         return cls(tables.sum(axis=0), starts[:-1]), cls(tables[1], starts[:-1])
 
-    def grouped(self, firsts: Ints) -> "KeyEvidence":
-        """With the codes from each of these up to the next as one."""
-        return KeyEvidence(np.add.reduceat(self.table, firsts), self._starts)
+    def grouped(self, groups: Array) -> "KeyEvidence":
+        """With a new code for each of its own."""
+        table = np.zeros((groups.max() + 1, *self.table.shape[1:]))
+        np.add.at(table, groups, self.table)
+        return KeyEvidence(table, self._starts)
 
     def only(self, codes: Flags) -> "KeyEvidence":
         return KeyEvidence(self.table * codes[:, None, None], self._starts)

@@ -2,7 +2,8 @@
 
 A key is first cut finely, without looking at outcomes. Fine bins are then joined except where the evidence says that
 variants' effects change, so a threshold is found closely and costs few weights. Such a choice flatters the evidence.
-Each choice therefore comes with its `log_choices`: the log of how many others, in effect, it was the best of.
+Each choice therefore comes with its `log_choices`: how much more evidence the chosen bins show than the key does on
+average over all the bins that it might have had.
 """
 
 import math
@@ -18,6 +19,7 @@ from stream.arrays import Codes, Floats, Readings
 from stream.experiment.bins import LEAST_VISITORS, MOST_TEXTS, common_texts, roundest
 from stream.experiment.columns import Column
 from stream.experiment.readings import numbers_of
+from stream.grouping import sums
 
 SOME_EVIDENCE = math.log(3)
 
@@ -57,17 +59,20 @@ class Candidate:
         if column.kind == "number":
             self._roundness = _roundness(column)
             self._first_cut = self._best_cut(self._ranges)
-            evidence = evidence.grouped(np.array([0, 1, *self._halved([])]))
+            evidence = evidence.grouped(np.searchsorted([1, *self._halved([])], np.arange(len(traffic)), "right"))
             of_any = np.array([self._first_cut.log_factor, self._evidence.of_each_value[column.missing_code]])
         self.coarse_evidence = evidence
-        self.log_factor = float(log_mean(np.array([evidence.of_all_values, log_mean(of_any)])))
+        self.log_factor = _of_all_or_any(evidence, of_any)
 
     def values(self, most: int, least: float) -> KeyValues:
         """About `most` at the most. Outcomes have a say only if the key's `log_factor` is above `least`."""
         choose = self._chosen_ranges if self._column.kind == "number" else self._chosen_names
-        return choose(most, self.log_factor > least)
+        column, codes = choose(most, by_outcomes := self.log_factor > least)
+        chosen = self._evidence.grouped(codes)
+        seeming = _of_all_or_any(chosen, chosen.of_each_value[sums(codes, self._traffic) > 0])
+        return KeyValues(column, codes, max(0.0, seeming - self.log_factor) * by_outcomes)
 
-    def _chosen_names(self, most: int, by_outcomes: bool) -> KeyValues:
+    def _chosen_names(self, most: int, by_outcomes: bool) -> tuple[Column, Codes]:
         """The commonest and those that stand out, or all if they clearly differ. The rest are pooled."""
         column, size = self._column, len(self._traffic)
         named = np.arange(1, size if column.kind == "listed" else len(column.edges) + 1)
@@ -79,39 +84,36 @@ class Candidate:
         usual = by_traffic[: min(_COMMONEST, most // 2)]
         wanted = [*usual, *outstanding, *by_traffic[: None if all_differ else _COMMONEST]]
         kept = np.sort(np.array(list(dict.fromkeys(wanted))[:most], np.int64))
-        picked = len(np.setdiff1d(kept, by_traffic[: len(kept)]))
-        log_choices = math.log(len(named) / len(kept)) if picked else 0.0
         if column.kind == "listed":
             coarse, codes = replace(column, values=tuple(column.values[code - 1] for code in kept)), np.zeros(size)
             codes[kept] = np.arange(1, len(kept) + 1)
-            return KeyValues(coarse, codes.astype(np.uint16), log_choices)
-        return self._binned([column.edges[code - 1] for code in kept], log_choices)
+            return coarse, codes.astype(np.uint16)
+        return self._binned([column.edges[code - 1] for code in kept])
 
-    def _chosen_ranges(self, most: int, by_outcomes: bool) -> KeyValues:
+    def _chosen_ranges(self, most: int, by_outcomes: bool) -> tuple[Column, Codes]:
         """Binary segmentation, where a step may also cut a band out of the middle of a range."""
-        cuts, log_choices, found = list[int](), 0.0, self._first_cut
+        cuts, found = list[int](), self._first_cut
         while by_outcomes and found.log_factor > (_CLEAR if cuts else SOME_EVIDENCE):
-            cuts, log_choices = sorted(cuts + found.codes), log_choices + found.log_choices
+            cuts = sorted(cuts + found.codes)
             if len(cuts) >= min(_MOST_CUTS, most - 3):
                 break
             ranges = pairwise([self._ranges.start, *cuts, self._ranges.stop])
             found = max(self._best_cut(slice(*each)) for each in ranges)
         halved = self._halved(cuts)
-        return self._binned([self._column.edges[c - 2] for c in (halved if len(halved) < most else cuts)], log_choices)
+        return self._binned([self._column.edges[c - 2] for c in (halved if len(halved) < most else cuts)])
 
     def _best_cut(self, within: slice) -> "_Cut":
         inner = np.arange(within.start + 1, within.stop)
         if not len(inner):
-            return _Cut(-math.inf, 0.0, [])
+            return _Cut(-math.inf, [])
         low, high = np.triu_indices(len(inner), 1)
         first, stop = np.r_[inner, inner[low]], np.r_[np.full(len(inner), within.stop), inner[high]]
         mass = self._roundness[inner] / self._roundness[inner].sum()
         mass = np.r_[mass, mass[low] * mass[high] / 2]  # so a band is a fifth of the prior
-        factors = self._evidence.of_runs(first, stop, within)
-        weighted = factors + np.log(mass / mass.sum())
+        weighted = self._evidence.of_runs(first, stop, within) + np.log(mass / mass.sum())
         best, mean = int(weighted.argmax()), float(np.logaddexp.reduce(weighted))
         codes = [int(code) for code in (first[best], stop[best]) if code < within.stop]
-        return _Cut(mean, max(0.0, float(factors[best]) - mean), codes)
+        return _Cut(mean, codes)
 
     def _halved(self, cuts: list[int]) -> list[int]:
         before = np.r_[0, self._traffic.cumsum()] / max(self._traffic.sum(), 1)
@@ -123,7 +125,7 @@ class Candidate:
                 return self._halved(sorted([*cuts, int(middle)]))
         return cuts
 
-    def _binned(self, edges: list[int], log_choices: float) -> KeyValues:
+    def _binned(self, edges: list[int]) -> tuple[Column, Codes]:
         fine = self._column
         coarse = Column.with_bins(fine.name, fine.kind, edges, missing=bool(fine.missing_code)).spelled(fine.spellings)
         if fine.kind == "number":
@@ -131,13 +133,17 @@ class Candidate:
         else:
             codes = [*coarse.bins_of(np.array(fine.edges, np.uint32)).tolist(), len(edges) + 1]
         every = [0, *codes, *[coarse.missing_code] * bool(fine.missing_code)]
-        return KeyValues(coarse, np.array(every, np.uint16), log_choices)
+        return coarse, np.array(every, np.uint16)
 
 
 class _Cut(NamedTuple):
     log_factor: float  # averaged over the places where it might be
-    log_choices: float
     codes: list[int]  # at which new ranges start
+
+
+def _of_all_or_any(evidence: KeyEvidence, of_any: Floats) -> float:
+    """The log Bayes factor that all values differ or, as likely, one of those whose factors are given."""
+    return float(log_mean(np.array([evidence.of_all_values, log_mean(of_any)])))
 
 
 def _roundness(column: Column) -> Floats:

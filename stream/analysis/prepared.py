@@ -11,7 +11,7 @@ from stream.analysis.decision_ages import DECISION_AGE
 from stream.analysis.design import EVERY_KEY, Selection
 from stream.analysis.fits import wholly_in
 from stream.analysis.screening import Screening, needs_screening
-from stream.analysis.survey import Survey, lacking
+from stream.analysis.survey import MOST_VISITS, Survey, lacking
 from stream.analysis.tallies import Tallies
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
@@ -19,6 +19,7 @@ from stream.experiment.spans import Span
 from stream.records.trials import Trials
 
 _PAGE_ROWS = 50_000
+_MANY_REPEATS = 0.02
 _NO_ROOM = (
     "More context keys change variants' effects than the fit has room for. It has the clearest of them, "
     "so a layout for each context may gain more than the report says."
@@ -45,15 +46,19 @@ def prepare(
     read = trials if callable(trials) else partial(_pages, trials.rows if isinstance(trials, Tallies) else trials)
     if not needs_screening(catalog):
         tallies = summed or Tallies.of(read(), len(names))
-        shares = lacking(catalog, tallies.rows) / max(tallies.rows.impressions.sum(), 1)
-        return _with_decision_ages(Prepared(catalog, tallies, dict(zip(names, shares.tolist(), strict=True))))
+        return _with_decision_ages(
+            Prepared(catalog, tallies, dict(zip(names, _missing(catalog, tallies.rows), strict=True)))
+        )
 
-    survey = Survey.of((page[~wholly_in(shipped, page.period)] if shipped else page for page in read()), catalog)
+    pages = _pages(summed.visits) if summed and _should_survey_visits(summed) else read()
+    survey = Survey.of((page[~wholly_in(shipped, page.period)] if shipped else page for page in pages), catalog)
+    if summed:
+        survey = survey._replace(rows=len(summed.rows), missing=_missing(catalog, summed.rows))
     screening = Screening(experiment, catalog, survey, summed.texts if summed else ())
     tallies = Tallies.of(map(screening.recoded, read()), len(screening.catalog.columns))
     if summed:
         tallies = summed._replace(rows=tallies.rows, visits=screening.recoded(summed.visits))
-    missing = dict(zip(names, survey.missing.tolist(), strict=True))
+    missing = dict(zip(names, survey.missing, strict=True))
     notes = [_NO_ROOM] * screening.left_out_matter
     return _with_decision_ages(Prepared(screening.catalog, tallies, missing, screening.selection, notes))
 
@@ -73,6 +78,19 @@ def _with_decision_ages(prepared: Prepared) -> Prepared:
         tallies=tallies._replace(rows=coded(tallies.rows), visits=coded(tallies.visits)),
         selection=selection._replace(base_rates=selection.base_rates + 1),
     )
+
+
+def _should_survey_visits(summed: Tallies) -> bool:
+    """Sums name no visitors, so the visits take their place if they are all the trials, or if many are repeats."""
+    visits, due = summed.visits, summed.sampled * summed.rows.impressions.sum()
+    if visits.visitor is None or (named := visits.impressions.sum()) < due / 2:
+        return False
+    repeats = (np.unique_counts(visits.visitor).counts - MOST_VISITS).clip(0).sum()
+    return bool(named == summed.rows.impressions.sum() or repeats > _MANY_REPEATS * named)
+
+
+def _missing(catalog: Catalog, rows: Trials) -> list[float]:
+    return list((lacking(catalog, rows) / max(rows.impressions.sum(), 1)).tolist())
 
 
 def _pages(trials: Trials) -> Iterator[Trials]:

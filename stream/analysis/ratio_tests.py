@@ -60,7 +60,7 @@ def ratio_tests(
     if slots < len(design.catalog.columns) - design.selection.base_rates:
         tests["context"] = test = test_of(Group.VARIANT_CONTEXT)
         if test.p_value is not None:  # Bonferroni's correction, for keys that were chosen because they looked good
-            choices = math.exp(min(sum(design.selection.log_choices.values()), 700))
+            choices = math.exp(min(design.selection.log_tests, 700))
             tests["context"] = replace(test, p_value=min(1.0, test.p_value * choices))
     return tests
 

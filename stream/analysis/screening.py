@@ -16,7 +16,7 @@ from msgspec.structs import replace
 from stream.analysis.amounts import counted_values
 from stream.analysis.change import in_time_order
 from stream.analysis.design import Selection, room_for_values
-from stream.analysis.key_evidence import KeyEvidence
+from stream.analysis.key_evidence import KeyEvidence, log_mean
 from stream.analysis.key_values import SOME_EVIDENCE, Candidate, KeyValues, fine_column
 from stream.analysis.main_effects import MainEffects
 from stream.analysis.outcomes import Outcomes
@@ -32,7 +32,7 @@ FEW_KEYS = 10  # so many are all fitted, with or without evidence
 
 _BINNED_FROM = 50_000  # trials
 _RECENT_SHARE, _RECENT_CHANCE = 1 / 3, 0.1  # after a change of taste, a key may show in the latest trials alone
-_CLEAR_EVIDENCE = math.log(20)
+_CLEAR_EVIDENCE, _BEYOND_DOUBT, _HIGHEST_PRICE = math.log(20), math.log(100), math.log(10_000)
 # Beyond so many rows, keys are added only while their combinations are few enough for rows to be summed.
 _MANY_ROWS, _FEW_CONTEXTS = 2_000_000, 1_000
 _STEPS, _LEAST_STEP = 6, 0.08  # of the base rate, on either side of its mean; in probits
@@ -82,9 +82,7 @@ class Screening:
         # No key can have a control character in its name.
         columns += [Column(f"\tbase rate {k}", False, steps, False) for k in range(len(self._base_rates))]
         self.catalog = replace(fine, columns=tuple(columns))
-        of_keys = math.log(math.comb(len(candidates), len(self._kept))) / max(len(self._kept), 1)
-        log_choices = {own.column.name: of_keys + own.log_choices for own in self._kept.values()}
-        self.selection = Selection(log_choices, len(self._base_rates))
+        self.selection = _selection(candidates, self._kept, len(self._base_rates))
 
     def recoded(self, trials: Trials) -> Trials:
         fine = self._fine.binned(trials.codes, trials.readings)
@@ -141,10 +139,11 @@ def _chosen(
         # Among so many keys some pass for chosen by luck, and the price of their bins would fall on all the others.
         wanted, least = ranked, _CLEAR_EVIDENCE
     layouts = math.prod(len(column.values) for column in fine.columns if column.is_slot)
-    kept, values, contexts = dict[int, KeyValues](), base_rates * (2 * _STEPS + 1), 1
+    steps = 2 * _STEPS + 1
+    kept, values, contexts = dict[int, KeyValues](), 0, 1
     for at in wanted:
-        cells = min(rows, layouts * contexts * len(fine.columns[at].values) * (2 * _STEPS + 1) ** base_rates)
-        room = room_for_values(fine, len(kept) + 1 + base_rates, 3 * cells * bool(kept)) - values
+        cells = min(rows, layouts * contexts * len(fine.columns[at].values) * steps**base_rates)
+        room = room_for_values(fine, len(kept) + 1 + base_rates, 3 * cells * bool(kept), base_rates * steps) - values
         # Half of the room is left for the keys to come.
         own = candidates[at].values(max(2, room if at == wanted[-1] else room // 2), least)
         values, contexts = values + len(own.column.values), contexts * len(own.column.values)
@@ -152,6 +151,22 @@ def _chosen(
             break
         kept[at] = own
     return kept, evidence(ranked[len(kept) :]) > _CLEAR_EVIDENCE
+
+
+def _selection(candidates: Mapping[int, Candidate], kept: Mapping[int, KeyValues], base_rates: int) -> Selection:
+    """A chosen key stands in for those left out, so the fit should see the average of its evidence and theirs.
+
+    While none shows anything, that costs it nothing, and the expected loss still allows for a key that may yet matter.
+    """
+    left_out = [each.log_factor for at, each in candidates.items() if at not in kept]
+    log_choices = {}
+    for at, own in kept.items():
+        average = float(log_mean(np.array([candidates[at].log_factor, *left_out])))
+        price = own.log_choices + candidates[at].log_factor - average
+        # Each of the key's weights pays it. Once the key is beyond doubt, that would only flatten its lesser effects.
+        log_choices[own.column.name] = max(0.0, min(price, _HIGHEST_PRICE) - max(0.0, average - _BEYOND_DOUBT))
+    log_tests = math.log(math.comb(len(candidates), len(kept))) + sum(own.log_choices for own in kept.values())
+    return Selection(log_choices, base_rates, log_tests)
 
 
 def _base_rate(effects: dict[int, Floats], sample: Trials) -> _BaseRate | None:

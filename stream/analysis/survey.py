@@ -11,6 +11,9 @@ from stream.experiment.catalog import Catalog
 from stream.records.trials import Trials
 
 MAX_SAMPLE_ROWS = 300_000
+MOST_VISITS = 3  # of one visitor
+
+_COUNTERS = 1 << 22
 
 
 class Survey(NamedTuple):
@@ -21,7 +24,7 @@ class Survey(NamedTuple):
 
     sample: Trials
     rows: int  # that it was drawn from
-    missing: Floats  # for each column, the share of all impressions that lack it
+    missing: list[float]  # for each column, the share of all impressions that lack it
 
     @classmethod
     def of(cls, pages: Iterable[Trials], catalog: Catalog) -> "Survey":
@@ -29,10 +32,11 @@ class Survey(NamedTuple):
         guardrails = sum(1 << catalog.metrics.index(metric) for metric in catalog.guardrails)
         parts, shares = [Trials.empty(width)], np.ones(2)  # the shares kept of quiet trials, and of the others
         held, rows, impressions, missing = 0, 0, 0, np.zeros(width)
+        visits = _Visits()
         for page in pages:
             rows, impressions = rows + len(page), impressions + int(page.impressions.sum())
             missing += lacking(catalog, page)
-            parts.append(_thinned(page.by_period(), shares, guardrails, rng))
+            parts.append(_thinned(visits.earliest(page).by_period(), shares, guardrails, rng))
             held += len(parts[-1])
             while held > MAX_SAMPLE_ROWS:
                 parts = [Trials.concatenated(parts).compacted()]
@@ -41,7 +45,33 @@ class Survey(NamedTuple):
                     kept = np.array([1, 0.7] if eventful > 0.5 else [0.7, 1])
                     parts, shares = [_thinned(sample, kept, guardrails, rng)], shares * kept
                 held = len(parts[0])
-        return cls(Trials.merged(parts), rows, missing / max(impressions, 1))
+        return cls(Trials.merged(parts), rows, (missing / max(impressions, 1)).tolist())
+
+
+class _Visits:
+    """Keeps only each visitor's first few trials.
+
+    Thirty keys single a visitor out. The base rates would learn each regular's own keenness, and so hide from the fit
+    how little their repeated trials tell. Visitors share a fixed number of counters, which start again before
+    strangers often meet in one.
+    """
+
+    def __init__(self) -> None:
+        self._counts, self._total = np.zeros(_COUNTERS, np.uint8), 0
+
+    def earliest(self, page: Trials) -> Trials:
+        if page.visitor is None:
+            return page
+        if self._total > _COUNTERS // 2:
+            self._counts[:] = self._total = 0
+        kept, waiting = page.visitor == 0, np.flatnonzero(page.visitor)
+        for _ in range(MOST_VISITS):
+            waiting = waiting[self._counts[page.visitor[waiting] % _COUNTERS] < MOST_VISITS]
+            counters, firsts = np.unique(page.visitor[waiting] % _COUNTERS, return_index=True)
+            self._counts[counters] += 1
+            kept[waiting[firsts]], waiting = True, np.delete(waiting, firsts)
+        self._total += int(kept.sum())
+        return page if kept.all() else page[kept]
 
 
 def lacking(catalog: Catalog, trials: Trials) -> Floats:

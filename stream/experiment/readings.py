@@ -7,6 +7,7 @@ may ever change.
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from stream.arrays import Array, Floats, Readings, Singles
 
 _SIGN = np.uint32(1 << 31)
 _LARGEST = float(np.finfo(np.float32).max)
+_PLAIN = str.maketrans("‘’“”–—", "''\"\"--")
 _HASH = re.compile(r"#[0-9a-f]{8}")
 
 
@@ -64,9 +66,15 @@ def as_text(value: object) -> str:
     return (context_text(value) or "").strip()
 
 
+def plain_text(text: str) -> str:
+    """With accents composed, and with plain quotes, dashes and spaces, whatever typed or saved it."""
+    return unicodedata.normalize("NFKC", text).translate(_PLAIN)
+
+
 def text_reading(value: object) -> int:
-    """Letter case and outer spaces do not count. What `hash_text` wrote gives its reading back."""
-    text = (value.strip() if type(value) is str else as_text(value)).casefold()
+    """Letter case, outer spaces and typography do not count. What `hash_text` wrote gives its reading back."""
+    text = value if type(value) is str else as_text(value)
+    text = (text if text.isascii() else plain_text(text)).strip().casefold()
     if not text:
         return 0
     if text[0] == "#" and is_hash(text):

@@ -17,6 +17,7 @@ from stream.tables.header import Header
 from stream.tables.visitors import MOST_KINDS, are_kinds
 
 _LONGEST_SPELLING = 100  # characters
+_MOST_PASSED = 10_000
 # Of the impressions. Each is about half of what a text needs to get a bin: from the learner, and in a report.
 _LEAST_STORED, _LEAST_REPORTED = 1 / 2_000, 1 / 12_000
 
@@ -46,8 +47,10 @@ def common_texts(
         if visitor and len(visitors) <= MOST_KINDS:
             visitors.add(visitor)
         for place, key in waiting:
-            key.meet(text(row[place]), visitor)
-        if not (waiting := [each for each in waiting if each[1].wanted]):
+            if row[place] not in key.passed:
+                key.meet(row[place], text, visitor)
+                waiting = waiting if key.wanted else [each for each in waiting if each[1].wanted]
+        if not waiting:
             break
     has_ids = header.is_export or not are_kinds(len(visitors), impressions)
     for place, key in keys.items():
@@ -67,9 +70,14 @@ class _Spellings:
     def __init__(self, readings: list[int]) -> None:
         self.wanted = {reading: set[str]() for reading in readings}
         self.found: dict[int, str] = {}
+        self.passed: set[str] = set()  # cells that need not be read again
 
-    def meet(self, text: str, visitor: str) -> None:
-        if (visitors := self.wanted.get(reading := text_reading(text))) is not None:
+    def meet(self, cell: str, read: Callable[[str], str], visitor: str) -> None:
+        text = read(cell)
+        if (visitors := self.wanted.get(reading := text_reading(text))) is None:
+            if len(self.passed) < _MOST_PASSED:
+                self.passed.add(cell)
+        else:
             if len(text := text.strip()) <= _LONGEST_SPELLING and text.isprintable():
                 self.found.setdefault(reading, text)
             visitors.add(visitor)

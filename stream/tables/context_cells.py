@@ -43,8 +43,9 @@ class Numbers:
         mark = "," if "," in text else "."
         if not _BARE[mark].fullmatch(text) or (_MAYBE_THOUSANDS.search(text) and self._mark() != mark):
             return None
+        plain = cells if mark == "." else [cell.replace(",", ".") for cell in cells]
         try:
-            return np.array([float(cell.replace(",", ".") or "nan") for cell in cells])
+            return np.array([cell or "nan" for cell in plain], np.float64)
         except ValueError:
             return None
 
@@ -52,6 +53,8 @@ class Numbers:
 def text_of(cell: str) -> str:
     """What a CSV cell holds: "" for no value."""
     cell = cell.strip()
+    if cell.startswith("'#"):  # the hashes of an export, which are many
+        return cell[1:]
     if cell.startswith("'") and text_cell(cell[1:]) == cell:
         return cell[1:]
     return "" if cell.lower() in _NO_TEXT else cell

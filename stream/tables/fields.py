@@ -1,18 +1,17 @@
 """What one cell of a table means. A cell that means nothing, or two things, raises InputError."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from decimal import Decimal
 
 from stream.errors import InputError
 from stream.experiment.arm import Arm, Outside
+from stream.experiment.readings import plain_text
 
 MAX_COUNT = 10**10
 UNKNOWN = -1  # in place of a metric's count
 
-_PLAIN = str.maketrans("‘’“”–—", "''\"\"--")
 _YES = ("1", "1.0", "1.00", "1,0", "1,00", "true", "t", "yes", "y")
 _NO = ("0", "0.0", "0.00", "0,0", "0,00", "false", "f", "no", "n")
 MISSING = ("", "null", "none", "nil", "na", "n/a", "#n/a", "<na>", "nan", "nat", "-", "\\n", "(not set)")
@@ -24,7 +23,7 @@ _NOT_TEXT = re.compile(rf"[-=+@#'\s＝＋－＠].*|true|false|(?=.*\d)(?:[\W\de]
 
 def fold(text: str) -> str:
     """Drops the differences that retyping and saving bring: case, spacing, curly quotes, composed accents."""
-    return " ".join(unicodedata.normalize("NFKC", text).translate(_PLAIN).casefold().split())
+    return " ".join(plain_text(text).casefold().split())
 
 
 def as_text(name: str) -> str:

@@ -15,10 +15,10 @@ from threadpoolctl import threadpool_limits
 
 from stream.analysis.analysis import analyse
 from tests.bench.report_calibration import averaged, covers
-from tests.support.many_keys import CASES, KEYS, Site
+from tests.support.many_keys import CASES, KEYS, SPLIT_KEY, Site
 
 TRIALS, PAGE_ROWS = 60_000, 8_192
-SLOWER = {"bandit": 3, "All keys": 8}  # these cases get so many times fewer runs
+SLOWER = {"bandit": 20, "All keys": 8}  # these cases get so many times fewer runs
 
 
 def measures(site, keys):
@@ -59,7 +59,10 @@ def calibration(runs=40, first_seed=1_000, *wanted):
         if wanted and not any(part in name for part in wanted):
             continue
         count = max(1, int(runs) // max([1, *(times for part, times in SLOWER.items() if part in name)]))
-        rows = {keys: [] for keys in [tuple(KEYS), *[case.matter] * (bool(case.matter) and not case.bandit)]}
+        rows = {
+            keys: []
+            for keys in [tuple(KEYS), *[(*case.matter, SPLIT_KEY)] * (0 < len(case.matter) < 3 and not case.bandit)]
+        }
         for run in range(count):
             site = Site(case, int(first_seed) + run, TRIALS)
             for keys, own in rows.items():

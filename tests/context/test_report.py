@@ -5,19 +5,22 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from stream.analysis import survey
+from stream.analysis import survey, tallies
 from stream.analysis.analysis import analyse
 from stream.analysis.audience import Audience
 from stream.analysis.context_plan import plan_rules
+from stream.analysis.design import Design
+from stream.analysis.prepared import prepare
 from stream.analysis.rates import first_match
 from stream.experiment.catalog import Catalog
+from stream.experiment.features import Group
 from stream.experiment.goal import Guardrail
 from stream.experiment.readings import is_hash
 from stream.experiment.shipping import MAX_CONTEXT_RULES, Range
 from stream.report.page import write_page
 from stream.report.terminal import print_report
 from stream.simulate.worlds import page
-from tests.support.many_keys import KEYS, Case, Site
+from tests.support.many_keys import CASES, KEYS, Case, Site
 from tests.support.tables import every_cell
 
 BOLD = Case(lambda keys: 1.0 * (keys["number0"] >= 100) + 1.2 * (keys["text0"] == 1), ("number0", "text0"), lead=-0.4)
@@ -54,6 +57,29 @@ def test_it_invents_no_context_and_no_winner_where_the_split_follows_a_key():
     report = site.report()
     assert not report.layouts_differ and report.context_plan is None
     assert not any(each.matters for each in report.context_keys)
+
+
+@pytest.mark.parametrize("most_visits", [None, 10**6, 15_000])
+def test_keys_that_single_out_regulars_do_not_hide_that_they_repeat(most_visits, monkeypatch):
+    site, keys = Site(Case(lead=0, loyal=True), 0, 20_000, (2,)), [key for key in KEYS if "number" in key]
+    trials, catalog = site.trials(keys), site.catalog(keys)
+    if most_visits:  # as a table is read
+        monkeypatch.setattr(tallies, "MAX_VISITS", most_visits)
+        trials = tallies.Tallies.of([trials], len(catalog.columns))
+    assert analyse(site.experiment(keys), catalog, trials).dispersion > 4
+
+
+def test_a_key_that_a_good_bandit_serves_by_is_not_shipped_away():
+    site = Site(CASES["A threshold, steered"], 0, 60_000)
+    report = site.report()
+    assert report.decision != "ship" and report.expected_loss > 0.05
+
+
+def test_a_large_page_has_room_for_a_range():
+    site = Site(BOLD, 0, 3_000, (2, *[8] * 10))
+    prepared = prepare(site.experiment(FEW), site.catalog(FEW), site.trials(FEW))
+    design = Design.largest(prepared.catalog, 3_000, prepared.selection)
+    assert Group.VARIANT_CONTEXT in design.groups and Group.PAIR in design.groups
 
 
 def test_a_sample_of_pages_gives_the_same_plan_and_an_unspelled_text_its_hash(site, monkeypatch):

@@ -65,6 +65,12 @@ def test_texts_are_read_as_in_events(table):
     assert found == {text_reading("oslo"): 3, text_reading("NA"): 1, 0: 2, text_reading("007"): 1}
 
 
+def test_typography_does_not_make_another_text(table):
+    cells = "St. John's Zürich", "St.\u00a0John’s Zu\u0308rich"
+    rows = read_table(table(f"v0;1;{cell};0" for cell in cells), CATALOG)
+    assert (rows.readings[:, 1].tolist(), rows.impressions.tolist()) == ([text_reading(cells[0])], [2])
+
+
 @pytest.mark.parametrize("kind", ["sums.csv", "trials.csv", "trials.parquet"])
 def test_an_export_reads_back_and_its_text_stays_text(table, tmp_path, kind):
     common = ["=1+1", "007", "null", "'quoted", "a,b", "(other)", "1/2", "TRUE", "Zürich", "@x", "1.50"]

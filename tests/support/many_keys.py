@@ -22,6 +22,7 @@ from tests.support.tables import DAY_MS, START_MS
 KINDS = {"listed": list("abcd"), "number": "number", "text": "text"}
 KEYS = {f"{kind}{k}": declared for k in range(10) for kind, declared in KINDS.items()}
 TEXTS = np.array([text_reading(f"t{rank}") for rank in range(50_000)], np.uint32)
+SPLIT_KEY = "number1"
 BASE, DAYS = ndtri(0.05), 14
 
 
@@ -33,6 +34,8 @@ class Case(NamedTuple):
     lead: float = -0.2  # of that variant, for everyone. Later slots' variants differ by as much.
     value: bool = False
     bandit: bool = False  # whether the real learner and policy choose the layouts
+    loyal: bool = False  # whether half of the trials are from people who come 70 times, each with a lasting propensity
+    steered: bool = False  # whether nine in ten see the first slot's variant that suits them, as under a good bandit
 
 
 def _a_little_of_each(keys):
@@ -57,12 +60,15 @@ def _large(keys):
 CASES = {
     "Equal layouts": Case(lead=0),
     "Equal layouts, by the bandit": Case(lead=0, bandit=True),
+    "Equal layouts, repeat visitors": Case(lead=0, loyal=True),
     "No key matters": Case(),
     "A listed value": Case(_listed, ("listed0",)),
     "A threshold": Case(_large, ("number0",)),
     "One text in thousands": Case(lambda keys: 0.7 * (keys["text0"] == 2), ("text0",)),
     "A gradual number": Case(lambda keys: 0.25 * _standard("number", keys["number0"]), ("number0",)),
     "Two keys": Case(lambda keys: _listed(keys) + _large(keys), ("listed0", "number0")),
+    "No key matters, steered": Case(steered=True),
+    "A threshold, steered": Case(_large, ("number0",), steered=True),
     "A threshold, by the bandit": Case(_large, ("number0",), bandit=True),
     "A threshold, for value": Case(lambda keys: 1.5 * _large(keys), ("number0",), value=True),
     "All keys a little": Case(_a_little_of_each, tuple(KEYS)),
@@ -79,10 +85,21 @@ class Site:
         self.case, self.page, rng = case, page(*slots), np.random.default_rng(seed)
         self.page = replace(self.page, goal=Goal(value=case.value))
         self.keys = keys = {key: _drawn(key, rng, count) for key in KEYS}
+        person = np.arange(count)  # their first trial
+        if case.loyal:
+            back = rng.random(count) < 0.5
+            person[back] = rng.integers(count // 140, size=back.sum())
+            keys.update({key: own[person] for key, own in keys.items()})
         self._base = BASE + 0.08 * sum(_standard(key, keys[key]) for key in list(KEYS)[:9])
         self.taste = case.taste(keys)
         self.layouts = rng.integers(1, np.add(slots, 1), (count, len(slots)), np.uint16)
-        self.layouts[:, 0] = 1 + (rng.random(count) < 0.5 + 0.15 * _standard("number", keys["number1"]))
+        self.layouts[:, 0] = 1 + (rng.random(count) < 0.5 + 0.15 * _standard("number", keys[SPLIT_KEY]))
+        if case.steered:
+            self.layouts[:, 0] = 1 + (rng.random(count) < np.where(case.lead + self.taste > 0, 0.9, 0.1))
+        self.layouts, self._visitors = self.layouts[person], None
+        if case.loyal:
+            self._base += (person < count // 140) * rng.normal(-0.7, 1, count)[person]
+            self._visitors = rng.integers(1, 2**32, count, np.uint32)[person]
         self.converted = (rng.random(count) < self.rates(self.layouts)).astype(np.int64)
         self.values = self.converted * rng.lognormal(3, 1, count) if case.value else None
         if case.bandit:
@@ -121,7 +138,8 @@ class Site:
         codes = np.column_stack([self.layouts, *(each.astype(np.uint16) for each in codes)])
         time_ms = START_MS + np.arange(count) * (DAYS * DAY_MS) // count
         trials = Trials.counted(time_ms, codes, np.ones(count, np.int64), self.converted)
-        return replace(trials, value=self.values, readings=np.column_stack(readings) if readings else None)
+        trials = replace(trials, value=self.values, visitor=self._visitors)
+        return replace(trials, readings=np.column_stack(readings) if readings else None)
 
     def catalog(self, keys=KEYS):
         """With the spellings that a learner would have."""
