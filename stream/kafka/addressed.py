@@ -32,6 +32,9 @@ def append(settings: Settings, topic: str, records: Iterable[tuple[str, bytes]])
     own = {"enable.idempotence": True, "message.timeout.ms": 15_000, "compression.type": "zstd"}
     producer = client(Producer, settings, own)
     with translating_errors(settings, f"write to {topic}", f"Write on topic {topic}"):
+        # A new producer asks for its id when metadata comes while a broker is connected, or else after half a second.
+        for _ in range(2):
+            producer.list_topics(topic, SILENCE_SECONDS)
         for key, value in records:
             producer.produce(topic, value, key, partition=0, on_delivery=delivered)
             while len(producer) > 100:  # or a large table would time out in the queue
