@@ -38,7 +38,7 @@ def test_a_pause_shows_the_control_and_resume_goes_back_to_what_it_was(before):
     assert served(Snapshot.from_bytes(learner.snapshot().to_bytes())) == [("off", LAYOUT)] * 60
     assert learner.apply(page(holdout={"share": 0.2}, min_duration="1d")) == ["set min_duration to 1d"]
     assert learner.snapshot().paused
-    with pytest.raises(InputError, match="is paused"):
+    with pytest.raises(InputError, match=r"^control: "):
         learner.apply(page(control=None))
     assert learner.resume() and not learner.resume()
     assert served(learner.snapshot()) == was
