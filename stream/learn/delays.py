@@ -4,7 +4,7 @@ F(age) is the share of conversions that arrive by that age. It is estimated with
 of the window: among the conversions that had arrived by the end of a bin and whose impression is at least that old,
 what share arrived within it? That is unbiased though young impressions can only show short delays, so it works
 before anything has settled. For a layout, log F's rise over each of three bands of age is multiplied by its
-slowness there, a product over its variants.
+slowness there: a product over its variants and context values, and for a common layout a factor of its own.
 
 F is known only at the ends of bins. So a trial is judged as it stood at the last such age that it has passed.
 """
@@ -14,7 +14,8 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
-from stream.arrays import Array, Codes, Flags, Floats, Ints, Packed
+from stream.arrays import Array, Codes, Flags, Floats, Hashes, Ints, Packed
+from stream.hashing import hash_rows
 from stream.records.trials import Trials, padded
 
 _BINS_PER_DOUBLING = 4
@@ -31,6 +32,9 @@ _BANDS = (0.5, 0.8)  # values of F that part short, middling and long delays
 # A layout whose F is under these shares of the common one, or of a quick layout's, is far slower than they are. The fit
 # understates how much slower, so its trials of that age are not used.
 _FAR_SLOWER = 0.6, 0.35
+_OUTLIER, _OUTLIER_VARIANCE = 50, 10  # a factor this many squared standard errors from 1 is hardly drawn towards it
+_COMMON_ROW = 10  # conversions
+_ROW_DOUBT = 4  # standard errors by which whole rows must differ, since it is rare and costs time
 _QUICK = 0.03  # the share of the conversions whose layouts are quicker than the quick one
 
 
@@ -155,6 +159,10 @@ class Curves:
         hazards = _hazards(first, past, np.ones(len(first)), len(ends_ms))
         common = np.exp(-np.r_[hazards[::-1].cumsum()[::-1], 0])  # F at each bin's start, and at the last one's end
         edges = np.unique([0, *np.searchsorted((common[:-1] + common[1:]) / 2, _BANDS), len(ends_ms)])
+        hashes = hash_rows(list(codes.T)) if codes.size else np.zeros(0, np.uint64)
+        rows, counts = np.unique(hashes, return_counts=True)
+        self._width, self._common_rows = codes.shape[1], rows[counts >= _COMMON_ROW]
+        codes = np.column_stack([codes, self._row_codes(hashes)])
         self._bands = []
         for low, high in itertools.pairwise(edges):
             watched = (first < high) & (past > np.maximum(first, low))
@@ -166,13 +174,25 @@ class Curves:
     def told(self, trials: Trials, watermark_ms: int) -> tuple[Floats, Flags]:
         """For each trial: F at the age at which it is judged, and whether it had converted by then."""
         passed = np.searchsorted(self._ends_ms, watermark_ms - trials.time_ms, "right")
-        arrived = np.exp(-sum(band.minus_log(trials.codes, passed) for band in self._bands))
+        columns = list(padded(trials.codes, max(self._width, trials.codes.shape[1])).T[: self._width])
+        if any(band.has_row_factors for band in self._bands):
+            columns.append(self._row_codes(hash_rows(columns)))
+        arrived = np.exp(-sum(band.minus_log(columns, passed) for band in self._bands))
         is_used = arrived >= self._least[passed]
         return arrived * is_used, is_used & (trials.conversions > 0) & (_delays(trials) <= self._ends_ms[passed - 1])
 
+    def _row_codes(self, hashes: Hashes) -> Ints:
+        """Numbers the common layouts, each with its context, from 1. The others are 0."""
+        places = self._common_rows.searchsorted(hashes)
+        codes: Ints = np.where(np.append(self._common_rows, np.uint64(0))[places] == hashes, places + 1, 0)
+        return codes
+
 
 class _Band:
-    """The part of −log F that comes from the bins `low` to `high`, where each variant has a slowness of its own."""
+    """The part of −log F that comes from the bins `low` to `high`, where each variant has a slowness of its own.
+
+    The last column of codes numbers whole rows.
+    """
 
     def __init__(self, codes: Codes, first: Ints, past: Ints, low: int, high: int, size: int) -> None:
         self._factors = [np.ones(top + 2) for top in codes.max(axis=0, initial=0).tolist()]  # the last: unseen names
@@ -189,17 +209,19 @@ class _Band:
                 found, expected = (np.bincount(column, part, len(factors)) for part in (arrived, waited * slowness))
                 # A factor is found / expected, drawn towards 1 unless the variants differ by more than chance.
                 chance = np.count_nonzero(expected) + 1
-                excess = max(0, ((found - expected) ** 2 / (expected + 1)).sum() - chance)
-                variance = min(1, excess / (expected.sum() + 1))
+                chance += _ROW_DOUBT * np.sqrt(2 * chance) * (factors is self._factors[-1])
+                squares = (found - expected) ** 2 / (expected + 1)
+                shared = min(1, max(0, squares.sum() - chance) / (expected.sum() + 1))
+                variance = np.where(squares > _OUTLIER, _OUTLIER_VARIANCE, shared)
                 factors[:] = (found * variance + 1) / (expected * variance + 1)
                 slowness *= factors[column]
-        self._after = edges
+        self._after, self.has_row_factors = edges, np.ptp(self._factors[-1]) > 0
         self.of_quick_layout = edges * (np.sort(slowness)[int(_QUICK * len(slowness))] if len(slowness) else 1)
 
-    def minus_log(self, codes: Codes, passed: Ints) -> Floats:
+    def minus_log(self, columns: list[Array], passed: Ints) -> Floats:
         """At the age when this many bins have passed."""
         part: Floats = self._after[passed]
-        for column, factors in zip(codes.T, self._factors, strict=False):  # it may not have seen the later columns
+        for column, factors in zip(columns, self._factors, strict=False):
             if factors.min() < factors.max():
                 part *= factors.take(column, mode="clip")
         return part

@@ -65,6 +65,29 @@ def test_a_variant_whose_conversions_all_come_late_in_the_window_is_not_taken_to
     assert rates(delays.early(lambda: [open_trials[kept]], WINDOW)) == pytest.approx([0.1, 0.1], rel=0.2)
 
 
+@pytest.mark.parametrize("late_share", [5 / 6, 59 / 60])
+@pytest.mark.parametrize(
+    ("sizes", "is_slow"),
+    [((50, 3), lambda a, b: a == 1), ((3, 3), lambda a, b: a + b == 2), ((2, 2), lambda a, b: a == b)],
+    ids=["a rare variant", "one pair", "pairs alone"],
+)
+def test_whatever_makes_conversions_late_they_are_not_taken_for_failures(sizes, is_slow, late_share):
+    def with_delays(given):
+        codes = np.random.default_rng(1).integers(1, np.add(sizes, 1), (len(given), 2)).astype(np.uint16)
+        delay_ms = np.where(is_slow(*codes.T), int(late_share * WINDOW), given.delay_ms) * given.conversions
+        return replace(given, codes=codes, delay_ms=delay_ms)
+
+    def quick(rng, count):
+        return rng.exponential(WINDOW / 60, count)
+
+    delays, open_trials = DelayModel(WINDOW), with_delays(trials(0, WINDOW, quick, count=60_000))
+    delays.learn(with_delays(trials(-WINDOW, 0, quick, count=60_000)))
+    cells = delays.early(lambda: [open_trials], WINDOW)
+    for own in (is_slow(*cells.codes.T), ~is_slow(*cells.codes.T)):
+        due = 0.1 * cells.impressions[own].sum()
+        assert cells.conversions[own].sum() == pytest.approx(due, abs=0.05 * due + 3 * due**0.5)
+
+
 def test_nothing_beyond_the_watermark_is_used():
     given = trials(0, WINDOW, CURVES["exponential"], count=20_000)
     known = given[given.time_ms <= 6 * HOUR]
