@@ -2,7 +2,8 @@
 
 Each test sums, bin by bin, the log-likelihood ratio of one multiple of the expected conversions against another.
 
-- For the page the conversions are taken as Poisson, at the lowest rate that is ordinary at that time of day.
+- For the page the conversions are taken as Poisson. A fall is from the lowest rate that is ordinary at that time of
+  day, and a return is to the usual one.
 - For a variant or a context value the test is conditional on the bin's total, and asks only what share of that was
   its own. A night, a sale or broken tracking moves all layouts alike, and so adds nothing to it.
 
@@ -102,7 +103,7 @@ def _add_bin(own: Floats, subject: int, observed: Floats, due: Floats, least: fl
         changed = _FALLS[test] * ratio if test < RISEN else 1.0
         gain = observed[subject] * np.log(changed / null)
         if subject == PAGE:
-            gain -= (changed - null) * least
+            gain -= (changed - null) * (least if test < RISEN else due[PAGE])
         else:
             gain -= observed[PAGE] * np.log((others + changed * full) / (others + null * full))
         own[_SUMS + test] += gain

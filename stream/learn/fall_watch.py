@@ -29,6 +29,9 @@ _MOST_WAITING = 1_000  # settled trials, which have to be stored until the next 
 _STILL_JUDGED = 12_000  # of the latest open trials
 _LEAST_ROWS = 4_096  # that a look may take, however wide the page
 _PRESENT = 2_000  # trials
+# On a busy site a few visitors tell all that is needed. So a probe takes the share, within these bounds, that brings
+# so many conversions before its first results can be seen.
+_SHARES, _IN_FLIGHT = (0.05, 0.5), 80
 _CAUTION_FADES = 150_000  # impressions
 _CAUTION_MARGIN = 0.9  # each unit of caution lowers by this factor the rate that is taken to be ordinary
 
@@ -41,7 +44,7 @@ class Look(NamedTuple):
     subjects: Subjects
     evidence: FallEvidence  # since the last restart
     present: Judged  # the latest trials, which show what is being served
-    in_flight: float  # conversions that are expected of the visitors who come between a step and its first results
+    most_share: float  # of the visitors, that a probe or a retest may take
     cycle: DailyCycle
     weights: Singles  # of the rate
     doubts: bool  # the model asks for a probe
@@ -141,13 +144,14 @@ class FallWatch:
                     state.hours, state.evidence = cycle.state(), evidence.state(subjects.ratios < 1)
 
         present = judged.rows(slice(-_PRESENT, None))
+        in_flight = (news + unheard) * float(present.rates.mean())  # between a step and its first results
         return Look(
             until_ms=until_ms,
             trials=_trials(counts),
             subjects=subjects,
             evidence=evidence,
             present=present,
-            in_flight=(news + unheard) * float(present.rates.mean()),
+            most_share=min(max(_IN_FLIGHT / max(in_flight, 1), _SHARES[0]), _SHARES[1]),
             cycle=cycle,
             weights=weights,
             doubts=trainer.model.doubts,

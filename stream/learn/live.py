@@ -139,7 +139,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
     def trust(self, span: Span) -> None:
         """A person says that the outcomes in this span are right as they are."""
         self._outages.dismiss(span)
-        self._reactor.trust(span)
+        self._reactor.falls.trust(span)
 
     def look_ahead(self, open_trials: Callable[[], OpenTrials], count: int) -> None:
         """Lets the open trials, of which there are so many, have their say in the bins. That may make work."""
@@ -253,14 +253,14 @@ class LiveExperiment(Generic[AnyTrialLog]):
     def _learn(self, trainer: Trainer, page: Page) -> None:
         kept = trainer.learn(page, self.definition, self._outages.found, self.reactions.left_out)
         with self._reacting():
-            self._reactor.trained(trainer.position, kept, page.trials)
+            self._reactor.falls.trained(trainer.position, kept, page.trials)
 
     def _learned(self, trainer: Trainer, early: OpenTrials | None, watermark_ms: int) -> Posterior:
         """The model's own posterior."""
         outages = self._outages.found
         if early and self._outages.ongoing:
             outages = self._outages.for_open_trials(_first_converted_ms(early))
-        outages = [*outages, *((*span, "stopped") for span in self._reactor.stops)]
+        outages = [*outages, *((*span, "stopped") for span in self._reactor.falls.stops)]
         posterior = trainer.posterior(early, watermark_ms, self.definition, outages, self.reactions.left_out)
         if not all(np.isfinite(part).all() for part in (posterior.mean, posterior.sd, posterior.factor)):
             raise FloatingPointError("the posterior is not finite")

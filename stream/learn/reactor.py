@@ -4,14 +4,12 @@ Late in an experiment nearly everyone sees one layout, so a broken variant, brok
 alike. Only other layouts can tell them apart. So a fall starts a probe, in which each leading variant is kept from some
 of the visitors. It ends in one of these ways:
 
-1. Layouts without one variant convert, and those with it do far worse than the model expects. That variant is demoted:
-   its weight is lowered by the fall. A few visitors still see it, and it is taken back once they convert as they did.
+1. Layouts without one variant convert, and those with it do far worse than the model expects. That variant is demoted.
 2. The fall is in one context. A second probe then judges that context alone, and may demote a variant only there.
 3. Every layout has fallen alike. That is noted, and the layouts stay as they were.
 4. Conversions are as usual after all.
 
-The model leaves out a demoted variant's trials. So it keeps what it knew, and has nothing to unlearn when the fault is
-mended. A fall that proves to be a lasting change is handed over to it: those trials then count after all.
+learn/falls.py follows what was found from there on.
 """
 
 import math
@@ -24,33 +22,25 @@ from msgspec.structs import replace
 
 from stream.arrays import Flags, Ints
 from stream.experiment.revisions import Definition
-from stream.experiment.spans import MAX_TIME_MS, Span, format_second
-from stream.learn.fall_evidence import HALVED, LEAST_RATIO, LOWER, MENDED, RISEN, STOPPED
+from stream.experiment.spans import format_second
+from stream.learn.fall_evidence import HALVED, LOWER, RISEN, STOPPED
 from stream.learn.fall_watch import FallWatch, Look
+from stream.learn.falls import RISEN_NATS, Falls, ratio_of
 from stream.learn.recent import PAGE, Judged, Subjects
-from stream.records.reactions import NEXT_TO_NONE, BrokenSpan, Choice, Fall, Probe, Reactions, ReactorState, Step
-from stream.records.trials import Trials
+from stream.records.reactions import NEXT_TO_NONE, Choice, Fall, Probe, Reactions, ReactorState
 from stream.records.withdrawals import Withdrawal
 
 # Thresholds, in nats.
 _PAGE_ALARMS = np.array([10.0, 7.5, 7.0])  # to probe, for each size of fall
 _VARIANT_ALARM, _CONTEXT_ALARM, _FOR_CAUTION = 9.0, 14.0, 3.0
 _GUILTY, _CLEAR_LEAD = 6.0, 2.0  # to end a probe; the lead is over any other subject that would explain the fall
-_RISEN, _MENDED = 6.0, 5.0
 
 _LEADING = 0.25  # of the conversions; variants with less are left to the model
 _COMMON_CONTEXT = 0.05  # and so are context values with less than this
-_PROBE_CONVERSIONS = 80  # that a probe takes from a variant between two looks, at the most
-_LEAST_SHARE, _MOST_SHARE, _DOUBT_SHARE = 0.05, 0.5, 0.12
+_DOUBT_SHARE = 0.12  # of the visitors, in a probe that the model asks for
 _SWAPPED_SLOTS = 3  # on average, at the most
 _SHORTEST_PROBE, _LONGEST_PROBE = 10, 600  # expected conversions
-# A demoted variant's retests get a share of √(k / the visitors since), which balances their cost against that of
-# missing a repair. These are k and the least and most share. One that still converts costs less to show.
-_RETEST_STOPPED, _RETEST_CONVERTING = (3, 0.003, 0.02), (30, 0.006, 0.04)
-_LASTING_CONVERSIONS, _LASTING_SHARE = 300, 0.2  # a demoted variant that brings these is still the best on offer
-_UNSEEN = 1_000  # trials
-_ENDS_STOP = 50  # conversions
-_MOST_SPANS = 200
+_UNSEEN = 1_000  # trials in a row outside a probe's context, which end it
 
 
 class Reactor:
@@ -58,15 +48,11 @@ class Reactor:
 
     def __init__(self, state: ReactorState, watch: FallWatch, tell: Callable[[str], None]) -> None:
         self._state, self._watch, self._tell = state, watch, tell
+        self.falls = Falls(state, watch, tell)
 
     @property
     def reactions(self) -> Reactions:
         return self._state.reactions
-
-    @property
-    def stops(self) -> list[Span]:
-        """When the whole page had no conversions. This is for open trials: learn/outages.py judges settled ones."""
-        return self._state.stops
 
     def act(self, look: Look | None, definition: Definition, withdrawn: Sequence[Withdrawal], settled_ms: int) -> None:
         """`settled_ms` is the time of the latest settled trial."""
@@ -75,9 +61,7 @@ class Reactor:
         if look is None:
             return
         before = self._progress()
-        self._end_unserved(served := _served(definition, withdrawn), look.until_ms)
-        for fall in self.reactions.falls:
-            self._follow_fall(fall, look)
+        self.falls.follow(look, served := _served(definition, withdrawn))
         usable = served - {(fall.name, fall.value) for fall in self.reactions.demoted if not fall.context}
         if before != self._progress() or definition.state != "running":
             pass  # the evidence was against a ratio that no longer holds, or the bandit is off
@@ -86,8 +70,7 @@ class Reactor:
         else:
             self._consider_probe(look, usable)
         if before != self._progress():
-            for fall in self.reactions.falls:
-                state.measured[fall.subject] = self._measured(fall, look)
+            self.falls.keep_measures(look)
             self._watch.restart(look)
 
     def tell_of_stop(self, text: str) -> None:
@@ -97,52 +80,16 @@ class Reactor:
         else:
             self._state.held.append(text)
 
-    def trained(self, position: int, kept: float, last_page: Trials) -> None:
-        """A trainer has read the record this far, and its model kept this share of its evidence on the last page."""
-        state = self._state
-        if kept < 1 and position > state.rows_read:
-            self._change(forgot_ms=(latest_ms := int(last_page.time_ms.max())))
-            share, when = min(1 - kept, 0.99), format_second(latest_ms)
-            self._step("forgot", f"forgot {share:.0%} of the evidence from before {when}: the effects have changed")
-            for fall in self.reactions.demoted:
-                if not fall.is_stop and fall.start_ms < latest_ms:
-                    self._hand_over(fall, "it is learned afresh with the others")
-        state.rows_read = max(state.rows_read, position)
-
     def redefine(self, old: Definition, new: Definition, withdrawn: Sequence[Withdrawal], now_ms: int) -> None:
-        self._end_unserved(_served(new, withdrawn), now_ms)
-        for fall in self.reactions.demoted:
-            if new.restored_ms.get(fall.name, {}).get(fall.value) != old.restored_ms.get(fall.name, {}).get(fall.value):
-                self._end(fall, now_ms)
-                self._step("taken_back", f"taken back: {fall.subject} was restored")
+        self.falls.redefine(old, new, _served(new, withdrawn), now_ms)
         if self.reactions.probe and new.state != "running":
             self._end_probe(f"the experiment is {new.state}")
-        if new.experiment.model.preset == "paper":
-            if self.reactions.probe:
-                self._end_probe("the paper preset makes none")
-            for fall in self.reactions.demoted:
-                self._hand_over(fall, "the paper preset demotes nothing")
-            for fall in self.reactions.falls:
-                self._end(fall, now_ms)
-
-    def trust(self, span: Span) -> None:
-        """A person says that the outcomes in this span are right as they are."""
-        for fall in self.reactions.demoted:
-            if fall.start_ms < span[1]:
-                self._hand_over(fall, "its failures are to count")
-        kept = (each for each in self.reactions.left_out if each.end_ms <= span[0] or each.start_ms >= span[1])
-        self._change(left_out=tuple(kept))
-        self._state.stops = [stop for stop in self.stops if stop[1] <= span[0] or stop[0] >= span[1]]
+        elif self.reactions.probe and new.experiment.model.preset == "paper":
+            self._end_probe("the paper preset makes none")
 
     def _progress(self) -> object:
         """Changes with each step, and as a fall begins or ends."""
         return self.reactions.steps, len(self.reactions.falls)
-
-    def _end_unserved(self, served: set[Choice], now_ms: int) -> None:
-        for fall in self.reactions.demoted:
-            if (fall.name, fall.value) not in served:
-                self._end(fall, now_ms)
-                self._tell(f"{fall.subject} is no longer demoted, since it is not served at all")
 
     def _consider_probe(self, look: Look, usable: set[Choice]) -> None:
         state, evidence, subjects = self._state, look.evidence, look.subjects
@@ -165,7 +112,7 @@ class Reactor:
         excess = evidence.cusums[: LOWER + 1, PAGE] - _PAGE_ALARMS
         if excess.max() > 0 and not any(fall.kind == "page" and fall.is_stop for fall in self.reactions.falls):
             return "conversions", int(evidence.start_ms[excess.argmax(), PAGE])
-        if evidence.cusums[RISEN, 1:].max() > _RISEN / 2:  # then whatever is not shown with that one seems to fall
+        if evidence.cusums[RISEN, 1:].max() > RISEN_NATS / 2:  # then whatever is not shown with that one seems to fall
             return None
         cusums = evidence.cusums[: HALVED + 1, leading]
         if cusums.max(initial=0) > _VARIANT_ALARM + _FOR_CAUTION * self._watch.caution:
@@ -175,7 +122,7 @@ class Reactor:
         return None
 
     def _suspect(self, look: Look, variants: Ints, what: str, start_ms: int, context: Choice | None = None) -> None:
-        self._start_probe(look, variants, f"{what} have fallen since {format_second(start_ms)}", _MOST_SHARE, context)
+        self._start_probe(look, variants, f"{what} have fallen since {format_second(start_ms)}", 1.0, context)
         self._state.suspect_ms, self._state.seen_at = start_ms, look.trials
         self._watch.hold_weights(look)
 
@@ -188,9 +135,9 @@ class Reactor:
         if self.reactions.probe:
             self._end_probe("a larger one takes its place")
         variants = tuple(look.subjects.names(number) for number in leading.tolist())
-        share = min(share, _most_share(look), _SWAPPED_SLOTS / max(len({slot for slot, _ in variants}), 1))
-        self._change(probe=(probe := Probe(reason, look.until_ms, variants, round(share, 3), context)))
-        self._step("probe_started", f"probe started: {probe.describe()}")
+        share = min(share, look.most_share, _SWAPPED_SLOTS / max(len({slot for slot, _ in variants}), 1))
+        self.falls.change(probe=(probe := Probe(reason, look.until_ms, variants, round(share, 3), context)))
+        self.falls.step("probe_started", f"probe started: {probe.describe()}")
 
     def _follow_probe(self, probe: Probe, start_ms: int, look: Look, usable: set[Choice]) -> None:
         evidence, subjects = look.evidence, look.subjects
@@ -220,7 +167,7 @@ class Reactor:
         observed, expected = evidence.observed[PAGE], evidence.expected[PAGE] * page_ratio
         is_open = left.any() or guilt[len(variants) :].max(initial=0) > _CLEAR_LEAD / 2 or expected < _SHORTEST_PROBE
         if is_open and expected < _LONGEST_PROBE:
-            self._change(probe=replace(probe, variants=tuple(compress(probe.variants, left))))
+            self.falls.change(probe=replace(probe, variants=tuple(compress(probe.variants, left))))
             return
         if observed > expected / 3:
             self._watch.grow_cautious()
@@ -229,104 +176,31 @@ class Reactor:
             return
         if probe.context:
             before = float(subjects.ratios[subjects.number(*probe.context)])
-            fall = Fall("context", *probe.context, start_ms, _ratio(before * observed, expected))
+            fall = Fall("context", *probe.context, start_ms, ratio_of(before * observed, expected))
         else:
-            fall = Fall("page", "", "", start_ms, _ratio(observed, evidence.expected[PAGE]))
-            self._state.stops += [(start_ms, MAX_TIME_MS)] * fall.is_stop
-        self._begin(fall)
+            fall = Fall("page", "", "", start_ms, ratio_of(observed, evidence.expected[PAGE]))
+        self.falls.begin(fall)
         self._end_probe(f"no variant is broken: {fall.describe()}")
 
     def _demote(self, number: int, context: Choice | None, start_ms: int, look: Look) -> None:
-        subjects, ratio = look.subjects, _ratio(*look.evidence.ratio_parts[:, number])
+        subjects, ratio = look.subjects, ratio_of(*look.evidence.ratio_parts[:, number])
         slot, variant = subjects.names(number)
         context = context if context and subjects.can_confine(slot, context[0]) else None
-        self._begin(fall := Fall("variant", slot, variant, start_ms, ratio, _RETEST_STOPPED[2], context))
-        numbers = number, context and subjects.number(*context)
-        span = BrokenSpan(fall.subject, tuple(subjects.place(each) for each in numbers if each), start_ms, MAX_TIME_MS)
-        self._change(left_out=(*self.reactions.left_out, span)[-_MOST_SPANS:])
+        fall = Fall("variant", slot, variant, start_ms, ratio, context=context)
         if fall.is_stop:
             self._state.held = []
         self._end_probe(f"the fall is in the layouts with {fall.subject}, and not in the tracking")
-        self._step("demoted", f"demoted: {fall.describe()}")
+        numbers = number, context and subjects.number(*context)
+        self.falls.demote(fall, tuple(subjects.place(each) for each in numbers if each))
 
     def _end_probe(self, found: str) -> None:
         state = self._state
-        self._change(probe=None)
-        self._step("probe_ended", f"probe ended: {found}")
+        self.falls.change(probe=None)
+        self.falls.step("probe_ended", f"probe ended: {found}")
         for text in state.held:
             self._tell(text)
         state.suspect_ms, state.held = None, []
         self._watch.hold_weights(None)
-
-    def _follow_fall(self, fall: Fall, look: Look) -> None:
-        evidence, number = look.evidence, look.subjects.of_fall(fall)
-        if number is None:
-            self._end(fall, look.until_ms)
-        elif fall.kind == "variant":
-            self._follow_demoted(fall, look, number)
-        elif evidence.cusums[RISEN, number] > _RISEN:
-            self._end(fall, look.until_ms)
-            self._tell(f"{fall.subject} converts as expected again")
-        elif fall.kind == "page" and fall.is_stop and evidence.observed[PAGE] > _ENDS_STOP:
-            self._close_stop(look.until_ms)  # few as they are, the conversions can be learned from
-            self._replace(fall, replace(fall, ratio=_ratio(*evidence.ratio_parts[:, PAGE].tolist())))
-
-    def _follow_demoted(self, fall: Fall, look: Look, number: int) -> None:
-        evidence = look.evidence
-        if evidence.cusums[MENDED, number] > _MENDED:
-            self._end(fall, look.until_ms)
-            self._step("taken_back", f"taken back: {fall.subject} converts as it used to")
-        elif evidence.observed[number] > max(_LASTING_CONVERSIONS, _LASTING_SHARE * evidence.observed[PAGE]):
-            self._hand_over(fall, "it converts less than it did, but is still worth showing")
-            self._watch.grow_cautious()
-        else:
-            own, others, began_at = self._measured(fall, look)
-            now = replace(fall, ratio=_ratio(own, others))
-            scale, least, most = _RETEST_STOPPED if now.is_stop else _RETEST_CONVERTING
-            share = min(max(math.sqrt(scale / (1 + look.trials - began_at)), least), most)
-            # The share grows with the evidence of a repair, which is then soon confirmed or gone.
-            hope = max(evidence.cusums[RISEN, number] * (1 - now.ratio), evidence.cusums[MENDED, number] / 2)
-            share = min(share * math.exp(min(hope, 10)), _most_share(look))
-            self._replace(fall, replace(now, retest_share=round(share, 4)))
-
-    def _measured(self, fall: Fall, look: Look) -> tuple[float, float, int]:
-        """The two sums of its ratio, over all trials since it began; and how many trials there were by then."""
-        own, others, began_at = self._state.measured.get(fall.subject, (0.0, 0.0, look.trials))
-        more_own, more_others = look.evidence.ratio_parts[:, look.subjects.of_fall(fall)].tolist()
-        return own + more_own, others + more_others, began_at
-
-    def _begin(self, fall: Fall) -> None:
-        """It takes the place of any earlier fall of the same subject."""
-        self._state.measured.pop(fall.subject, None)
-        self._change(falls=(*(each for each in self.reactions.falls if each.subject != fall.subject), fall))
-
-    def _end(self, fall: Fall, end_ms: int) -> None:
-        if fall.kind == "page":
-            self._close_stop(end_ms)
-        elif fall.kind == "variant":
-            spans = (replace(span, end_ms=end_ms) if span.is_of(fall) else span for span in self.reactions.left_out)
-            self._change(left_out=tuple(span for span in spans if span.end_ms > span.start_ms))
-        self._state.measured.pop(fall.subject, None)
-        self._change(falls=tuple(each for each in self.reactions.falls if each != fall))
-        self._watch.forget_evidence()
-
-    def _hand_over(self, fall: Fall, why: str) -> None:
-        self._end(fall, fall.start_ms)
-        self._step("taken_back", f"taken back: {fall.subject}, with the trials since its fall: {why}")
-
-    def _close_stop(self, now_ms: int) -> None:
-        self._state.stops = [(start_ms, min(end_ms, now_ms)) for start_ms, end_ms in self.stops]
-
-    def _replace(self, old: Fall, new: Fall) -> None:
-        self._change(falls=tuple(new if each == old else each for each in self.reactions.falls))
-
-    def _step(self, step: Step, text: str) -> None:
-        steps = self.reactions.steps
-        self._change(steps=steps | {step: steps.get(step, 0) + 1})
-        self._tell(text)
-
-    def _change(self, **fields: object) -> None:
-        self._state.reactions = replace(self.reactions, **fields)
 
 
 def _served(definition: Definition, withdrawn: Sequence[Withdrawal]) -> set[Choice]:
@@ -345,12 +219,3 @@ def _common_contexts(look: Look) -> Flags:
     expected = look.evidence.expected
     common: Flags = look.subjects.is_context & (expected > _COMMON_CONTEXT * expected[PAGE])
     return common
-
-
-def _most_share(look: Look) -> float:
-    """Of the visitors, that a probe or a retest may take. On a busy site a few tell as much as is needed."""
-    return max(_LEAST_SHARE, min(_MOST_SHARE, _PROBE_CONVERSIONS / max(look.in_flight, 1)))
-
-
-def _ratio(own: float, others: float) -> float:
-    return float(min(max(own / max(others, 1e-9), LEAST_RATIO), 0.9))

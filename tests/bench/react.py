@@ -154,7 +154,7 @@ def summarise(kind, runs):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kinds", nargs="+", choices=["breaks", "steady", "cost"])
-    parser.add_argument("--first-seed", type=int, default=10_000)
+    parser.add_argument("--first-seed", type=int, default=20_000)
     parser.add_argument("--seeds", type=int, default=4, help="for each page and window")
     parser.add_argument("--windows", nargs="+", default=WINDOWS)
     parser.add_argument("--results", type=Path, default=Path("react.jsonl"))

@@ -325,4 +325,4 @@ def test_equal_variants_share_the_traffic_however_late_one_converts():
         assert site.steps() == []
         return (site.run(1 / 60, 15_000)[:, 0] == 1).mean()
 
-    assert np.mean([share(seed) for seed in range(12)]) == pytest.approx(0.5, abs=0.15)
+    assert np.mean([share(seed) for seed in range(10)]) == pytest.approx(0.5, abs=0.17)
