@@ -30,6 +30,7 @@ from stream.records.trials import Trials
 
 FEW_KEYS = 10  # so many are all fitted, with or without evidence
 
+_FEW_ROWS, _FEWEST_KEYS = 200_000, 3  # with more rows an idle key is plain to see, and slow to fit
 _BINNED_FROM = 50_000  # trials
 _RECENT_SHARE, _RECENT_CHANCE = 1 / 3, 0.1  # after a change of taste, a key may show in the latest trials alone
 _CLEAR_EVIDENCE, _BEYOND_DOUBT, _HIGHEST_PRICE = math.log(20), math.log(100), math.log(10_000)
@@ -133,7 +134,7 @@ def _chosen(
         return max(together, candidates[keys[0]].log_factor)
 
     least = SOME_EVIDENCE
-    if len(ranked) <= FEW_KEYS:
+    if len(ranked) <= (FEW_KEYS if rows <= _FEW_ROWS else _FEWEST_KEYS):
         wanted = ranked
     elif evidence(ranked[len(wanted) :]) > SOME_EVIDENCE:
         # Among so many keys some pass for chosen by luck, and the price of their bins would fall on all the others.

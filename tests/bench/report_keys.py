@@ -2,6 +2,8 @@
 
 python -m tests.bench.report_keys [RUNS [FIRST_SEED [part of a case's name ...]]]
 python -m tests.bench.report_keys speed
+
+The cases in which the real learner chooses the layouts are slow, and run only if `bandit` is given as a name.
 """
 
 import sys
@@ -18,7 +20,6 @@ from tests.bench.report_calibration import averaged, covers
 from tests.support.many_keys import CASES, KEYS, SPLIT_KEY, Site
 
 TRIALS, PAGE_ROWS = 60_000, 8_192
-SLOWER = {"bandit": 20, "All keys": 8}  # these cases get so many times fewer runs
 
 
 def measures(site, keys):
@@ -53,12 +54,14 @@ def in_one_context(site, report):
     return {"Gain in that context": said, "In truth": truth}
 
 
-def calibration(runs=40, first_seed=1_000, *wanted):
+def calibration(runs=24, first_seed=1_000, *wanted):
     titled = False
     for name, case in CASES.items():
         if wanted and not any(part in name for part in wanted):
             continue
-        count = max(1, int(runs) // max([1, *(times for part, times in SLOWER.items() if part in name)]))
+        if case.bandit and "bandit" not in wanted:
+            continue
+        count = int(runs) * (1 if case.lead else 2) // (6 if len(case.matter) > 2 else 1)  # the last is slow
         rows = {
             keys: []
             for keys in [tuple(KEYS), *[(*case.matter, SPLIT_KEY)] * (0 < len(case.matter) < 3 and not case.bandit)]
@@ -81,16 +84,14 @@ def _pages(trials):
 
 def speed():
     print("| Truth | Trials | CPU s | Peak MB, beyond the trials |")
-    for name, count in (("Two keys", 20_000), ("Two keys", 10**5), ("Two keys", 10**6), ("All keys a little", 10**6)):
+    for name, count in (("Two keys", 20_000), ("Two keys", 10**5), ("Two keys", 10**6), ("All keys a little", 10**5)):
         site = Site(CASES[name], 0, count, (2, 3, 2, 2, 2))
         arguments = site.experiment(), site.catalog(), partial(_pages, site.trials())
         del site
         start = time.process_time()
-        analyse(*arguments)
-        seconds = time.process_time() - start
         tracemalloc.start()
         analyse(*arguments)
-        peak = tracemalloc.get_traced_memory()[1]
+        seconds, peak = time.process_time() - start, tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         if count >= TRIALS:  # the first run compiles
             print(f"| {name} | {count:,} | {seconds:.1f} | {peak / 1e6:.0f} |", flush=True)
