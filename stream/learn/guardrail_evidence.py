@@ -17,6 +17,7 @@ from stream.experiment.revisions import Definition
 from stream.learn.selection import Selection
 from stream.learn.visitor_cap import VisitorCap
 from stream.model.breaches import Block, Bound, Breaches, bounds_of
+from stream.model.strata import stratified
 from stream.records.pages import Page
 from stream.records.trials import Trials
 from stream.records.withdrawals import EvidenceState
@@ -107,12 +108,10 @@ def _feed(
     breaches: list[Breaches], trials: Trials, definition: Definition, until_ms: dict[Bound, int] | None = None
 ) -> None:
     catalog = definition.catalog
-    control, trials = (
-        catalog.encode(definition.experiment.control_layout or {}),
-        trials.with_codes(catalog.padded(trials.codes)),
-    )
+    control = catalog.encode(definition.experiment.control_layout or {})
     for start in range(0, len(trials), _BLOCK):
-        block = Block.of(trials[start : start + _BLOCK])
+        part = trials[start : start + _BLOCK]
+        block = Block.of(part.with_codes(stratified(catalog, part)))
         for each in breaches:
             each.learn(block, catalog, control, (until_ms or {}).get(each.bound))
 
@@ -125,6 +124,7 @@ def _needed(trials: Trials) -> Trials:
         visitor=trials.visitor,
         metrics=trials.metrics,
         observed=trials.observed,
+        readings=trials.readings,
     )
 
 

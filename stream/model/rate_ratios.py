@@ -73,10 +73,13 @@ class RateRatios:
 
 
 def _with_whole_context(codes: Codes, control: Codes) -> Ints:
-    """With several keys, one more column numbers their combinations, since their effects need not add up."""
+    """With several keys, one more column numbers their combinations, since their effects need not add up.
+
+    Not if there are very many: each event would get an effect of its own, and say nothing of its variants.
+    """
     context = codes[:, control == 0]
     more = [group_rows(codes=context).of_row] if context.shape[1] > 1 else []
-    return np.column_stack([codes.astype(np.int64), *more])
+    return np.column_stack([codes.astype(np.int64), *(each for each in more if each.max() < _MOST_EFFECTS)])
 
 
 def _number_effects(cells: Cells, codes: Ints, control: Codes) -> list[Ints]:
