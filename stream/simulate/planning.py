@@ -26,6 +26,7 @@ _SIMULATED = 300_000  # an A/B test of the largest slot needs at most this many 
 _LARGEST_LIFT = 0.5  # in probits, for an enlarged effect
 _HORIZON = 16  # times that test's visitors
 _HOLD = 1.5  # the share that is right must last until this many times the visitors
+_MOST_UNLISTED = 2  # number and text keys. None matters in these worlds, and each slows every run down
 _USUAL_SPREAD, _LARGEST_SPREAD = 1.0, 5.0
 _probit = NormalDist().inv_cdf
 
@@ -83,6 +84,8 @@ def plan(experiment: Experiment, assumptions: Assumptions, seeds: range, track: 
 
     # Outcomes are simulated as known at once, and one window is added to every figure.
     instant = msgspec.structs.replace(experiment, window="1s", grace="0s", attribution="impression")
+    left_out = [key for key, declared in experiment.context.items() if isinstance(declared, str)][_MOST_UNLISTED:]
+    instant = msgspec.structs.replace(instant, context={k: v for k, v in instant.context.items() if k not in left_out})
     worlds = [_world(instant, assumptions, max(lift, enlarged), seed) for seed in seeds]
     layouts = worlds[0].layout_count()
     if layouts < 2:
