@@ -2,7 +2,7 @@
 
     python -m tests.bench.context --cache peers.json mushroom.csv:type adult.csv:income-per-year shuttle.csv:Class
 
-The peers' search takes most of the time, so their results are kept in the cache file. docs/personalisation.md says
+The peers' search takes most of the time, so their results are kept in the cache file. docs/context.md says
 where the sets come from.
 """
 
@@ -31,7 +31,7 @@ class Product:
         self.learner = Learner(
             Experiment.from_dict({"name": self.name, "window": "1m", "slots": slots, "context": context})
         )
-        self.contexts = data.table.to_dict("records")
+        self.contexts = data.table.replace(np.nan, None).to_dict("records")
 
     def choose(self, rows):
         policy = Policy(self.learner.snapshot())

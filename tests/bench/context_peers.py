@@ -11,6 +11,11 @@ _SEARCH_ROWS = 8_200  # every setting that is tried plays this many
 _FINALISTS = 4  # and the best play the whole set
 
 
+def _codes(texts):
+    """In the place of the texts, whose spaces and colons would mean something to Vowpal Wabbit."""
+    return texts.factorize()[0]
+
+
 class VowpalWabbit:
     """`--cb_explore_adf -q UA`, with the visitor in the shared namespace U and the class in A."""
 
@@ -44,7 +49,7 @@ class VowpalWabbit:
             estimator = f"--cb_type mtr --cb_min_cost {self.costs[0]} --cb_max_cost {self.costs[1]}"
         self.vw = Workspace(f"--cb_explore_adf -q UA --quiet {exploration} {rate} {estimator} {update}")
         self.rng, self.actions = rng, [f"|A class{k}" for k in range(data.classes)]
-        self.numbers, self.texts = data.standardised().to_numpy(), data.table[data.texts].to_numpy()
+        self.numbers, self.texts = data.standardised().to_numpy(), data.table[data.texts].apply(_codes).to_numpy()
 
     def choose(self, rows):
         self.visitors = [self._visitor(row) for row in rows]
@@ -70,7 +75,7 @@ class BayesianBandits:
     SETTINGS = (
         (("UpperConfidenceBound", 0.68), ("UpperConfidenceBound", 0.9), ("ThompsonSampling",), ("EpsilonGreedy", 0.0)),
         ("logistic", "normal 4", "normal 25", "normal 200"),  # with the precision of the noise
-        (1.0, 0.03, 0.1, 0.3, 3.0, 10.0),  # the prior's precision
+        (1.0, 0.003, 0.01, 0.03, 0.1, 0.3, 3.0, 10.0),  # the prior's precision
     )
 
     def __init__(self, data, rng, setting):

@@ -13,13 +13,14 @@ class DataSet:
 
     def __init__(self, argument):
         path, label = argument.rsplit(":", 1)
-        table = pd.read_csv(path, keep_default_na=False)
+        table = pd.read_csv(path, keep_default_na=False, na_values=[""])
         self.name = Path(path).stem
         self.labels, classes = pd.factorize(table.pop(label), sort=True)
         self.classes = len(classes)
         self.table = table.set_axis([f"key{k}" for k in range(table.shape[1])], axis=1)
         self.numbers = list(self.table.select_dtypes("number"))
         self.texts = [key for key in self.table if key not in self.numbers]
+        self.table[self.texts] = self.table[self.texts].fillna("")
 
     def standardised(self):
         """The numbers, with the mean and spread of the whole set taken out. No live system knows those."""
