@@ -20,7 +20,7 @@ MOST_JOINT_WEIGHTS = 320  # beyond this a draw with every correlation is too slo
 CORE, ALONE = -2, -1  # labels of the weights that are in no block
 
 _MOST_LINKS = 300_000  # each takes four bytes of a checkpoint
-_MOST_CORE_LINKS = 250_000
+_MOST_CORE_LINKS = 500_000  # enough for fifteen variants with as many bins as an experiment may have
 _LEAST_BLOCK = 32  # weights; with less room than this, only numbers get blocks
 
 
