@@ -33,6 +33,7 @@ _SHORTEST_STEP = 32  # orders; this many count as one period of the regression's
 _SAME_LEVEL = 128  # orders of a step that always share a base amount
 # The usual size of a variant's effect, in each part's standard deviations. Layouts seldom differ in the tail.
 _BODY_SD, _TAIL_SD = 0.04, 0.014
+_ROOM = 0.25  # for each part's correlations on a large page, as a share of the rate's; orders are far fewer than trials
 
 
 class AmountEstimate(NamedTuple):
@@ -57,8 +58,8 @@ class Amounts:
 
     def __init__(self, features: Features) -> None:
         self._features = features
-        self._body = Regression(features, gaussian.fit_levels, Priors(features, _BODY_SD), doubts_falls=True)
-        self._tail = Regression(features, gaussian.fit_levels, Priors(features, _TAIL_SD))
+        self._body = Regression(features, gaussian.fit_levels, Priors(features, _BODY_SD), _ROOM, doubts_falls=True)
+        self._tail = Regression(features, gaussian.fit_levels, Priors(features, _TAIL_SD), _ROOM)
         self._large = LargeOrders.none(features.size)
         self._units, self._cap, self._split = Units.fresh(), Cap.fresh(), Split()
         self._waiting = Trials.empty(len(features.catalog.columns))

@@ -115,7 +115,14 @@ def test_information_outlives_storage_and_a_new_variant():
 
 @pytest.mark.parametrize(
     ("slots", "keys"),
-    [((2,), [-24] * 64), ((3, 4, 4, 4), [-24, 40, 3] * 10), ((99,), [998]), ((2,), [1000] * 9), ((2,) * 64, [])],
+    [
+        ((2,), [-24] * 64),
+        ((3, 4, 4, 4), [-24, 40, 3] * 10),
+        ((3, 4, 4, 4), [68] * 30),
+        ((99,), [998]),
+        ((2,), [1000] * 9),
+        ((2,) * 64, []),
+    ],
 )
 def test_the_links_that_are_kept_are_bounded(slots, keys):
     information = Information.none(Partition.of(features_of(slots, *keys)))
