@@ -1,10 +1,12 @@
 """Keeps the checkpoint in its compacted topic, and reads it back.
 
 The head and the experiments that changed are written with every commit. A model's state can be large, so only as
-many as fit in a budget are; one that waits loses nothing, since it catches up from the record of trials.
+many as fit in one commit are, and an experiment that is short of bytes (budget.py) stores its model only when enough
+trials have come. One that waits loses nothing, since it catches up from the record of trials.
 """
 
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection
 from itertools import count, takewhile
 
 from stream.kafka.log import latest
@@ -12,6 +14,7 @@ from stream.kafka.settings import Settings
 from stream.kafka.writer import Writer
 from stream.leader.trial_store import KafkaTrialLog
 from stream.learn.pipeline import Pipeline
+from stream.learn.training import ModelVersion
 from stream.records.checkpoint import ExperimentState, Head, TrainerState, checkpoint_record, read_checkpoint
 from stream.records.checkpoint_v1 import translated
 from stream.records.commands import ANSWERS_KEY
@@ -19,6 +22,7 @@ from stream.records.envelope import unseal
 
 _PART_BYTES = 800_000
 _MODEL_BYTES = 16 << 20  # in one commit
+_MODEL_BYTES_A_TRIAL = 30
 
 
 class CheckpointStore:
@@ -27,7 +31,8 @@ class CheckpointStore:
         self._topic = settings.checkpoints
         self._records = latest(settings, self._topic)
         self._keys = self._records.keys() - {ANSWERS_KEY}  # those that have a value in the topic
-        self._stored: dict[str, object] = {}  # by experiment, which version of its model that is
+        self._stored: dict[str, ModelVersion | None] = {}  # by experiment, which version of its model that is
+        self._model_bytes: dict[str, int] = {}
         self._waiting: dict[str, None] = {}  # experiments whose model may have changed, the longest waiting first
         self.head: Head | None = None
         self.experiments: list[ExperimentState] = []
@@ -51,29 +56,48 @@ class CheckpointStore:
             self._stored[name] = live.trainer_version() if f"model/{name}" in self._records else None
         self._records, self.experiments, self.translated = {}, [], {}
 
-    def write(self, writer: Writer, head: Head, pipeline: Pipeline[KafkaTrialLog], names: Collection[str]) -> None:
-        """Adds the head and these experiments to the open transaction."""
+    def write(
+        self,
+        writer: Writer,
+        head: Head,
+        pipeline: Pipeline[KafkaTrialLog],
+        names: Collection[str],
+        short_of_bytes: Callable[[str], bool],
+    ) -> Counter[str]:
+        """Adds the head and these experiments to the open transaction. Returns the bytes that each took."""
         budget: float = _MODEL_BYTES
+        sizes = Counter[str]()
         if self._replace_all:
             for key in self._keys:
                 writer.put(self._topic, key, None)
             self._keys, self._replace_all, names, budget = set(), False, pipeline.experiments, float("inf")
         for name in names:
             if name in pipeline.experiments:
-                self._put(writer, f"experiment/{name}", checkpoint_record(pipeline.state_of(name)))
-                self._waiting[name] = None
+                self._put(writer, f"experiment/{name}", data := checkpoint_record(pipeline.state_of(name)))
+                self._waiting[name], sizes[name] = None, len(data)
             else:
                 self._put(writer, f"experiment/{name}", b"")
                 self._put(writer, f"model/{name}", b"")
                 self._waiting.pop(name, None)
                 self._stored.pop(name, None)
+                self._model_bytes.pop(name, None)
         while self._waiting and budget > 0:
             del self._waiting[name := next(iter(self._waiting))]
             live = pipeline.experiments[name]
-            if (version := live.trainer_version()) not in (None, self._stored.get(name)):
+            if (version := live.trainer_version()) is None or version == self._stored.get(name):
+                continue
+            if not (short_of_bytes(name) and self._is_nearly_stored(name, version)):
                 self._put(writer, f"model/{name}", data := checkpoint_record(live.trainer_state()))
-                self._stored[name], budget = version, budget - len(data)
+                self._stored[name], self._model_bytes[name] = version, len(data)
+                budget, sizes[name] = budget - len(data), sizes[name] + len(data)
         self._put(writer, "head", checkpoint_record(head))
+        return sizes
+
+    def _is_nearly_stored(self, name: str, version: ModelVersion) -> bool:
+        stored = self._stored.get(name)
+        if stored is None or stored != version._replace(position=stored.position):
+            return False
+        return (version.position - stored.position) * _MODEL_BYTES_A_TRIAL < self._model_bytes.get(name, 0)
 
     def _put(self, writer: Writer, key: str, data: bytes) -> None:
         """In as many records as it needs, and deletes any further ones that an earlier value had."""

@@ -31,6 +31,11 @@ class KafkaHost(Host):
         return bool(self._steps or self._answers)
 
     @property
+    def stepped(self) -> set[str]:
+        """The experiments with a step that has yet to be written."""
+        return {step.name for step in self._steps}
+
+    @property
     def awaited(self) -> bool:
         """Whether someone is waiting for an experiment's work to end."""
         return bool(self._working)

@@ -6,6 +6,7 @@ Any fault of Kafka ends it. The next leader starts from the last checkpoint, so 
 import logging
 import time
 import uuid
+from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -22,6 +23,7 @@ from stream.kafka.sources import Retired
 from stream.kafka.writer import Writer
 from stream.leader.attempts import Attempts
 from stream.leader.background import Background
+from stream.leader.budget import ByteBudget
 from stream.leader.checkpoint_store import CheckpointStore
 from stream.leader.commands import Commands
 from stream.leader.host import KafkaHost
@@ -36,7 +38,8 @@ from stream.records.envelope import decode
 
 log = logging.getLogger(__name__)
 
-COMMIT_SECONDS = 1.0
+COMMIT_SECONDS = 1.0  # at the most often, unless someone is waiting; budget.py says when it is less often
+_MOST_UNCOMMITTED_RECORDS = 100_000
 _SETTLE_RECORDS = 100_000  # windows are also settled between commits, so that a backlog takes little memory
 _BUSY_RECORDS = 5_000  # in one poll
 _BACKLOG_RECORDS = 100_000
@@ -78,8 +81,10 @@ class Leader:
         self._caught_up_on_commands = False
         self._unsettled, self._floods, self._notices = 0, head.group.join.floods, list[str]()
         self._holding: list[tuple[str, bool]] = []  # each source, and whether it held the watermark at the last commit
-        self._committed: object = None  # what, besides the experiments, the last commit stored
-        self._committed_at = float("-inf")
+        self._committed = list[int](), b""  # the input offsets and the attempts, as the last commit stored them
+        self._committed_at = float("-inf")  # or when a commit was last put off
+        self._budget, self._uncommitted = ByteBudget(), 0
+        self._unstored: set[str] = set()  # experiments whose state has changed since the last commit
 
     def step(self) -> bool:
         """Does a bounded amount of each kind of work, and returns whether the state is now all committed."""
@@ -94,20 +99,23 @@ class Leader:
         finished = not commanded and self._background.step(busy=records >= _BUSY_RECORDS)
         urgent = commanded or (finished and self._host.awaited) or self._dead_letters.size > _DEAD_LETTER_BYTES
         if urgent or time.monotonic() >= self._committed_at + COMMIT_SECONDS:
-            self.commit()
-            return True
+            return self.commit(routine=not urgent)
         if self._unsettled >= _SETTLE_RECORDS:
             self._settle()
         return False
 
-    def commit(self, *, last: bool = False) -> None:
-        """All that follows from the records read so far becomes visible at once, or none of it does."""
+    def commit(self, *, last: bool = False, routine: bool = False) -> bool:
+        """All that follows from the records read so far becomes visible at once, or none of it does.
+
+        Returns False if it was routine, and has been put off.
+        """
         self._committed_at = started = time.monotonic()
         pipeline, head, writer = self.pipeline, self.head, self._writer
 
         # 1. Work out what there is to write.
         self._settle()
         changes = pipeline.take_changes()
+        self._unstored |= changes.to_store
         self._background.plan(changes.to_store, begin=not self.commands.under_suspicion)
         if last:
             self._attempts.withdraw()
@@ -118,17 +126,19 @@ class Leader:
         self.publisher.changed(changes.to_publish if same_status else pipeline.experiments)
         self.publisher.changed(self._host.answer_finished(pipeline.experiments), urgent=True)
         backlog = self.inputs.progress.lag(self._settings.impressions) > _BACKLOG_RECORDS
+        offsets, attempts = [each.offset for _, each in self.inputs.progress], msgspec.msgpack.encode(head.attempts)
+        if routine and same_status and attempts == self._committed[1] and self._can_wait():
+            return False
         due = self.publisher.due(backlog=backlog, last=last)
-        offsets = [partition.offset for _, partition in self.inputs.progress]
-        committed = offsets, msgspec.msgpack.encode(head.attempts)
-        if not (changes.to_store or due or self._host.has_news or committed != self._committed):
-            return
+        if not (self._unstored or due or self._host.has_news or (offsets, attempts) != self._committed):
+            return True
 
         # 2. Trials go first, since snapshots and the checkpoint name the offsets that they get.
         writer.begin()
         logs = {name: live.log for name, live in pipeline.experiments.items()}
         self._trials.write(writer, logs.values())
-        for name in self.publisher.write(writer, due, self._notices, sources, self.commands.position):
+        sizes = Counter(self.publisher.write(writer, due, self._notices, sources, self.commands.position))
+        for name in sizes:
             self._trials.delete_later(logs[name].take_superseded())
         self._trials.write_deletions(writer)
 
@@ -137,14 +147,30 @@ class Leader:
         self._windows.write(writer, self._journal.drain(), head.group.join.watermark_ms, pipeline.journal_needs())
         self._visitors.write(writer, self._journal.drain_visitors(), head.group.join.orders.expired_ms)
         head.progress = msgspec.Raw(msgspec.msgpack.encode(self.inputs.progress.state))
-        self._checkpoints.write(writer, head, pipeline, changes.to_store | pipeline.unstored())
+        to_store = self._unstored | pipeline.unstored()
+        sizes.update(self._checkpoints.write(writer, head, pipeline, to_store, self._budget.is_short))
         self._host.write(writer)
         writer.commit()
 
-        self._committed = committed
+        self._committed, self._unstored, self._uncommitted = (offsets, attempts), set(), 0
+        for name, size in sizes.items():
+            self._budget.pay(name, size, started, pipeline.counts(name).trials)
         self._windows.committed()
         self._visitors.committed()
         self.commit_seconds = time.monotonic() - started
+        return True
+
+    def _can_wait(self) -> bool:
+        """Whether there are only new counts and a slightly newer posterior to tell of, and they cost too much."""
+        pipeline, publisher = self.pipeline, self.publisher
+        changed = (self._unstored | publisher.waiting) & pipeline.experiments.keys()
+        if self._uncommitted >= _MOST_UNCOMMITTED_RECORDS or publisher.is_pressing:
+            return False
+        if not self._budget.all_in_debt(time.monotonic(), {name: pipeline.counts(name).trials for name in changed}):
+            return False
+        publisher.watch()
+        publisher.changed(self._host.stepped, urgent=True)
+        return not (self._host.has_news or publisher.is_pressing)
 
     def _run_commands(self) -> None:
         for command, answer, ended, unwanted_pages in self.commands.run():
@@ -152,6 +178,7 @@ class Leader:
             self._host.answer(command, answer, live)
             self._trials.delete_later(unwanted_pages)
             self._background.hurry(command.name)
+            self._budget.forget(command.name)  # someone is looking at it
             self.publisher.changed([command.name], urgent=True)
             if ended is not None:
                 self.publisher.ended(ended)
@@ -183,6 +210,7 @@ class Leader:
             self._floods = self.head.group.join.floods
             log.warning("too many conversions match nothing, so the oldest were dropped; open trials lost none")
         self._unsettled += records
+        self._uncommitted += records
         return records
 
     def _settle(self) -> None:

@@ -104,8 +104,7 @@ class Monitor(Collector):
 def _of_experiments(leader: "Leader", highest: dict[str, int]) -> Iterator[Sample]:
     for name, live in leader.pipeline.experiments.items():
         counts, counters, definition = leader.pipeline.counts(name), live.counters(), live.definition
-        opened = counts.open + counts.converted + counts.unconverted + counts.unknown
-        for fate, count in (("opened", opened), ("duplicate", counts.duplicate), ("late", counts.late)):
+        for fate, count in (("opened", counts.trials), ("duplicate", counts.duplicate), ("late", counts.late)):
             yield metrics.IMPRESSIONS, (name, fate), count
         yield metrics.IMPRESSIONS, (name, "off"), counts.off
         yield metrics.IMPRESSIONS, (name, "forced"), counts.forced

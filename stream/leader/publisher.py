@@ -1,7 +1,7 @@
 """Decides which snapshots go out with a commit. One that is slow to make comes less often, and delays no other."""
 
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -26,6 +26,18 @@ class Publisher:
         self._urgent: set[str] = set()
         self._deleted: dict[str, Definition] = {}
         self._last: dict[str, tuple[float, float]] = {}  # when each was last made, and the seconds that it took
+        self._watch_at = 0.0
+
+    @property
+    def waiting(self) -> set[str]:
+        """The experiments that have a new snapshot to give."""
+        return self._changed
+
+    @property
+    def is_pressing(self) -> bool:
+        """Whether some snapshot cannot wait."""
+        oldest = min((at for at, _ in self._last.values()), default=float("-inf"))
+        return bool(self._urgent or self._deleted) or time.monotonic() >= oldest + HEARTBEAT_SECONDS
 
     def changed(self, names: Iterable[str], *, urgent: bool = False) -> None:
         """An urgent snapshot goes out with the next commit, whatever it costs."""
@@ -33,6 +45,13 @@ class Publisher:
 
     def ended(self, definition: Definition) -> None:
         self._deleted[definition.experiment.name] = definition
+
+    def watch(self) -> None:
+        """While snapshots are held back, looks for the alarms that making them would have raised."""
+        if (now := time.monotonic()) >= self._watch_at:
+            started = time.thread_time()
+            self._urgent.update(self._pipeline.watch(self._changed & self._pipeline.experiments.keys()))
+            self._watch_at = now + (time.thread_time() - started) / _SHARE
 
     def due(self, *, backlog: bool, last: bool) -> list[str]:
         """Urgent ones first, and then those that have waited longest."""
@@ -58,19 +77,19 @@ class Publisher:
         notices: Sequence[str],
         sources: Sequence[SourceProgress],
         commands_read: CommandsRead,
-    ) -> Collection[str]:
-        """Adds deletions and these snapshots to the open transaction, and returns the names of those that fitted."""
+    ) -> dict[str, int]:
+        """Adds deletions and these snapshots to the open transaction, and returns the sizes of those that fitted."""
         for name, definition in self._deleted.items():
             if name not in self._pipeline.experiments:
                 self.published_ms.pop(name, None)
                 writer.put(self._topic, name, deletion_record(self._pipeline.next_origin(definition, now_ms())))
-        written, deadline, spent = [], time.monotonic() + _COMMIT_SECONDS, time.thread_time()
+        written, deadline, spent = {}, time.monotonic() + _COMMIT_SECONDS, time.thread_time()
         for snapshot in self._pipeline.snapshots(names, now_ms(), notices, sources):
             name, data = snapshot.origin.name, replace(snapshot, commands_read=commands_read).to_bytes()
             if len(data) <= self._most_bytes:
                 writer.put(self._topic, name, data)
                 self.published_ms[name] = snapshot.origin.published_ms
-                written.append(name)
+                written[name] = len(data)
             elif not snapshot.summary.set_aside:
                 why = f"its snapshot takes {len(data):,} bytes, and {self._topic} allows {self._most_bytes:,}"
                 self._pipeline.set_aside(

@@ -70,7 +70,7 @@ class Counting:
             value=settled.value - left_out.value,
         )
 
-    def counters(self, trainer: Trainer) -> dict[str, int]:
+    def counters(self, trainer: Trainer, *, behind: bool) -> dict[str, int]:
         """Counts for metrics. Relearning can lower a count, which Prometheus would take for a restart from zero."""
         counts, counters = self.counts(trainer.selection.left_out, 0, 0), self._state.counters
         now = {name: getattr(counts, name) for name in ("converted", "unconverted", "unknown", "capped")}
@@ -79,5 +79,6 @@ class Counting:
             now |= {f"{arm.name.lower()} unconverted": unconverted, f"{arm.name.lower()} converted": converted}
         for name, count in now.items():
             before, fallen = counters.get(name, (0, 0))
-            counters[name] = count, fallen + max(0, before - count)
+            # A trainer that is behind, as after a restart, will reach the earlier count again.
+            counters[name] = (max(count, before), fallen) if behind else (count, fallen + max(0, before - count))
         return {name: sum(pair) for name, pair in counters.items()}

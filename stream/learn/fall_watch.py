@@ -71,7 +71,7 @@ class FallWatch:
     def is_due(self, counts: Counts) -> bool:
         if not self._state.looked_at:
             return counts.converted + counts.open_converted >= _LEAST_CONVERSIONS
-        return _trials(counts) >= self._state.looked_at + _LOOK_EVERY or self._settled.given >= _MOST_WAITING
+        return counts.trials >= self._state.looked_at + _LOOK_EVERY or self._settled.given >= _MOST_WAITING
 
     def settled(self, trials: Trials) -> None:
         if self._state.looked_at:
@@ -112,7 +112,7 @@ class FallWatch:
     ) -> Look | None:
         """`still_open` samples the open trials since `from_ms`, and `posterior` is the trainer's latest."""
         state, experiment, features = self._state, definition.experiment, trainer.features
-        news, state.looked_at = _trials(counts) - state.looked_at, _trials(counts)
+        news, state.looked_at = counts.trials - state.looked_at, counts.trials
         state.caution *= float(np.exp(-news / _CAUTION_FADES))
         until_ms = watermark_ms - max(min(experiment.grace_ms, usual_grace_ms(experiment.window_ms)), lateness_ms)
         settled, self._settled = self._settled.parts, Sample()
@@ -147,7 +147,7 @@ class FallWatch:
         in_flight = (news + unheard) * float(present.rates.mean())  # between a step and its first results
         return Look(
             until_ms=until_ms,
-            trials=_trials(counts),
+            trials=counts.trials,
             subjects=subjects,
             evidence=evidence,
             present=present,
@@ -169,7 +169,3 @@ def _counted(parts: list[Trials], until_ms: int, trainer: Trainer, definition: D
     stride = 1 + heard // max(_LEAST_ROWS, most_rows(trainer.features) // 4)  # a wide page's predictions are slow
     page = Page(trials[np.arange(0, heard, stride)] if stride > 1 else trials[:heard], ())
     return Selection().select(page, definition.ignored, ()).binned(trainer.features.catalog), len(trials) - heard
-
-
-def _trials(counts: Counts) -> int:
-    return counts.open + counts.converted + counts.unconverted + counts.unknown

@@ -27,7 +27,7 @@ from stream.learn.recent import OpenSample
 from stream.learn.selection import without_broken
 from stream.learn.spellings import Lookup, remember, spelled
 from stream.learn.trainer import Trainer
-from stream.learn.training import Training
+from stream.learn.training import ModelVersion, Training
 from stream.learn.trial_log import AnyTrialLog
 from stream.model.serving import lowered
 from stream.records.checkpoint import ExperimentState, TrainerState
@@ -161,7 +161,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
         return self.counting.counts(self.training.trainer.selection.left_out, open_trials, open_converted)
 
     def counters(self) -> dict[str, int]:
-        return self.counting.counters(self.training.trainer)
+        return self.counting.counters(self.training.trainer, behind=self.training.behind)
 
     def latest_ms(self, open_trials: OpenTrials) -> int:
         """The time of its latest trial, settled or open."""
@@ -198,13 +198,18 @@ class LiveExperiment(Generic[AnyTrialLog]):
 
         return self.training.posterior(work_out)
 
+    def watch(self, open_trials: OpenTrials, counts: Counts, watermark_ms: int, lateness_ms: int) -> bool:
+        """May withdraw, probe or demote, as a snapshot may. Returns whether a health check has changed its level."""
+        self.check_guardrails(open_trials, counts, watermark_ms)
+        if self.training.trainer.model.learns_early and self._watch.is_due(counts):
+            self.posterior(open_trials, counts, watermark_ms, lateness_ms)
+        before = [finding.level for finding in self.findings]
+        self._check_health(counts, watermark_ms)
+        return before != [finding.level for finding in self.findings]
+
     def summary(self, counts: Counts, watermark_ms: int, catalog: Catalog) -> Summary:
         trainer = self.training.trainer
-        self.findings = [
-            *self.health.findings(self._outages.found, watermark_ms),
-            check_caps(counts, self.capped_values),
-            check_variants(self.reactions, self.definition),
-        ]
+        self._check_health(counts, watermark_ms)
         weight_bytes = (20 if trainer.goal.value else 8) * trainer.features.size
         return Summary(
             counts=counts,
@@ -231,7 +236,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
         self._state.health, self._state.fall_watch = self.health.state(), self._watch.state()
         return self._state
 
-    def trainer_version(self) -> tuple[str, int, int, int, int] | None:
+    def trainer_version(self) -> ModelVersion | None:
         return self.training.version
 
     def trainer_state(self) -> TrainerState:
@@ -240,6 +245,13 @@ class LiveExperiment(Generic[AnyTrialLog]):
     def observed(self, open_trials: OpenTrials) -> OpenTrials:
         """The join's open trials, marked as settled ones are with the metrics that they have observed."""
         return lambda: map(self._observed, open_trials())
+
+    def _check_health(self, counts: Counts, watermark_ms: int) -> None:
+        self.findings = [
+            *self.health.findings(self._outages.found, watermark_ms),
+            check_caps(counts, self.capped_values),
+            check_variants(self.reactions, self.definition),
+        ]
 
     def _observed(self, trials: Trials) -> Trials:
         """A trial knows nothing of a metric that has been retired, or that was added after its window opened."""

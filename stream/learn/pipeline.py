@@ -6,7 +6,7 @@ Each stage hands its result to the next. An impression waits in the join until `
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import partial
+from functools import cache, partial
 from itertools import product
 from typing import Generic, NamedTuple, get_args
 
@@ -37,6 +37,7 @@ from stream.records.definitions import StoredDefinition
 from stream.records.journal import Entry
 from stream.records.secret import Secret
 from stream.records.snapshot import Origin, Snapshot, SourceProgress
+from stream.records.trials import Trials
 from stream.records.visitors import VisitorEntry
 from stream.records.withdrawals import is_restorable, shipping_notes
 
@@ -299,6 +300,23 @@ class Pipeline(Generic[AnyTrialLog]):
             self.look_ahead(name)
             live.health.published(snapshot, len(self._by_name))
             yield snapshot
+
+    def watch(self, names: Iterable[str]) -> list[str]:
+        """Takes the steps that their snapshots would, at less cost. Returns those whose health has changed."""
+        watermark_ms, open_trials = self._state.join.watermark_ms, cache(self._join.open_trials)
+        lateness_ms, alarmed = usual_lateness_ms(self._state.lateness), []
+
+        def read_open(number: int) -> Iterator[Trials]:
+            return open_trials()[number]()
+
+        for name in names:
+            live = self._by_name[name]
+            before = live.decided
+            if live.watch(partial(read_open, live.number), self.counts(name), watermark_ms, lateness_ms):
+                alarmed.append(name)
+            if live.decided != before:
+                self._changes.to_store.add(name)
+        return alarmed
 
     def next_origin(self, definition: Definition, now_ms: int) -> Origin:
         name = definition.experiment.name

@@ -8,6 +8,7 @@ takes over once it reaches the end. The same is done, with no new edition, when 
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 
@@ -26,6 +27,14 @@ from stream.records.posterior import Posterior
 from stream.records.trials import Trials
 
 _FAILED = -1  # the edition of a trainer that only stands in for one that failed
+
+
+class ModelVersion(NamedTuple):
+    era: str
+    edition: int
+    position: int  # in the record of trials
+    weights: int
+    bins: int  # their hash
 
 
 class Training:
@@ -78,12 +87,14 @@ class Training:
         return reader.position / max(self._log.rows, 1) if reader else 0.0
 
     @property
-    def version(self) -> tuple[str, int, int, int, int] | None:
+    def version(self) -> ModelVersion | None:
         """Changes whenever the trainer's state does. None if the trainer has failed, and is not to be stored."""
         trainer, features = self.trainer, self.trainer.features
         if trainer.edition == _FAILED:
             return None
-        return self.definition.era, trainer.edition, trainer.position, features.size, hash(features.catalog.bins)
+        return ModelVersion(
+            self.definition.era, trainer.edition, trainer.position, features.size, hash(features.catalog.bins)
+        )
 
     @property
     def _outdated(self) -> bool:

@@ -42,6 +42,11 @@ class Counts(msgspec.Struct, kw_only=True):
     value: float = 0.0  # of the goal, over the converted and unconverted trials that are not ignored
 
     @property
+    def trials(self) -> int:
+        """Open and settled."""
+        return self.open + self.converted + self.unconverted + self.unknown
+
+    @property
     def has_outcomes(self) -> bool:
         """Whether the serving model has had anything to tell layouts apart by."""
         return bool(self.converted or self.open_converted or self.imported or self.value)

@@ -8,6 +8,7 @@ SPEED = [
     "learner_scale",
     "trials",
     "live",
+    "written",
     "decide",
     "propensity",
     "bad_records",
