@@ -131,7 +131,7 @@ def withdraw(name: Name, choice: Choice, settings: Settings, options: "Options")
 
 @changes
 def restore(name: Name, choice: Choice, settings: Settings, options: "Options") -> list["Result"]:
-    """Bring back a variant that a person or a guardrail withdrew."""
+    """Bring back a variant that a person or a guardrail withdrew, or that was demoted."""
     admin = _admin(settings)
     return [admin.restore(name, *_layout(admin, name, [choice]).popitem(), **options)]
 

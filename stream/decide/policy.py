@@ -13,7 +13,7 @@ from stream.decide.contexts import Context
 from stream.decide.decision import Arm, Decision, TokenStatus
 from stream.decide.draw import Draws
 from stream.decide.keys import Key, key_text, random_id, random_ids, spelling
-from stream.decide.probe import demoted_picks
+from stream.decide.probe import Demoted
 from stream.decide.propensity import Propensities
 from stream.decide.search import ROUNDS, Exclude
 from stream.decide.tokens import Tokens
@@ -55,7 +55,7 @@ class Policy:
         self._salt = xxh3_64_intdigest(experiment.name.encode())
         self._layout = chooser.search.namer(tuple(experiment.slots))
         self._tokens = Tokens(secret, experiment.name, snapshot.sequence, chooser.search) if secret else None
-        self._demoted = demoted_picks(snapshot, chooser.search)
+        self._demoted = Demoted(snapshot, chooser.search, chooser.contexts) if snapshot.reactions.demoted else None
         self._running = snapshot.state == "running"
         share = share_in_force(snapshot.state, experiment)
         self._share_below = int(share * 2**64) if share < 1 else None
@@ -93,8 +93,8 @@ class Policy:
             status = "invalid"
             if tokens and (ticket := tokens.read(token, who)):
                 status, pin, seed = "replaced", ticket.pin, seed if ticket.seed is None else ticket.seed
-        if pin and self._demoted and pin.arm == "bandit" and not self._demoted.isdisjoint(pin.picks):
-            pin.picks, pin.row = [pick for pick in pin.picks if pick not in self._demoted], None
+        if pin and self._demoted and pin.arm == "bandit" and (gone := self._demoted.among(pin.picks, context)):
+            pin.picks, pin.row = [pick for pick in pin.picks if pick not in gone], None
         is_off = self._share_below is not None and seed * _SHARE_MIXER % 2**64 >= self._share_below
         may_pin = self._running and not is_off
         if pin and may_pin and pin.row and allowed.excluded.isdisjoint(pin.picks):

@@ -10,6 +10,7 @@ import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from stream.arrays import Codes, Hashes, Ints, Singles
+from stream.decide.contexts import Context, Contexts
 from stream.decide.draw import Draws
 from stream.decide.search import Search
 from stream.hashing import splitmix64
@@ -28,9 +29,22 @@ class _Lot(NamedTuple):
     round: int  # other visitors are drawn in each
 
 
-def demoted_picks(snapshot: Snapshot, search: Search) -> frozenset[int]:
-    picks = (search.picks.get(fall.name, {}).get(fall.value) for fall in snapshot.reactions.demoted)
-    return frozenset(pick for pick in picks if pick is not None)
+class Demoted:
+    """The variants that a token no longer holds."""
+
+    def __init__(self, snapshot: Snapshot, search: Search, contexts: Contexts) -> None:
+        self._contexts = contexts
+        falls = [fall for fall in snapshot.reactions.demoted if fall.value in search.picks.get(fall.name, ())]
+        # Each pick has a row of context codes, which names no value if it is demoted everywhere.
+        self._picks = [
+            (search.picks[fall.name][fall.value], contexts.one(dict([fall.context])) if fall.context else contexts.none)
+            for fall in falls
+        ]
+
+    def among(self, picks: list[int], context: Context | None) -> set[int]:
+        none = self._contexts.none
+        row = self._contexts.one(context) if context else none
+        return {pick for pick, codes in self._picks if pick in picks and ((codes == none) | (codes == row)).all()}
 
 
 def draws_of(snapshot: Snapshot, search: Search) -> Draws:

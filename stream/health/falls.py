@@ -17,7 +17,7 @@ def check_variants(reactions: Reactions, definition: Definition) -> Finding:
             "fault" if fall.is_stop else "doubt",
             f"{fall.describe()}, so it is demoted{f', as is {others}' * bool(others)}. Mend it, and it is taken back; "
             "or take it out of the experiment. If the fall is real and is to count, "
-            f"`mvt-stream relearn` with --from {format_second(fall.start_ms)} and --to now.",
+            f"`mvt-stream relearn` with --from {format_second(fall.start_ms)} and the present time as --to.",
         )
     columns, slots = definition.catalog.columns, definition.experiment.slots
     for span in reversed(reactions.left_out):

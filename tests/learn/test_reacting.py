@@ -130,12 +130,18 @@ def test_two_variants_that_break_at_once_are_both_found(site):
 
 def test_a_variant_that_breaks_on_one_device_is_demoted_only_there():
     site = running(window="30m", devices=3)
-    site.factors[FIRST, ON_D0] = 0
+    site.factors[FIRST, ON_D0], before = 0, Policy(site.snapshot)
     site.run_until(lambda: site.demoted, 12)
     shown = site.run(8, 2 * HOUR)
     assert site.demoted == ["slot0=v0 for device=d0"]
     first, on_d0 = shown[:, 0] == 1, shown[:, 2] == 1
     assert (first[on_d0].mean() < 0.05, first[~on_d0].mean() > 0.8) == (True, True)
+    for device, status in (("d0", "replaced"), ("d1", "kept")):
+        context = {"device": device}
+        token = next(
+            each.token for n in range(9) if (each := before.decide(None, context, id=n)).layout["slot0"] == "v0"
+        )
+        assert Policy(site.snapshot).decide(None, context, token=token).token_status == status
     site.factors.clear()
     site.run_until(lambda: not site.demoted, 24, 2 * HOUR)
     assert share_of_first(site.snapshot) > 0.8
