@@ -21,6 +21,7 @@ from stream.grouping import sums
 
 _ORDINARY = 3.0  # a tail of up to this many mean magnitudes is not large
 _UNSEEN = 0.6  # the imagined orders of all variants together, in mean magnitudes, over the root of the number of orders
+_WIDENING = 1.4  # makes up for most draws being half as wide as the posterior, since such a tail is far from normal
 
 
 class LargeOrders(NamedTuple):
@@ -49,11 +50,11 @@ class LargeOrders(NamedTuple):
         return variances
 
     def doubts(self, features: Features, magnitude: float) -> Floats:
-        """The standard deviation to add to each weight's draws, in mean magnitudes. It is never above 1."""
+        """The standard deviation to add to each weight's draws, in mean magnitudes. It is bounded."""
         is_variant = features.group_of == Group.VARIANT
         unseen = _UNSEEN * np.sqrt(sums(features.term_of, self.orders).max() + 1) / is_variant.sum()
         large = np.hypot(unseen, np.sqrt(self.squares) / magnitude)
-        doubts: Floats = is_variant * large / (self.orders + large)
+        doubts: Floats = _WIDENING * is_variant * large / (self.orders + large)
         return doubts
 
     def moved(self, places: Ints, size: int) -> "LargeOrders":

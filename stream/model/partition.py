@@ -38,6 +38,7 @@ class Partition:
 
     def __init__(self, features: Features, labels: Ints) -> None:
         self.labels, self.core = labels, np.flatnonzero(labels == CORE)
+        self.variants = int((features.group_of == Group.VARIANT).sum())
         self.is_joint = not labels.any()
         self.is_independent = bool((labels == ALONE).all())
         self.by_variant = [table for table in _tables(features) if table.has_variants]

@@ -15,7 +15,7 @@ from stream.model.hierarchy import Hierarchy
 from stream.model.scale_mixture import ScaleLikelihoods
 from stream.model.shared_effects import held_up
 
-VARIANT_SD = 0.055  # the usual size of a variant's effect, in probits: a sixth more conversions at a rate of 3%
+VARIANT_SD = 0.05  # the usual size of a variant's effect, in probits: an eighth more conversions at a rate of 3%
 _LEAST_LEAD = 0.1
 _OWN_STEP = 0.6  # the share of the way that a weight's variance moves by itself
 _LONGEST_STEP = 2.5  # in the log of a variance

@@ -12,6 +12,7 @@ from stream.arrays import Array, Floats, Packed
 from stream.experiment.features import Features, Group
 from stream.model.change import ChangeDetector
 from stream.model.evidence import STREAM_TOLERANCE, TABLE_TOLERANCE, Evidence, Fit, absorb
+from stream.model.exploration import PAIR_WIDTH, widths
 from stream.model.information import Information
 from stream.model.linear_algebra import column_squares
 from stream.model.observations import Level, Likelihood, Observations, Runs
@@ -24,10 +25,6 @@ from stream.records.trials import Trials
 
 _WARM_UP = 48  # periods before a fall in the base rate can start a probe
 _LEVEL_MEMORY = 50_000.0  # information; the base rate is then known to about 1%
-# A draw's spread as a multiple of the posterior's (second list), by log10 of the information per weight (first list).
-# Early on, plain Thompson sampling explores more than pays. Later, wide draws are cheap and dislodge a wrong leader.
-_WIDTH_BY_DECADE = ([1.5, 3.0, 4.0], [0.7, 0.82, 1.2])
-_PAIR_WIDTH = 0.78  # pairs are many, and trying them all costs more than it finds
 
 
 class Belief(NamedTuple):
@@ -67,8 +64,8 @@ class Estimate(NamedTuple):
             return self
         return self._replace(fit=Fit.of(self.fit.evidence, self.fit.coefficients.prior + variances))
 
-    def published(self, narrowing: float = 1.0) -> Posterior:
-        """Puts the long-run base rate in as the bias. The spread of draws is multiplied by `narrowing`."""
+    def published(self) -> Posterior:
+        """Puts the long-run base rate in as the bias."""
         fit, overall = self.fit, self.belief.overall
         usage, partition = overall.usage, fit.evidence.information.partition
         if partition.is_joint:
@@ -81,9 +78,8 @@ class Estimate(NamedTuple):
             factor, variance = np.zeros((0, 0), np.float32), independent_variances(fit) * self.unexplained
             variance[0] = 1 / usage[0]
         mean = np.r_[overall.at(fit.mean), fit.mean[1:]].astype(np.float32)
-        widths = np.full(1, narrowing * np.interp(self.decade, *_WIDTH_BY_DECADE), np.float32)
-        sd = np.sqrt(variance).astype(np.float32)
-        return Posterior(mean, sd, factor, widths, _PAIR_WIDTH, context_width=context_width(fit, usage, self.decade))
+        sd, spread = np.sqrt(variance).astype(np.float32), widths(self.belief.seen, partition.variants)
+        return Posterior(mean, sd, factor, spread, PAIR_WIDTH, context_width=context_width(fit, usage, self.decade))
 
 
 class Regression:

@@ -25,9 +25,6 @@ from stream.records.trials import Trials
 _ENOUGH_CONVERSIONS = 200  # settled ones; with fewer, the open trials also count in the funnel
 _RARER = 1.0  # probits; until it has any evidence, the goal is taken to be so much rarer than any signal
 _FARTHEST_LEVEL = 5.0  # probits
-# A mixture's variance comes mostly from its widest parts, so at first draws are narrower than for the goal alone
-# (second list), by log10 of the goal's information per weight (first list).
-_NARROWING_BY_DECADE = ([1.7, 2.7], [0.8, 1.0])
 
 
 class WithSignals:
@@ -103,9 +100,8 @@ class WithSignals:
             # A kind of visitor who clicks much and buys little says nothing about what variants do.
             foretold=~np.isin(self._features.group_of, [Group.BIAS, Group.CONTEXT]),
         )
-        narrowing = float(np.interp(goal.decade, *_NARROWING_BY_DECADE))
         fit = goal.fit.with_coefficients(informed)
-        return Estimate(goal.belief, fit, informed.variance / alone.variance).published(narrowing)
+        return Estimate(goal.belief, fit, informed.variance / alone.variance).published()
 
     def grow(self, features: Features) -> None:
         self._features = features

@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from stream.model.adaptive import Adaptive
 from stream.model.paper import Paper
-from stream.simulate.players import PerSlot, Product
+from stream.simulate.players import PerSlot
 from stream.simulate.run import Average, Traffic, play
 from tests.bench.family_pages import drawn_page
 from tests.bench.family_players import ModelAlone, told_the_priors
@@ -22,7 +23,7 @@ from tests.bench.regret import FIRST_SEED, ratio, table
 ENDS = (30_000, 100_000, 1_000_000)
 TRAFFIC = Traffic(ENDS[-1], growth=0.15, stops=ENDS)
 POLICIES = {  # each gives the entrant for a page
-    "adaptive": lambda page: Product,
+    "adaptive": lambda page: lambda world, rng: ModelAlone(world.experiment, rng, Adaptive(world.features)),
     "true priors": told_the_priors,
     "per slot": lambda page: PerSlot,
     "paper": lambda page: lambda world, rng: ModelAlone(world.experiment, rng, Paper(world.features)),
