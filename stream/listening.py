@@ -1,13 +1,18 @@
-"""What the worker and the console share: where they listen, and how they keep other sites out of loopback."""
+"""What the worker and the console share: their HTTP server, and how they keep other sites out of loopback."""
 
 import ipaddress
 import re
 import socket
+from collections.abc import Callable
 from functools import lru_cache
+from typing import Any
+
+import uvicorn
 
 from stream.errors import InputError
 
 BACKLOG = 2048
+_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection, so that they close it first
 
 _LOOPBACK_HOST = re.compile(rb"(([\w-]+\.)*localhost\.?|127(\.\d{1,3}){3}|\[::1\])(:\d*)?", re.IGNORECASE)
 
@@ -24,6 +29,25 @@ def listen(host: str, port: int, *, lacks: str | None) -> socket.socket:
     except (OSError, UnicodeError) as error:
         cause = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise InputError(f"cannot listen on {host}:{port}: {cause}; choose another --host or --port") from None
+
+
+def http_server(app: Callable[..., Any], stop_seconds: int, **more: Any) -> uvicorn.Server:
+    """Once told to stop, it gives the requests under way `stop_seconds` to finish. `more` is for uvicorn's `Config`."""
+    config = uvicorn.Config(
+        app,
+        interface="asgi3",
+        lifespan="off",
+        ws="none",
+        log_config=None,
+        access_log=False,
+        proxy_headers=False,
+        server_header=False,
+        backlog=BACKLOG,
+        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+        timeout_graceful_shutdown=stop_seconds,
+        **more,
+    )
+    return uvicorn.Server(config)
 
 
 def url_of(host: str, listener: socket.socket) -> str:

@@ -20,6 +20,7 @@ import msgspec
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from stream.analysis.screening import needs_screening
 from stream.analysis.tallies import Tallier, Tallies
 from stream.console.findings import Failure, Findings, Progress
 from stream.console.served import VISITORS, served_by_context
@@ -54,7 +55,7 @@ class Sums:
         self.recent = Trials.empty(columns)
         self._terms = _terms(snapshot)
         self._counted = CountedTrials(record.ignored, record.outages)
-        self._tallier = Tallier(columns) if snapshot.trials and not snapshot.catalog.binned_places else None
+        self._tallier = Tallier(columns) if snapshot.trials and not needs_screening(snapshot.catalog) else None
 
     def lead_to(self, snapshot: Snapshot) -> bool:
         return self._terms == _terms(snapshot) and self.rows <= _rows(snapshot)

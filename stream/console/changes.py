@@ -15,6 +15,7 @@ from stream.console.controls import CONTROLS, PLACES
 from stream.console.forms import Form, Problem, sentence
 from stream.console.pages import Pages
 from stream.console.view import View
+from stream.control.admin import Admin
 from stream.control.planning import Options, account
 from stream.control.sending import Result
 from stream.errors import Conflict, InputError, Unavailable
@@ -86,7 +87,7 @@ class Changes:
                 case step:
                     experiment, is_review = _edited(view, form), step != ["confirm"]
                     options = _who(request, form) | Options(dry_run=is_review)
-                    (result,) = self._mirror.admin.apply([experiment], **options)
+                    (result,) = self._admin_for(view).apply([experiment], **options)
                     if is_review:
                         return page(form, review=result.changes, experiment=experiment)
                     return self._after(result, "setup" if view else "")
@@ -101,6 +102,13 @@ class Changes:
             return page(form, 409, Problem(f"{_stale(view)} Review your changes again if you still want them."))
         except (InputError, Unavailable) as error:
             return page(form, *_refusal(error, editor.places(form)))
+
+    def _admin_for(self, view: View | None) -> Admin:
+        """`apply` acts for its own group, and the console shows every group's experiments."""
+        admin, settings = self._mirror.admin, self._mirror.settings
+        if view is None or view.definition.group == settings.group:
+            return admin
+        return Admin(settings.in_group(view.definition.group))
 
     def _after(self, result: Result, tab: str) -> Response:
         """The learner's snapshot comes a moment after its answer, and the next page must not call the change queued."""

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import msgspec
 
 from stream.console.forms import Form, in_percent
+from stream.console.traffic import impressions_within
 from stream.console.view import View
 from stream.control.admin import Admin, Options, Result
 from stream.errors import InputError
@@ -78,7 +79,9 @@ def _span(form: Form) -> Span:
 
 
 def _review_ignore(view: View, form: Form) -> dict[str, Any]:
-    return {"changes": _changes(view, Ignore(_span(form)))}
+    span, findings = _span(form), view.analysis.findings
+    count = impressions_within(findings.traffic, span) if findings and findings.traffic else None
+    return {"changes": _changes(view, Ignore(span)), "impressions": count}
 
 
 def _choice(form: Form) -> tuple[str, str]:

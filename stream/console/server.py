@@ -8,7 +8,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import uvicorn
 from starlette.types import ASGIApp
 
 from stream.console.access import Access
@@ -19,7 +18,7 @@ from stream.console.pages import Pages
 from stream.console.templating import compile_templates
 from stream.kafka.connect import check_consumer_properties
 from stream.kafka.settings import Settings
-from stream.listening import listen, url_of
+from stream.listening import http_server, listen, url_of
 
 log = logging.getLogger(__name__)
 
@@ -43,20 +42,9 @@ def run_console(
         for number in (signal.SIGTERM, signal.SIGINT):
             signal.signal(number, lambda *_: sys.exit(0))
         with running(settings, access, worker_url) as app:
-            config = uvicorn.Config(
-                app,
-                interface="asgi3",
-                lifespan="off",
-                ws="none",
-                log_config=None,
-                access_log=False,
-                proxy_headers=False,
-                server_header=False,
-                timeout_graceful_shutdown=_STOP_SECONDS,
-            )
             gc.freeze()  # a full collection over numba's objects would hold up a page
             log.info("the console is at %s", url_of(host, listener))
-            uvicorn.Server(config).run([listener])
+            http_server(app, _STOP_SECONDS).run([listener])
 
 
 @contextmanager

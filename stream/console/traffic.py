@@ -6,6 +6,7 @@ from stream.analysis.result import Timeline
 from stream.analysis.timeline import sums_by_point, timeline_of
 from stream.arrays import Floats
 from stream.experiment.catalog import Catalog
+from stream.experiment.spans import Span, parse_time
 from stream.records.trials import Trials, period_text
 
 MAX_PERIODS = 72
@@ -49,3 +50,11 @@ class Traffic:
         sums = np.stack([self._sums.get(start_ms, nothing) for start_ms in starts], axis=1)
         names = list(map(period_text, starts))
         return timeline_of(self._catalog, sums, names, dated=True, with_value=self._catalog.goal.value)
+
+
+def impressions_within(timeline: Timeline, span: Span) -> float:
+    """Of a timeline that `Traffic` made. A period that is partly in the span counts in proportion."""
+    first_ms, second_ms = (parse_time(period, "period") for period in timeline.periods[:2])
+    edges_ms = first_ms + (second_ms - first_ms) * np.arange(len(timeline.periods) + 1)
+    before, until_end = np.interp(span, edges_ms, np.cumsum([0, *timeline.impressions]))
+    return float(until_end - before)

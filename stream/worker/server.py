@@ -12,10 +12,8 @@ import httptools
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from stream.listening import BACKLOG
+from stream.listening import http_server
 from stream.worker.http import Message, Receive, Send
-
-_KEEP_ALIVE_SECONDS = 75  # longer than load balancers keep an idle connection, so that they close it first
 
 
 class Http1Protocol(HttpToolsProtocol):
@@ -49,20 +47,5 @@ class Http1Protocol(HttpToolsProtocol):
 
 
 def make_server(app: Callable[[Message, Receive, Send], Awaitable[None]], stop_seconds: int) -> uvicorn.Server:
-    """Once told to stop, it gives the requests under way `stop_seconds` to finish."""
-    config = uvicorn.Config(
-        app,
-        http=Http1Protocol,
-        interface="asgi3",
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        proxy_headers=False,
-        server_header=False,
-        backlog=BACKLOG,
-        timeout_keep_alive=_KEEP_ALIVE_SECONDS,
-        timeout_graceful_shutdown=stop_seconds,
-        timeout_notify=0,  # so that `callback_notify`, if set, is called every second
-    )
-    return uvicorn.Server(config)
+    # `timeout_notify` is 0 so that `callback_notify`, if set, is called every second.
+    return http_server(app, stop_seconds, http=Http1Protocol, timeout_notify=0)

@@ -11,6 +11,7 @@ import pytest
 
 from stream.cli.console import console
 from stream.console.access import COOKIE, SESSION_SECONDS, Access
+from stream.console.editor import file_of
 from stream.console.forms import MAX_BODY_BYTES
 from stream.console.server import running
 from stream.control.admin import Admin
@@ -151,6 +152,20 @@ def test_signing_in_gives_a_session_that_names_who_acts_and_ends(locked, setting
     later = time.time() + SESSION_SECONDS + 1
     monkeypatch.setattr("stream.console.access.time.time", lambda: later)
     assert locked("GET", "/", headers=session).status_code == 401
+
+
+def test_an_experiment_of_another_group_can_be_edited(local, settings):
+    Admin(settings.in_group("other")).apply([checkout(name="theirs")])
+    version = until(lambda: local("GET", "/api/experiments/theirs").json().get("version"))
+    form = {
+        "mode": "file",
+        "toml": file_of(checkout(name="theirs", window="3h")),
+        "version": version,
+        "step": "confirm",
+    }
+    assert local("POST", "/experiments/theirs/edit", headers=OWN, data=form).status_code == 303
+    edited = Admin(settings).definition("theirs")
+    assert (edited.group, edited.experiment.window) == ("other", "3h")
 
 
 def test_read_only_has_no_controls_and_refuses_them(settings):

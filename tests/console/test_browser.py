@@ -299,6 +299,7 @@ def test_the_report_the_plan_by_context_and_an_ignored_span(page, system):
         moment = datetime.fromtimestamp(system.shop_ms / 1000 + seconds, UTC)
         page.get_by_label(label).evaluate("(field, time) => field.value = time", f"{moment:%Y-%m-%dT%H:%M:%S}")
     press(page, "Review")
+    expect(page.locator("dialog")).to_contain_text("about 2,000 of 6,000 impressions")
     press(page, "Ignore them", "Ignore the trials")
     expect(page.locator("#foot")).to_contain_text("4,000 impressions")
     expect(page.locator("#traffic .band.ignored")).to_have_count(len(SLOTS))
