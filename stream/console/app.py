@@ -1,7 +1,6 @@
 """The console's routes, and the checks that every request passes first."""
 
 from collections.abc import Awaitable, Callable
-from importlib.resources import files
 from urllib.parse import quote
 
 from starlette.applications import Starlette
@@ -14,20 +13,14 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse, RedirectResponse, Response
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
-from xxhash import xxh3_64_hexdigest
 
+from stream.console import assets
 from stream.console.access import COOKIE, HEADERS, LONGEST_NAME, SESSION_SECONDS, is_over_tls
 from stream.console.changes import Changes
 from stream.console.forms import Form, Problem
 from stream.console.pages import Pages, json_response
 
-_ASSETS = {
-    "/static/style.css": ("stream.report", "style.css", "text/css"),
-    "/static/console.css": ("stream.console", "static/console.css", "text/css"),
-    "/static/console.js": ("stream.console", "static/console.js", "text/javascript"),
-    "/static/icon.svg": ("stream.console", "static/icon.svg", "image/svg+xml"),
-}
-_PUBLIC = {"/healthz", "/sign-in", *_ASSETS}
+_PUBLIC = {"/healthz", "/sign-in", *assets.PATHS}
 _SIGN_IN_BYTES = 10_000
 _BOTH = ["GET", "POST"]
 
@@ -93,7 +86,7 @@ def make_app(pages: Pages) -> ASGIApp:
         Route("/sign-in", sign_in, methods=_BOTH),
         Route("/sign-out", sign_out, methods=["POST"]),
         Route("/healthz", healthz),
-        *(_asset(path, *where) for path, where in _ASSETS.items()),
+        Route("/static/{name}", assets.serve),
     ]
     app = Starlette(
         routes=routes,
@@ -123,15 +116,3 @@ def make_app(pages: Pages) -> ASGIApp:
         await answer(scope, receive, send_with_headers)
 
     return guarded
-
-
-def _asset(path: str, package: str, file: str, kind: str) -> Route:
-    content = files(package).joinpath(file).read_bytes()
-    headers = {"ETag": f'"{xxh3_64_hexdigest(content)}"', "Cache-Control": "no-cache"}
-
-    async def endpoint(request: Request) -> Response:
-        if request.headers.get("if-none-match") == headers["ETag"]:
-            return Response(None, 304, headers)
-        return Response(content, 200, headers, kind)
-
-    return Route(path, endpoint)

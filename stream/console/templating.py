@@ -4,18 +4,17 @@ import json
 import shlex
 import time
 from functools import cache
+from itertools import pairwise
 from typing import Any
 from urllib.parse import quote, urlencode
 
 import jinja2
-import numpy as np
 
-from stream.console import editor
+from stream.console import assets, editor
 from stream.console.forms import in_percent, sentence
 from stream.control.planning import MAX_REASON
 from stream.experiment.spans import format_time
 from stream.report import page
-from stream.report.axes import Scale
 from stream.report.numbers import counted
 from stream.report.summary import check_title
 
@@ -43,6 +42,7 @@ def templates() -> jinja2.Environment:
         "MAX_REASON": MAX_REASON,
         "TABS": TABS,
         "address": address,
+        "asset": assets.address,
         "check_title": check_title,
         "curl": _curl,
         "editor": editor,
@@ -72,9 +72,11 @@ def _sparkline(counts: list[int]) -> str:
     whole = counts[1:-1]
     if len(whole) < 2:
         return ""
-    means = [float(part.mean()) for part in np.array_split(whole, min(len(whole), _SPARKLINE_POINTS))]
-    across, up = Scale(0, len(means) - 1), Scale(0, max(1, *means))
-    return " ".join(f"{across.place(at):.0f},{100 - up.place(mean):.0f}" for at, mean in enumerate(means))
+    points = min(len(whole), _SPARKLINE_POINTS)
+    cuts = [len(whole) * at // points for at in range(points + 1)]
+    means = [sum(whole[start:end]) / (end - start) for start, end in pairwise(cuts)]
+    top = max(1, *means)
+    return " ".join(f"{100 * at // (points - 1)},{100 - int(100 * mean / top)}" for at, mean in enumerate(means))
 
 
 def _curl(url: str, body: dict[str, Any]) -> str:

@@ -247,8 +247,9 @@ class View:
             marks += [Mark("ignored", "the trials from here are ignored", *span) for span in record.ignored]
             marks += [Mark("ignored", "outcomes from here are unknown", max(0, o[0]), o[1]) for o in record.outages]
         until_ms = max([0, *(event.time_ms for event in events[-1:])])
-        if snapshot.counts.open and (watermark_ms := snapshot.summary.watermark_ms):
-            settled_ms, until_ms = watermark_ms - self.experiment.window_ms, max(until_ms, snapshot.origin.published_ms)
+        analysed = self.analysis.of or snapshot  # so that the band begins where the plotted trials end
+        if analysed.counts.open and (watermark_ms := analysed.summary.watermark_ms):
+            settled_ms, until_ms = watermark_ms - self.experiment.window_ms, max(until_ms, analysed.origin.published_ms)
             marks.append(Mark("open", "windows are still open", settled_ms, MAX_TIME_MS))
         return TimePlots(timeline, marks, until_ms)
 

@@ -10,13 +10,13 @@ from markupsafe import Markup
 
 from stream.analysis.result import Report
 from stream.errors import InputError
-from stream.experiment.spans import format_time, spoken_time
+from stream.experiment.spans import format_time, parse_time, spoken_time
 from stream.report import numbers, plots, sections
 from stream.report.axes import Scale
 from stream.report.summary import summarise
 
 _COMMAND = re.compile(r"`(mvt-stream [^`]*)`")
-_TIME = re.compile(r"(?<![=\w])(\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d)(\.\d+)?Z")
+_TIME = re.compile(r"(?<![=\w])\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d+)?Z")
 _HEAT_LEVELS = 4  # either side of zero, in style.css
 
 
@@ -49,15 +49,23 @@ def templates() -> jinja2.Environment:
 
 
 def _when(time_ms: int) -> str:
-    return spoken_time(format_time(time_ms // 1000 * 1000))
+    """With its seconds, unless they are zero: a span may be shorter than a minute."""
+    spoken, seconds = spoken_time(format_time(time_ms // 1000 * 1000)), time_ms // 1000 % 60
+    return spoken.replace(" UTC", f":{seconds:02} UTC") if seconds else spoken
+
+
+def _spoken(time: re.Match[str]) -> str:
+    try:
+        return _when(parse_time(time[0], "time"))
+    except InputError:  # a name that only looks like a time
+        return time[0]
 
 
 def _prose(text: str) -> Markup:
     """A sentence that was written for a terminal, with its commands set as code and its times as people read them."""
     parts = _COMMAND.split(text)
     return Markup().join(
-        Markup("<code>{}</code>").format(part) if at % 2 else _TIME.sub(lambda time: spoken_time(f"{time[1]}Z"), part)
-        for at, part in enumerate(parts)
+        Markup("<code>{}</code>").format(part) if at % 2 else _TIME.sub(_spoken, part) for at, part in enumerate(parts)
     )
 
 
