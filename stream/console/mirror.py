@@ -116,12 +116,6 @@ class Mirror:
         snapshots = {name: snapshot for name, snapshot in served.items() if snapshot}
         self.paces = {name: self.paces.get(name) or Pace() for name in snapshots if standings[name].learner_running}
         for name, pace in self.paces.items():
-            pace.note(time.monotonic(), snapshots[name].origin.published_ms, impressions(snapshots[name]))
+            pace.note(time.monotonic(), snapshots[name].origin.published_ms, snapshots[name].counts.trials)
         deleted = tuple(sorted(published.keys() - standings.keys()))
         self.state = State(standings, snapshots, deleted, round(time.time() * 1000))
-
-
-def impressions(snapshot: Snapshot) -> int:
-    """All that took part, in open windows too."""
-    counts = snapshot.counts
-    return counts.open + counts.converted + counts.unconverted + counts.unknown

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from stream.analysis.result import HealthCheck, Report
 from stream.console.analyses import Analysis, is_current, is_for_same_commands
-from stream.console.mirror import impressions
 from stream.control.admin import Standing
 from stream.experiment.actions import Ship
 from stream.experiment.file import Experiment
@@ -80,7 +79,7 @@ class View:
 
     @property
     def impressions(self) -> int:
-        return impressions(self.snapshot) if self.snapshot else 0
+        return self.counts.trials
 
     @property
     def reactions(self) -> Reactions:

@@ -41,6 +41,7 @@ PAGES = {
     "The large experiment": "/experiments/large",
     "The large one as JSON": "/api/experiments/large",
     "Contexts, with 30 keys": "/experiments/keyed/contexts",
+    "`/healthz`, for comparison": "/healthz",
 }
 
 
@@ -123,6 +124,7 @@ def measure(console):
     print("While the reports are kept current:\n")
     time_loads(client, pid, PAGES)
     time_browser(console.url)
+    print(f"\nThe machine's load average was {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores.")
     time.sleep(15)  # until no page counts as open
     before = cpu_seconds(pid) + cpu_seconds(analyst)
     time.sleep(20)

@@ -79,7 +79,8 @@ def test_the_pace_holds_between_rare_snapshots_and_falls_to_zero_when_they_stop(
 
 
 def test_commands_and_times_are_set_for_a_page_and_the_rest_stays_text():
-    text = "<i>a</i> since 2027-01-04T12:30:05.250Z; run `mvt-stream ignore <u> --to 2027-01-04T13:00:00Z`, or `b` 2027-99-99T00:00:00Z"
+    text = "<i>a</i> since 2027-01-04T12:30:05.250Z; "
+    text += "run `mvt-stream ignore <u> --to 2027-01-04T13:00:00Z`, or `b` 2027-99-99T00:00:00Z"
     assert templates().from_string("{{ text|prose }}").render(text=text) == (
         "&lt;i&gt;a&lt;/i&gt; since 4 Jan 2027, 12:30:05 UTC; "
         "run <code>mvt-stream ignore &lt;u&gt; --to 2027-01-04T13:00:00Z</code>, or `b` 2027-99-99T00:00:00Z"
