@@ -45,9 +45,8 @@ def changes(command: Callable[..., Sequence["Result"]]) -> Callable[..., None]:
 
     @functools.wraps(command)
     def run(*, dry_run: bool | None, reason: str | None, queue: bool, json: bool, **given: Any) -> None:
-        options = {"dry_run": bool(dry_run), "reason": reason or ""} | {
-            key: given.pop(key) for key in ("by", "if_version")
-        }
+        by, version = given.pop("by"), given.pop("if_version")
+        options: Options = {"dry_run": bool(dry_run), "reason": reason or "", "by": by, "if_version": version}
         results = command(options=options, **given)
         _show(results, json)
         queued = {result.name for result in results if result.state == "queued"}
