@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import msgspec
-import numpy as np
 from rich.console import Console
 from rich.live import Live
 
@@ -17,12 +16,10 @@ from stream.demo.outcome import Outcome, check_counts
 from stream.demo.system import PATIENCE_SECONDS, System
 from stream.demo.worlds import SHOP_FILE, made_up, shop
 from stream.errors import InputError, Unavailable
-from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
 from stream.records.snapshot import Snapshot
 from stream.records.trials import Trials
 from stream.report.page import write_page
-from stream.simulate.worlds import World
 
 _TRAFFIC_SECONDS = 18
 _LEAST_RATE = 500  # visitors a second
@@ -89,7 +86,7 @@ def _play(system: System, crowd: Crowd, visitors: int, console: Console) -> Snap
 
 
 def _write_report(snapshot: Snapshot, crowd: Crowd, path: Path, console: Console) -> str | None:
-    tallies = _as_stored(Trials.concatenated(crowd.visits), crowd.world, snapshot.catalog)
+    tallies = Trials.concatenated(crowd.visits)
     report = analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary, snapshot.withdrawn)
     try:
         write_page(msgspec.structs.replace(report, serving=serving(snapshot)), path)
@@ -97,13 +94,3 @@ def _write_report(snapshot: Snapshot, crowd: Crowd, path: Path, console: Console
         console.print(f"The report was not written: {error}")
         return None
     return str(path)
-
-
-def _as_stored(trials: Trials, world: World, catalog: Catalog) -> Trials:
-    """The world lists the values of "number" and "text" keys, where a stored trial has their readings."""
-    if not (places := catalog.binned_places):
-        return trials
-    listed, codes = world.features.catalog.columns, trials.codes.copy()
-    readings = [catalog.columns[place].readings_of(listed[place].values)[codes[:, place] - 1] for place in places]
-    codes[:, places] = 1
-    return msgspec.structs.replace(trials, codes=codes, readings=np.stack(readings, axis=1))

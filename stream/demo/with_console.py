@@ -1,6 +1,5 @@
 """The demo with the web console: shoppers keep coming, and are served whatever its user decides."""
 
-import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -22,8 +21,6 @@ from stream.experiment.file import Experiment
 from stream.kafka.cluster import reach
 from stream.records.snapshot import Snapshot
 from stream.simulate.worlds import World
-
-log = logging.getLogger(__name__)
 
 # Visitors a second. A rush gives the report something to say, and a trickle after it spares the broker's little room.
 _RUSH_RATE, _STEADY_RATE = 1_500, 30
@@ -63,10 +60,7 @@ class Shoppers:
             self._era, self._rush_until = snapshot.origin.era, crowd.visitors + _RUSH_VISITORS
         if snapshot.experiment != self._experiment:
             self._experiment = snapshot.experiment
-            try:
-                crowd.world = self._world_of(snapshot.experiment)
-            except InputError as error:
-                log.warning("shoppers go on as before the edit, which cannot be simulated: %s", error)
+            crowd.world = self._world_of(snapshot.experiment)
             crowd.forget()
         due = self._pace.due(_RUSH_RATE if crowd.visitors < self._rush_until else _STEADY_RATE)
         with suppress(Unavailable):  # the worker may have heard of a deletion first

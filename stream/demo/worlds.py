@@ -6,7 +6,6 @@ from pathlib import Path
 from statistics import NormalDist
 
 import numpy as np
-from msgspec.structs import replace
 
 from stream.arrays import Array, Floats
 from stream.experiment.features import Features, Group
@@ -22,14 +21,8 @@ _SIGNAL_RATE = 0.25  # of the last signal, if there are several
 _SKIPPED = 0.1
 _AMOUNTS = log_normal(0.5)
 _ORDER_VALUE = 40.0
+_LARGE_BASKET = 100
 _probit = NormalDist().inv_cdf
-
-# A world has a true weight for each context value, so visitors bring one of these to a key that lists none.
-_SAMPLE_VALUES = {
-    "number": ["8", "15", "24", "35", "50", "75", "110", "160", "240", "400"],
-    "text": ["US", "DE", "GB", "FR", "BR", "JP"],
-}
-_LARGE_BASKETS = _SAMPLE_VALUES["number"][-4:]
 
 
 def shop(experiment: Experiment, seed: int) -> World:
@@ -38,7 +31,6 @@ def shop(experiment: Experiment, seed: int) -> World:
     The video sells better than any other image, but makes page errors four times as common.
     If it has the context key `basket`, a discount wins over nobody whose basket is large, so there none earns most.
     """
-    experiment = _with_sample_values(experiment)
     features, rng = true_features(experiment), np.random.default_rng([seed, 0])
 
     def weights(
@@ -53,7 +45,7 @@ def shop(experiment: Experiment, seed: int) -> World:
         """The weights of a step towards buying."""
         found = weights(_probit(rate), effects)
         for variant, effect in effects["discount"].items():
-            found[_with_large_baskets(features, {"discount": variant})] -= effect
+            found[_with_large_basket(features, {"discount": variant})] -= effect
         return found
 
     cart = {
@@ -76,7 +68,6 @@ def shop(experiment: Experiment, seed: int) -> World:
 
 def made_up(experiment: Experiment, seed: int) -> World:
     """Layouts differ at each signal's step, at the goal's and in order value. No other metric differs."""
-    experiment = _with_sample_values(experiment)
     features, rng = true_features(experiment), np.random.default_rng([seed, 0])
     names = experiment.goal.signals
     weights = _EFFECTS.weights(features, rng, _probit(_EFFECTS.base / (_SIGNAL_RATE if names else 1)))
@@ -91,13 +82,8 @@ def made_up(experiment: Experiment, seed: int) -> World:
     return World(experiment, features, weights, signals=signals, orders=orders, others=others)
 
 
-def _with_sample_values(experiment: Experiment) -> Experiment:
-    unlisted = {key: _SAMPLE_VALUES[kind] for key, kind in experiment.context.items() if isinstance(kind, str)}
-    return replace(experiment, context={**experiment.context, **unlisted})
-
-
-def _with_large_baskets(features: Features, variant: Layout) -> Array:
-    """The weights for this variant together with each large basket. There are none if the page lacks either."""
-    active = features.active(np.array([features.catalog.encode(variant, {"basket": size}) for size in _LARGE_BASKETS]))
+def _with_large_basket(features: Features, variant: Layout) -> Array:
+    """The weight for this variant together with a large basket, or none if the page lacks either."""
+    active = features.active(features.catalog.encode(variant, {"basket": _LARGE_BASKET})[None])
     on = active[active >= 0]
     return on.compress(features.group_of[on] == Group.VARIANT_CONTEXT)
