@@ -20,6 +20,7 @@ gc.set_threshold(50_000)  # as the command does
 SLOWEST_FILES = [
     "kafka/test_faults.py",
     "kafka/test_cluster.py",
+    "console/test_browser.py",
     "demo/test_demo.py",
     "kafka/test_commands.py",
     "kafka/test_isolation.py",
@@ -30,15 +31,31 @@ SLOWEST_FILES = [
     "worker/test_worker.py",
 ]
 
-# `--quick` leaves these out, and every test that needs Kafka.
+# `--quick` leaves out these folders, files and tests, and every test that needs Kafka.
 NOT_QUICK = [
     "analysis/test_calibration.py",
+    "analysis/test_ratio_tests.py",
     "client",
+    "console/test_browser.py",
+    "decide/test_policy.py::test_a_well_sealed_snapshot",
+    "decide/test_propensity.py",
     "demo",
     "deploy",
+    "events/test_bad_records.py",
+    "events/test_reader.py::test_every_record_ends",
+    "health/test_live.py",
+    "join/test_join.py::test_memory_follows",
     "join/test_join_reference.py",
     "join/test_metrics.py",
+    "join/test_outsiders.py",
     "kafka",
+    "learn/test_learner.py::test_five_thousand_reloads",
+    "learn/test_outages.py",
+    "learn/test_reacting.py",
+    "model/test_adaptive.py",
+    "model/test_pieces.py",
+    "model/test_signals.py",
+    "model/test_value.py",
     "report/test_commands.py",
     "simulate",
     "worker",
@@ -73,7 +90,8 @@ def pytest_ignore_collect(collection_path, config):
 def pytest_collection_modifyitems(config, items):
     """The slowest files go first, so that the run does not end with one process waiting on Kafka and the rest idle."""
     if config.getoption("quick"):
-        items[:] = [item for item in items if "java" not in item.fixturenames]
+        slow = tuple(f"tests/{name}" for name in NOT_QUICK if "::" in name)
+        items[:] = [item for item in items if "java" not in item.fixturenames and not item.nodeid.startswith(slow)]
     rank = {f"tests/{name}": index for index, name in enumerate(SLOWEST_FILES)}
     items.sort(key=lambda item: rank.get(item.nodeid.partition("::")[0], len(rank)))
 

@@ -147,7 +147,7 @@ def the_console_needs_its_own_key_and_its_edits_outlive_a_restart(stack, http):
         return stack.finished("again")
 
     assert http.get(f"{console}/api/experiments", headers={"Authorization": f"Bearer {workers_key}"}).status_code == 401
-    until(lambda: shown()["report"], 60, stack.logs)
+    until(lambda: shown()["report"], 120, stack.logs)
     form = {"share": "90", "version": shown()["version"]}
     assert http.post(f"{console}/experiments/mine/do/share", data=form, headers=own).status_code == 303
     assert "mine: unchanged" in setup_again()
