@@ -117,9 +117,10 @@ def the_dashboard_has_data(stack, http):
 
     def empty():
         decide(stack, http, stack.secret("worker", "MVT_API_KEY"), token="damaged")  # the simulated visitors pass none
-        return [query for query in queries if not values(query)]
+        queries[:] = [query for query in queries if not values(query)]
+        return queries
 
-    until(lambda: not empty(), 120, lambda: f"{empty()}\n{stack.logs()}")
+    until(lambda: not empty(), 120, lambda: f"{queries}\n{stack.logs()}")
     assert not values("ALERTS unless ALERTS{alertname='MvtLearnerDown', alertstate='pending'}")
     assert not values("leader:mvt_dead_letters_total:max > 0")
     groups = http.get(f"{api}/rules").json()["data"]["groups"]

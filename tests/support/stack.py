@@ -81,7 +81,7 @@ class Stack:
         if COMPILED:  # those were compiled for this machine's CPU, and not for the image's
             del image["NUMBA_CPU_NAME"], image["NUMBA_CPU_FEATURES"]
         path = os.pathsep.join([str(self.image / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
-        return image | own | {"PATH": path}
+        return image | own | {"PATH": path, "PYTHONPATH": str(ROOT)}  # this checkout, even if another is installed
 
     def secret(self, service, name):
         return self.services[service]["environment"][name]
