@@ -18,6 +18,7 @@ from stream.tables.fields import as_text, fold, shown
 # As in an event, true is 1, and what is not finite is missing.
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(("?", ".", "inf", "-inf", "infinity", "-infinity"), math.nan)
 _BARE = {mark: re.compile(rf"[-+0-9e{mark}\n]*", re.I) for mark in ".,"}
+_THREE_DECIMALS = {mark: re.compile(rf"[{mark}][0-9]{{3}}(?![0-9])") for mark in ".,"}  # quick to rule out
 _MAYBE_THOUSANDS = re.compile(r"^[-+]?[1-9][0-9]{0,2}[.,][0-9]{3}(?![0-9])", re.M)
 # "NA", "none" and "-" are not among them, since sites send those as values.
 _NO_TEXT = frozenset(("null", "\\n", "nan", "n/a", "#n/a", "<na>"))
@@ -41,7 +42,9 @@ class Numbers:
         """What `read` gives each, many times sooner; or None unless they are all plain numbers or empty."""
         text = "\n".join(cells)
         mark = "," if "," in text else "."
-        if not _BARE[mark].fullmatch(text) or (_MAYBE_THOUSANDS.search(text) and self._mark() != mark):
+        if not _BARE[mark].fullmatch(text):
+            return None
+        if _THREE_DECIMALS[mark].search(text) and _MAYBE_THOUSANDS.search(text) and self._mark() != mark:
             return None
         plain = cells if mark == "." else [cell.replace(",", ".") for cell in cells]
         try:
