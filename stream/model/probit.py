@@ -32,15 +32,6 @@ def _derivatives(score: float, trials: float, successes: float) -> tuple[float, 
 
 
 @kernel
-def derivatives(scores: Floats, trials: Floats, successes: Floats) -> tuple[Floats, Floats]:
-    """Each row's slope and curvature: the log-likelihood's first derivative by the score, and minus its second."""
-    slope, curvature = np.empty(len(scores)), np.empty(len(scores))
-    for row in range(len(scores)):
-        slope[row], curvature[row] = _derivatives(scores[row], trials[row], successes[row])
-    return slope, curvature
-
-
-@kernel
 def filter_outcomes(mean: Floats, variance: Floats, active: Array, converted: Flags) -> None:
     """Assumed-density filtering (Graepel et al. 2010), one outcome at a time and in place."""
     for row in range(len(active)):

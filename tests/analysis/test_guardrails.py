@@ -46,7 +46,7 @@ def test_a_withdrawn_variant_is_never_advised(rng, capsys):
     assert (report.decision, report.best) == ("ship", SECOND)
     print_report(report)
     assert all(
-        "form = slick, since the learner withdrew it" in t for t in (capsys.readouterr().out, render_page(report))
+        "form = slick, since it was withdrawn" in t for t in (capsys.readouterr().out, render_page(report))
     )
 
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 from msgspec.structs import replace
-from scipy.special import log_ndtr
+from scipy.special import erfcx, log_ndtr
 
 from stream.analysis import factors
 from stream.analysis.design import Design
@@ -9,9 +9,15 @@ from stream.analysis.likelihood import Likelihood
 from stream.analysis.outcomes import Outcomes
 from stream.analysis.probit_likelihood import log_likelihood
 from stream.experiment.catalog import Catalog
-from stream.model.probit import derivatives
 from stream.simulate.worlds import page
 from tests.support.tables import every_cell, tally
+
+
+def derivatives(scores, trials, won):
+    """Each row's slope and curvature, from the ratio of the normal density to its tail on either side."""
+    above, below = (np.sqrt(2 / np.pi) / erfcx(-side / np.sqrt(2)) for side in (scores, -scores))
+    lost = trials - won
+    return won * above - lost * below, won * above * (above + scores) + lost * below * (below - scores)
 
 
 def dense(design, codes):
