@@ -26,7 +26,7 @@ def stratified(catalog: Catalog, trials: Trials) -> Codes:
     values.update(zip(catalog.binned_places, () if trials.readings is None else trials.readings.T, strict=False))
     shown = _shown(catalog, codes)
     found = {at: (_ranges if catalog.columns[at].kind == "number" else _values)(values[at], shown) for at in keys}
-    strata = codes * np.array([column.is_slot for column in catalog.columns])
+    strata: Codes = codes * np.array([column.is_slot for column in catalog.columns])
     for at in sorted(keys, key=lambda at: -found[at][0])[:_MOST_KEYS]:
         strata[:, at] = found[at][1]
     return strata
@@ -44,7 +44,7 @@ def _shown(catalog: Catalog, codes: Codes) -> Floats:
     return np.column_stack([codes[:, at] == code for _, at, code in sorted(variants)[:_MOST_VARIANTS]]).astype(float)
 
 
-def _gaps(parts: Floats, sizes: Array, whole: Floats, size: int) -> Floats:
+def _gaps(parts: Array, sizes: Array, whole: Array, size: int) -> Floats:
     """For each part of so many trials, the largest squared z-score of a variant's share in it against the rest."""
     share = whole / size
     variance = (sizes * (1 - sizes / size))[:, None] * (share * (1 - share)) + 0.5  # the half tames small counts

@@ -45,9 +45,7 @@ def test_a_withdrawn_variant_is_never_advised(rng, capsys):
     report = report_on(PAGE, visits(rng, CELLS, 120_000, RATES, errors=0.05), withdrawn=withdrawn)
     assert (report.decision, report.best) == ("ship", SECOND)
     print_report(report)
-    assert all(
-        "form = slick, since it was withdrawn" in t for t in (capsys.readouterr().out, render_page(report))
-    )
+    assert all("form = slick, since it was withdrawn" in t for t in (capsys.readouterr().out, render_page(report)))
 
 
 @pytest.mark.parametrize("errors", [0.0005, 0, None])
