@@ -20,7 +20,7 @@ def check_variants(reactions: Reactions, definition: Definition) -> Finding:
             f"`mvt-stream relearn` with --from {format_second(fall.start_ms)} and the present time as --to.",
         )
     columns, slots = definition.catalog.columns, definition.experiment.slots
-    for span in reversed(reactions.left_out):
+    for span in (span for span in reversed(reactions.left_out) if span.codes):
         column, code = span.codes[0]
         is_served = columns[column].values[code - 1] in slots.get(columns[column].name, ())
         if is_served and without([(span.start_ms, span.end_ms)], definition.ignored):

@@ -15,6 +15,7 @@ from stream.learn.delays import usual_grace_ms
 from stream.learn.fall_evidence import FallEvidence
 from stream.learn.recent import Judged, Sample, Subjects
 from stream.learn.selection import Selection
+from stream.learn.spellings import Spellings, spelled
 from stream.learn.trainer import Trainer
 from stream.model.pieces import most_rows
 from stream.records.counts import Counts
@@ -51,8 +52,8 @@ class Look(NamedTuple):
 
 
 class FallWatch:
-    def __init__(self, state: FallWatchState) -> None:
-        self._state = state
+    def __init__(self, state: FallWatchState, spellings: Spellings) -> None:
+        self._state, self._spellings = state, spellings
         self._settled = Sample([Page.from_bytes(state.settled).trials] if state.settled else [], *state.sampling)
 
     @property
@@ -123,7 +124,7 @@ class FallWatch:
 
         if state.sizes != features.catalog.sizes:
             state.sizes, state.evidence, state.held_weights = features.catalog.sizes, {}, None
-        subjects = Subjects(features.catalog, reactions.falls)
+        subjects = Subjects(spelled(features.catalog, self._spellings, lambda key, reading: None), reactions.falls)
         weights = state.held_weights.unpack(np.float32) if state.held_weights else posterior.rate_weights
         judged = Judged.of(trials, subjects, features, weights, trainer.delays, until_ms)
         if reactions.probe and reactions.probe.context and (context := subjects.number(*reactions.probe.context)):

@@ -14,8 +14,8 @@ from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS, Span, format_second
 from stream.learn.fall_evidence import LEAST_RATIO, MENDED, RISEN
 from stream.learn.fall_watch import FallWatch, Look
-from stream.learn.recent import PAGE
-from stream.records.reactions import BrokenSpan, Choice, Fall, Reactions, ReactorState, Step
+from stream.learn.recent import PAGE, Subjects
+from stream.records.reactions import Choice, Fall, Reactions, ReactorState, Step
 from stream.records.trials import Trials
 
 RISEN_NATS, _MENDED_NATS = 6.0, 5.0
@@ -42,19 +42,18 @@ class Falls:
         """When the whole page had no conversions. This is for open trials: learn/outages.py judges settled ones."""
         return self._state.stops
 
-    def begin(self, fall: Fall) -> None:
+    def begin(self, fall: Fall, subjects: Subjects) -> None:
         """It takes the place of any earlier fall of the same subject."""
+        fall = replace(fall, retest_share=_RETEST_STOPPED[2] * (fall.kind == "variant"))
         self._state.measured.pop(fall.subject, None)
         self.change(falls=(*(each for each in self.reactions.falls if each.subject != fall.subject), fall))
-        if fall.kind == "page" and fall.is_stop:
-            self._state.stops.append((fall.start_ms, MAX_TIME_MS))
-
-    def demote(self, fall: Fall, codes: tuple[tuple[int, int], ...]) -> None:
-        """`codes` are as for a `BrokenSpan`."""
-        self.begin(replace(fall, retest_share=_RETEST_STOPPED[2]))
-        span = BrokenSpan(fall.subject, codes, fall.start_ms, MAX_TIME_MS)
-        self.change(left_out=(*self.reactions.left_out, span)[-_MOST_SPANS:])
-        self.step("demoted", f"demoted: {fall.describe()}")
+        if fall.kind == "page":
+            self._state.stops += [(fall.start_ms, MAX_TIME_MS)] * fall.is_stop
+        # To the model, a context with no conversions would look like a change in the effects.
+        elif (fall.kind == "variant" or fall.is_stop) and (span := subjects.span_of(fall)):
+            self.change(left_out=(*self.reactions.left_out, span)[-_MOST_SPANS:])
+        if fall.kind == "variant":
+            self.step("demoted", f"demoted: {fall.describe()}")
 
     def follow(self, look: Look, served: set[Choice]) -> None:
         self._end_unserved(served, look.until_ms)
@@ -153,7 +152,7 @@ class Falls:
     def _end(self, fall: Fall, end_ms: int) -> None:
         if fall.kind == "page":
             self._close_stop(end_ms)
-        elif fall.kind == "variant":
+        else:
             spans = (replace(span, end_ms=end_ms) if span.is_of(fall) else span for span in self.reactions.left_out)
             self.change(left_out=tuple(span for span in spans if span.end_ms > span.start_ms))
         self._state.measured.pop(fall.subject, None)

@@ -54,7 +54,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
         self.guardrails = Guardrails(state.guardrails, self._tell)
         self.health = HealthLog(state.health, self.definition)
         self._outages = Outages(state.outages)
-        self._watch = FallWatch(state.fall_watch)
+        self._watch = FallWatch(state.fall_watch, state.spellings)
         self._reactor = Reactor(state.reactor, self._watch, self._tell)
 
     @property

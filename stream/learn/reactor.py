@@ -179,7 +179,7 @@ class Reactor:
             fall = Fall("context", *probe.context, start_ms, ratio_of(before * observed, expected))
         else:
             fall = Fall("page", "", "", start_ms, ratio_of(observed, evidence.expected[PAGE]))
-        self.falls.begin(fall)
+        self.falls.begin(fall, subjects)
         self._end_probe(f"no variant is broken: {fall.describe()}")
 
     def _demote(self, number: int, context: Choice | None, start_ms: int, look: Look) -> None:
@@ -190,8 +190,7 @@ class Reactor:
         if fall.is_stop:
             self._state.held = []
         self._end_probe(f"the fall is in the layouts with {fall.subject}, and not in the tracking")
-        numbers = number, context and subjects.number(*context)
-        self.falls.demote(fall, tuple(subjects.place(each) for each in numbers if each))
+        self.falls.begin(fall, subjects)
 
     def _end_probe(self, found: str) -> None:
         state = self._state

@@ -10,11 +10,12 @@ from stream.arrays import Codes, Flags, Floats, Ints, Singles
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
 from stream.experiment.file import spell
+from stream.experiment.spans import MAX_TIME_MS
 from stream.grouping import group_rows
 from stream.join.join import OpenTrials
 from stream.learn.delays import DelayModel
 from stream.records.posterior import normal_cdf, scores
-from stream.records.reactions import Fall
+from stream.records.reactions import BrokenSpan, Fall
 from stream.records.trials import Trials
 
 PAGE = 0  # the subject that every trial has
@@ -100,6 +101,25 @@ class Subjects:
             inside = (variants == self.number(fall.name, fall.value)) & (values == self.number(*fall.context))
             variants[inside] = self.firsts[self._places[fall.name]]
         return numbers
+
+    def span_of(self, fall: Fall) -> BrokenSpan | None:
+        """The trials of a variant's or a context's fall. None for the bin of rare texts, which is no one range."""
+        numbers = self.number(fall.name, fall.value), fall.context and self.number(*fall.context)
+        codes = tuple(self.place(number) for number in numbers if number)
+        place, code = codes[0]
+        if not (column := self._columns[place]).is_binned:
+            return BrokenSpan(fall.subject, codes, fall.start_ms, MAX_TIME_MS)
+        # Codes change with the bins, and readings do not.
+        if code == column.missing_code:
+            least = most = 0
+        elif column.kind == "number":
+            least, most = (1, *column.edges)[code - 1], (*column.edges, 1 << 32)[code - 1] - 1
+        elif code <= len(column.edges):
+            least = most = column.edges[code - 1]
+        else:
+            return None
+        key = sum(each.is_binned for each in self._columns[:place])
+        return BrokenSpan(fall.subject, (), fall.start_ms, MAX_TIME_MS, (key, least, most))
 
     def can_confine(self, slot: str, key: str) -> bool:
         """Bins are fitted anew now and then, so a demotion cannot be kept to one of them."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import msgspec
 import numpy as np
 
-from stream.arrays import Flags, Floats, Ints
+from stream.arrays import Array, Flags, Floats, Ints
 from stream.experiment.spans import MAX_TIME_MS, Span, union
 from stream.learn.visitor_cap import VisitorCap
 from stream.records.checkpoint import LeftOut, Outage
@@ -73,12 +73,20 @@ def without_broken(trials: Trials, spans: Sequence[BrokenSpan]) -> Trials:
         return trials
     first_ms, last_ms = trials.time_ms.min(initial=MAX_TIME_MS), trials.time_ms.max(initial=0)
     for span in spans:
-        if span.start_ms <= last_ms and first_ms < span.end_ms and max(span.codes)[0] < trials.codes.shape[1]:
+        if span.start_ms <= last_ms and first_ms < span.end_ms:
             inside = (trials.time_ms >= span.start_ms) & (trials.time_ms < span.end_ms)
             for column, code in span.codes:
-                inside &= trials.codes[:, column] == code
+                inside &= _column(trials.codes, column) == code
+            if span.readings:
+                key, least, most = span.readings
+                inside &= (least <= (readings := _column(trials.readings, key))) & (readings <= most)
             trials = trials[~inside]
     return trials
+
+
+def _column(table: Array | None, index: int) -> Array | int:
+    """Trials from before an edit added a column have 0 in it."""
+    return 0 if table is None or index >= table.shape[1] else table[:, index]
 
 
 def within(time_ms: Ints, spans: Iterable[Span]) -> Flags:

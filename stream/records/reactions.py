@@ -59,12 +59,13 @@ class Fall(msgspec.Struct, frozen=True):
 
 
 class BrokenSpan(msgspec.Struct, frozen=True, array_like=True):
-    """Trials that the model leaves out: those dated in this span that have these codes."""
+    """Trials that the model leaves out: those dated in this span that have these codes and readings."""
 
     subject: str  # of the fall
-    codes: tuple[tuple[int, int], ...]  # the catalog's column and code of a variant, and perhaps of a context value
+    codes: tuple[tuple[int, int], ...]  # the catalog's column and code of a variant, a listed context value or both
     start_ms: int
     end_ms: int
+    readings: tuple[int, int, int] | None = None  # for a bin: its key's place among them, and its least and most
 
     def is_of(self, fall: Fall) -> bool:
         return (self.subject, self.end_ms) == (fall.subject, MAX_TIME_MS)

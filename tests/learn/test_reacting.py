@@ -1,18 +1,20 @@
 """A variant or the tracking breaks on a simulated site. In its world v0 leads in both slots, and a tenth convert."""
 
 from functools import cache
+from itertools import compress
 
 import numpy as np
 import pytest
 from msgspec.structs import replace
 
-from stream import Policy, Snapshot
+from stream import Learner, Policy, Snapshot
 from stream.analysis.analysis import analyse
 from stream.experiment.file import Holdout
 from stream.experiment.goal import Goal, Guardrail
 from stream.simulate.truth import Orders, Signal, log_normal
 from stream.simulate.worlds import World, page, true_features
 from tests.support.breaking_site import DAY, HOUR, MINUTE, START, Site
+from tests.support.events import LAYOUT, T0, conversion, experiment, impression
 from tests.support.group import Group
 
 FIRST, SECOND, ON_D0 = (0, 1), (1, 1), (2, 1)  # the column and code of slot0=v0, slot1=v0 and device=d0
@@ -20,14 +22,14 @@ CONTROL = {"slot0": "v1", "slot1": "v1"}
 
 
 def world(window="24h", devices=0, effects=(0.2, 0, -0.05, 0.15, 0), **fields):
-    experiment = replace(page(3, 2, devices=devices, window=window), **{"control": CONTROL, **fields})
-    features, goal = true_features(experiment), experiment.goal
+    own = replace(page(3, 2, devices=devices, window=window), **{"control": CONTROL, **fields})
+    features, goal = true_features(own), own.goal
     weights, flat = np.zeros((2, features.size))
     weights[:6] = -1.6 + 0.9 * bool(goal.signals), *effects
     orders = Orders(np.r_[4.0, flat[1:]], log_normal(0.5)) if goal.value else None
     signals = {name: Signal(np.r_[-0.6, flat[1:]], 0.0) for name in goal.signals}
-    others = dict.fromkeys(experiment.guardrails, np.r_[-2.0, flat[1:]])
-    return World(experiment, features, weights, orders=orders, signals=signals, others=others)
+    others = dict.fromkeys(own.guardrails, np.r_[-2.0, flat[1:]])
+    return World(own, features, weights, orders=orders, signals=signals, others=others)
 
 
 def running(*, nights=False, **options):
@@ -167,6 +169,26 @@ def test_tracking_that_breaks_on_one_device_is_named():
     site.run(5, 30 * MINUTE)
     (fall,) = site.snapshot.reactions.falls
     assert (fall.kind, fall.subject, fall.is_stop) == ("context", "device=d0", True)
+
+
+@pytest.mark.parametrize(("kind", "values"), [("text", ["de", "fr", "it"]), ("number", [5, 50, 500])])
+def test_a_text_or_a_range_with_no_conversions_is_named_and_teaches_the_model_nothing(kind, values):
+    learner, rng = Learner(experiment(window="1m", context={"key": kind})), np.random.default_rng(0)
+    for step in range(16):
+        time_ms, ids, drawn = T0 + step * HOUR, range(step * 600, step * 600 + 600), rng.integers(3, size=600)
+        contexts = [{"key": values[each]} for each in drawn]
+        made = Policy(learner.snapshot()).decide_many(ids, contexts)
+        bought = rng.random(600) < 0.2 * ((step < 9) | (drawn > 0))
+        learner.add(
+            [impression(id, time_ms, layout=d.layout, context=c) for id, d, c in zip(ids, made, contexts, strict=True)],
+            [conversion(id, time_ms) for id in compress(ids, bought)],
+        )
+        learner.advance(time_ms + HOUR)
+    snapshot = learner.snapshot()
+    (fall,) = snapshot.reactions.falls
+    column = snapshot.catalog.context_columns["key"]
+    assert (fall.kind, fall.value) == ("context", column.values[column.code_of(values[0]) - 1])
+    assert snapshot.probability(LAYOUT, {"key": values[0]}) == pytest.approx(0.2, abs=0.05)
 
 
 def test_nights_start_no_probe():
