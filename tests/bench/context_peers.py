@@ -11,11 +11,6 @@ _SEARCH_ROWS = 8_200  # every setting that is tried plays this many
 _FINALISTS = 4  # and the best play the whole set
 
 
-def _codes(texts):
-    """In the place of the texts, whose spaces and colons would mean something to Vowpal Wabbit."""
-    return texts.factorize()[0]
-
-
 class VowpalWabbit:
     """`--cb_explore_adf -q UA`, with the visitor in the shared namespace U and the class in A."""
 
@@ -49,7 +44,9 @@ class VowpalWabbit:
             estimator = f"--cb_type mtr --cb_min_cost {self.costs[0]} --cb_max_cost {self.costs[1]}"
         self.vw = Workspace(f"--cb_explore_adf -q UA --quiet {exploration} {rate} {estimator} {update}")
         self.rng, self.actions = rng, [f"|A class{k}" for k in range(data.classes)]
-        self.numbers, self.texts = data.standardised().to_numpy(), data.table[data.texts].apply(_codes).to_numpy()
+        # Spaces, colons and bars mean something in its input.
+        self.texts = data.table[data.texts].replace(r"[\s:|]", "_", regex=True).to_numpy()
+        self.numbers = data.standardised().to_numpy()
 
     def choose(self, rows):
         self.visitors = [self._visitor(row) for row in rows]
