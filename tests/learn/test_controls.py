@@ -131,8 +131,8 @@ def test_a_staged_rollout_with_tokens_and_a_pause_passes_the_health_checks_and_a
         site.run(0.5)
     assert site.learner.counts.off > 8_000
     assert [each.check for each in site.report().health if not each.ok] == []
-    site.faults = Faults(lost_b=0.6)
-    assert site.run(1).findings()["traffic"].level == "fault"
+    site.faults = Faults(lost_bandit=0.6)
+    assert site.run(1).findings()["holdout_share"].level == "fault"
 
 
 ACTIONS = st.sampled_from(
