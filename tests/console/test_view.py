@@ -1,5 +1,7 @@
 """What one experiment's page says, from the learner's snapshot, the history and the findings."""
 
+from pathlib import Path
+
 import numpy as np
 from msgspec.structs import replace
 
@@ -67,6 +69,11 @@ def test_a_probe_and_a_demoted_variant_are_announced_and_it_can_be_restored():
 def test_it_says_whether_what_is_shipped_is_what_the_report_advises():
     other = dict.fromkeys(SHIP.best, "other")
     assert [view_of(shipped=each).is_as_advised for each in (None, SHIP.best, other)] == [None, True, False]
+
+
+def test_the_manual_lists_every_key_of_the_json():
+    manual = (Path(__file__).parents[2] / "docs" / "console.md").read_text()
+    assert [key for key in view_of().whole() if f"`{key}`" not in manual] == []
 
 
 def test_the_pace_holds_between_rare_snapshots_and_falls_to_zero_when_they_stop():
