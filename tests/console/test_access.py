@@ -138,7 +138,7 @@ def test_with_a_key_nothing_is_shown_until_it_is_given(locked):
 
 def test_signing_in_gives_a_session_that_names_who_acts_and_ends(locked, settings, monkeypatch):
     def sign_in(headers=OWN, **fields):
-        return locked("POST", "/sign-in", headers=headers, data={"name": "Zoë", "key": KEY} | fields)
+        return locked("POST", "/sign-in", headers=headers, data={"name": "opérateur", "key": KEY} | fields)
 
     refused = [sign_in(key="wrong"), sign_in(name=" "), sign_in({"origin": "http://other.test"})]
     assert [each.status_code for each in refused] == [401, 401, 403] and not any(each.cookies for each in refused)
@@ -148,7 +148,7 @@ def test_signing_in_gives_a_session_that_names_who_acts_and_ends(locked, setting
     assert all(flag in cookie for flag in ("HttpOnly", "Secure", "SameSite=lax"))
     session, version = OWN | {"cookie": cookie.partition(";")[0]}, listed(locked)["experiments"][0]["version"]
     sent = locked("POST", "/experiments/checkout/do/share", headers=session, data={"share": "40", "version": version})
-    assert sent.status_code == 303 and Admin(settings).history("checkout")[-1].by == "Zoë (console)"
+    assert sent.status_code == 303 and Admin(settings).history("checkout")[-1].by == "opérateur (console)"
     later = time.time() + SESSION_SECONDS + 1
     monkeypatch.setattr("stream.console.access.time.time", lambda: later)
     assert locked("GET", "/", headers=session).status_code == 401

@@ -240,12 +240,12 @@ def test_an_edit_on_a_stale_page_is_refused(page, system):
     page.get_by_label("Window").fill("1h")
     press(page, "Review")
     expect(page.locator(".changes")).to_contain_text("1h")
-    system.admin.set_share("stale", 0.3, by="Ada")
+    system.admin.set_share("stale", 0.3, by="operator")
     for button in ("Apply changes", "Review"):
         with page.expect_response("**/edit") as answered:
             press(page, button)
         assert answered.value.status == 409
-        expect(page.locator(".problem")).to_contain_text(re.compile("out of date.*Ada.*30%"))
+        expect(page.locator(".problem")).to_contain_text(re.compile("out of date.*operator.*30%"))
         expect(page.get_by_label("Window")).to_have_value("1h")
     assert system.admin.definition("stale").experiment == experiment("stale", share=0.3)
 
@@ -262,7 +262,7 @@ def test_a_page_stays_current_and_keeps_focus_text_and_dialog(page, system):
     link(page, "Share 100%")
     field = page.get_by_label("Share of visitors, in percent")
     field.fill("12")
-    system.admin.resume("live", by="Ada")
+    system.admin.resume("live", by="operator")
     expect(page.locator("#notice-paused")).to_have_count(0)
     expect(field).to_be_focused()
     page.keyboard.press("Enter")

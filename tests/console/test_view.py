@@ -38,15 +38,15 @@ def view_of(history=(), ignored=(), shipped=None, **changes):
 
 def test_edits_the_learners_steps_and_ignored_spans_are_marked_on_the_traffic():
     history = [
-        Event(START_MS + 1, "Ada", "start with title (2)"),
-        Event(START_MS + 2 * DAY_MS, "Ada", "add variant title=new"),
+        Event(START_MS + 1, "operator", "start with title (2)"),
+        Event(START_MS + 2 * DAY_MS, "operator", "add variant title=new"),
         Event(START_MS + 4 * DAY_MS, "learner", "withdrawn: title=new"),
     ]
     view = view_of(history, ignored=((START_MS + 6 * DAY_MS, START_MS + 7 * DAY_MS),))
     marks = [(mark["kind"], mark["by"], bool(mark["to"])) for mark in view.whole()["marks"]]
-    assert marks == [("edit", "Ada", False), ("step", "learner", False), ("ignored", None, True)]
+    assert marks == [("edit", "operator", False), ("step", "learner", False), ("ignored", None, True)]
     drawn = templates().get_template("views.html").module.traffic(view.plots())
-    assert all(part in drawn for part in ('"pin step"', "· the learner", "· Ada", '"band ignored"'))
+    assert all(part in drawn for part in ('"pin step"', "· the learner", "· operator", '"band ignored"'))
 
 
 def test_a_probe_and_a_demoted_variant_are_announced_and_it_can_be_restored():
