@@ -25,7 +25,7 @@ from stream.experiment.file import Experiment, Holdout, Layout
 from stream.experiment.revisions import share_in_force
 from stream.hashing import GOLDEN_RATIO
 from stream.records.posterior import Posterior
-from stream.records.reactions import Probe, Reactions
+from stream.records.reactions import LayoutProbe, Reactions
 from stream.records.snapshot import Origin, Snapshot
 from stream.records.withdrawals import ControlTraffic
 
@@ -225,7 +225,7 @@ def warm_up() -> None:
     ones = np.ones(Features(catalog, experiment.model.interactions).size, np.float32)
     origin, seeds = Origin(name=experiment.name, sequence=0), np.arange(4, dtype=np.uint64)
     snapshot = Snapshot(origin=origin, experiment=experiment, catalog=catalog, posterior=Posterior(ones, ones))
-    reactions = Reactions(Probe("", 0, (("slot", "a"),), 0.5))
+    reactions = Reactions(LayoutProbe("", 0, (("slot", "a"),), 0.5))
     for changes in ({"control_traffic": ControlTraffic(0.5), "reactions": reactions}, {"shipped": experiment.control}):
         Policy(msgspec.structs.replace(snapshot, **changes)).choose(seeds)
     Draws(snapshot.posterior, snapshot.features).weights(seeds)

@@ -3,7 +3,7 @@
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import format_second, format_span, without
 from stream.records.health import Finding
-from stream.records.reactions import Reactions
+from stream.records.reactions import BrokenSpan, Reactions
 
 NONE_SILENT = Finding("silent_variant", "ok", "No variant lacks its conversions while others have theirs.")
 
@@ -19,15 +19,21 @@ def check_variants(reactions: Reactions, definition: Definition) -> Finding:
             "or take it out of the experiment. If the fall is real and is to count, "
             f"`mvt-stream relearn` with --from {format_second(fall.start_ms)} and the present time as --to.",
         )
-    columns, slots = definition.catalog.columns, definition.experiment.slots
-    for span in (span for span in reversed(reactions.left_out) if span.codes):
-        column, code = span.codes[0]
-        is_served = columns[column].values[code - 1] in slots.get(columns[column].name, ())
-        if is_served and without([(span.start_ms, span.end_ms)], definition.ignored):
+    for span in reversed(reactions.left_out):
+        if _matters(span, definition):
             return Finding(
                 "silent_variant",
                 "warning",
-                f"{span.subject} was broken {format_span(span.start_ms, span.end_ms)}. The bandit leaves out "
-                "its trials of that time, and the report counts them unless you `mvt-stream ignore` that span.",
+                f"{span.subject} lacked its conversions {format_span(span.start_ms, span.end_ms)}. The bandit leaves "
+                "out its trials of that time, and the report counts them unless you `mvt-stream ignore` that span.",
             )
     return NONE_SILENT
+
+
+def _matters(span: BrokenSpan, definition: Definition) -> bool:
+    """It does not if it is ignored, or if its variant has been removed."""
+    for place, code in span.codes:
+        column = definition.catalog.columns[place]
+        if column.is_slot and column.values[code - 1] not in definition.experiment.slots.get(column.name, ()):
+            return False
+    return bool(without([(span.start_ms, span.end_ms)], definition.ignored))

@@ -15,7 +15,7 @@ from stream.experiment.revisions import share_in_force
 from stream.exposition import Sample, families
 from stream.records.counts import Counts
 from stream.records.health import LEVELS
-from stream.records.reactions import Reactions, Step
+from stream.records.reactions import Reactions, ReactionStep
 
 if TYPE_CHECKING:
     from stream.kafka.election import Election
@@ -139,7 +139,7 @@ def _of_experiments(leader: "Leader", highest: dict[str, int]) -> Iterator[Sampl
 
 
 def _of_reactions(name: str, reactions: Reactions) -> Iterator[Sample]:
-    yield from ((metrics.REACTIONS, (name, step), reactions.steps.get(step, 0)) for step in get_args(Step))
+    yield from ((metrics.REACTIONS, (name, step), reactions.steps.get(step, 0)) for step in get_args(ReactionStep))
     yield metrics.PROBING, (name,), reactions.probe is not None
     for slot, variant in {(fall.name, fall.value) for fall in reactions.demoted}:
         yield metrics.DEMOTED, (name, slot, variant), 1

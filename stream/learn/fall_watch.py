@@ -13,7 +13,7 @@ from stream.experiment.revisions import Definition
 from stream.learn.daily_cycle import DailyCycle
 from stream.learn.delays import usual_grace_ms
 from stream.learn.fall_evidence import FallEvidence
-from stream.learn.recent import Judged, Sample, Subjects
+from stream.learn.recent import Judged, Subjects, TrialSample
 from stream.learn.selection import Selection
 from stream.learn.spellings import Spellings, spelled
 from stream.learn.trainer import Trainer
@@ -37,7 +37,7 @@ _CAUTION_FADES = 150_000  # impressions
 _CAUTION_MARGIN = 0.9  # each unit of caution lowers by this factor the rate that is taken to be ordinary
 
 
-class Look(NamedTuple):
+class FallLook(NamedTuple):
     """How things stand."""
 
     until_ms: int  # conversions are complete up to this time
@@ -54,7 +54,7 @@ class Look(NamedTuple):
 class FallWatch:
     def __init__(self, state: FallWatchState, spellings: Spellings) -> None:
         self._state, self._spellings = state, spellings
-        self._settled = Sample([Page.from_bytes(state.settled).trials] if state.settled else [], *state.sampling)
+        self._settled = TrialSample([Page.from_bytes(state.settled).trials] if state.settled else [], *state.sampling)
 
     @property
     def from_ms(self) -> int:
@@ -86,14 +86,14 @@ class FallWatch:
             state.settled = Page(sample.parts[0], (0,) * sample.parts[0].codes.shape[1]).to_bytes()
         return state
 
-    def hold_weights(self, look: Look | None) -> None:
+    def hold_weights(self, look: FallLook | None) -> None:
         """Later looks go by this one's weights, until it is given None.
 
         The model learns from a probe's trials too, so its own weights would explain away part of what they show.
         """
         self._state.held_weights = look and Packed.of(look.weights)
 
-    def restart(self, look: Look) -> None:
+    def restart(self, look: FallLook) -> None:
         """After a step the layouts or the ratios are new, so the tests start again from this look."""
         self._state.cursor_ms, self._state.evidence, self._state.hours = look.until_ms, {}, look.cycle.state()
 
@@ -110,13 +110,13 @@ class FallWatch:
         definition: Definition,
         reactions: Reactions,
         counts: Counts,
-    ) -> Look | None:
+    ) -> FallLook | None:
         """`still_open` samples the open trials since `from_ms`, and `posterior` is the trainer's latest."""
         state, experiment, features = self._state, definition.experiment, trainer.features
         news, state.looked_at = counts.trials - state.looked_at, counts.trials
         state.caution *= float(np.exp(-news / _CAUTION_FADES))
         until_ms = watermark_ms - max(min(experiment.grace_ms, usual_grace_ms(experiment.window_ms)), lateness_ms)
-        settled, self._settled = self._settled.parts, Sample()
+        settled, self._settled = self._settled.parts, TrialSample()
         state.cursor_ms = max([state.cursor_ms, *(int(part.time_ms.max()) + 1 for part in settled)])
         trials, unheard = _counted([*settled, *still_open], until_ms, trainer, definition)
         if not len(trials):
@@ -146,7 +146,7 @@ class FallWatch:
 
         present = judged.rows(slice(-_PRESENT, None))
         in_flight = (news + unheard) * float(present.rates.mean())  # between a step and its first results
-        return Look(
+        return FallLook(
             until_ms=until_ms,
             trials=counts.trials,
             subjects=subjects,

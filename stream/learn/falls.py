@@ -13,9 +13,9 @@ from msgspec.structs import replace
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS, Span, format_second
 from stream.learn.fall_evidence import LEAST_RATIO, MENDED, RISEN
-from stream.learn.fall_watch import FallWatch, Look
+from stream.learn.fall_watch import FallLook, FallWatch
 from stream.learn.recent import PAGE, Subjects
-from stream.records.reactions import Choice, Fall, Reactions, ReactorState, Step
+from stream.records.reactions import Choice, Fall, Reactions, ReactionStep, ReactorState
 from stream.records.trials import Trials
 
 RISEN_NATS, _MENDED_NATS = 6.0, 5.0
@@ -55,12 +55,12 @@ class Falls:
         if fall.kind == "variant":
             self.step("demoted", f"demoted: {fall.describe()}")
 
-    def follow(self, look: Look, served: set[Choice]) -> None:
+    def follow(self, look: FallLook, served: set[Choice]) -> None:
         self._end_unserved(served, look.until_ms)
         for fall in self.reactions.falls:
             self._follow_fall(fall, look)
 
-    def keep_measures(self, look: Look) -> None:
+    def keep_measures(self, look: FallLook) -> None:
         """Before the evidence is started again."""
         for fall in self.reactions.falls:
             self._state.measured[fall.subject] = self._measured(fall, look)
@@ -98,7 +98,7 @@ class Falls:
         self.change(left_out=tuple(kept))
         self._state.stops = [stop for stop in self.stops if stop[1] <= span[0] or stop[0] >= span[1]]
 
-    def step(self, step: Step, text: str) -> None:
+    def step(self, step: ReactionStep, text: str) -> None:
         steps = self.reactions.steps
         self.change(steps=steps | {step: steps.get(step, 0) + 1})
         self._tell(text)
@@ -112,7 +112,7 @@ class Falls:
                 self._end(fall, now_ms)
                 self._tell(f"{fall.subject} is no longer demoted, since it is not served at all")
 
-    def _follow_fall(self, fall: Fall, look: Look) -> None:
+    def _follow_fall(self, fall: Fall, look: FallLook) -> None:
         evidence, number = look.evidence, look.subjects.of_fall(fall)
         if number is None:
             self._end(fall, look.until_ms)
@@ -125,7 +125,7 @@ class Falls:
             self._close_stop(look.until_ms)  # few as they are, the conversions can be learned from
             self._replace(fall, replace(fall, ratio=ratio_of(*evidence.ratio_parts[:, PAGE].tolist())))
 
-    def _follow_demoted(self, fall: Fall, look: Look, number: int) -> None:
+    def _follow_demoted(self, fall: Fall, look: FallLook, number: int) -> None:
         evidence = look.evidence
         if evidence.cusums[MENDED, number] > _MENDED_NATS:
             self._end(fall, look.until_ms)
@@ -139,11 +139,11 @@ class Falls:
             scale, least, most = _RETEST_STOPPED if now.is_stop else _RETEST_CONVERTING
             share = min(max(math.sqrt(scale / (1 + look.trials - began_at)), least), most)
             # The share grows with the evidence of a repair, which is then soon confirmed or gone.
-            hope = max(evidence.cusums[RISEN, number] * (1 - now.ratio), evidence.cusums[MENDED, number] / 2)
-            share = min(share * math.exp(min(hope, 10)), look.most_share)
+            repair_nats = max(evidence.cusums[RISEN, number] * (1 - now.ratio), evidence.cusums[MENDED, number] / 2)
+            share = min(share * math.exp(min(repair_nats, 10)), look.most_share)
             self._replace(fall, replace(now, retest_share=round(share, 4)))
 
-    def _measured(self, fall: Fall, look: Look) -> tuple[float, float, int]:
+    def _measured(self, fall: Fall, look: FallLook) -> tuple[float, float, int]:
         """The two sums of its ratio, over all trials since it began; and how many trials there were by then."""
         own, others, began_at = self._state.measured.get(fall.subject, (0.0, 0.0, look.trials))
         more_own, more_others = look.evidence.ratio_parts[:, look.subjects.of_fall(fall)].tolist()

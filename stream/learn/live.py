@@ -89,10 +89,11 @@ class LiveExperiment(Generic[AnyTrialLog]):
 
     @property
     def control_traffic(self) -> ControlTraffic:
-        """What the guardrails want, but for the slots in which the control's variant is demoted."""
+        """What the guardrails want, as far as that sends nobody to a demoted variant of the control."""
         wanted, control = self.guardrails.control_traffic, self.definition.experiment.control_layout or {}
         broken = {fall.name for fall in self.reactions.demoted if control.get(fall.name) == fall.value}
-        return replace(wanted, by_slot={slot: share for slot, share in wanted.by_slot.items() if slot not in broken})
+        by_slot = {slot: share for slot, share in wanted.by_slot.items() if slot not in broken}
+        return ControlTraffic(0.0 if broken else wanted.whole, by_slot)
 
     def redefine(self, definition: Definition, *, relearn: bool) -> None:
         old, self._state.definition = self.definition, StoredDefinition.of(definition)

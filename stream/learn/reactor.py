@@ -24,10 +24,10 @@ from stream.arrays import Flags, Ints
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import format_second
 from stream.learn.fall_evidence import HALVED, LOWER, RISEN, STOPPED
-from stream.learn.fall_watch import FallWatch, Look
+from stream.learn.fall_watch import FallLook, FallWatch
 from stream.learn.falls import RISEN_NATS, Falls, ratio_of
 from stream.learn.recent import PAGE, Judged, Subjects
-from stream.records.reactions import NEXT_TO_NONE, Choice, Fall, Probe, Reactions, ReactorState
+from stream.records.reactions import NEXT_TO_NONE, Choice, Fall, LayoutProbe, Reactions, ReactorState
 from stream.records.withdrawals import Withdrawal
 
 # Thresholds, in nats.
@@ -54,7 +54,9 @@ class Reactor:
     def reactions(self) -> Reactions:
         return self._state.reactions
 
-    def act(self, look: Look | None, definition: Definition, withdrawn: Sequence[Withdrawal], settled_ms: int) -> None:
+    def act(
+        self, look: FallLook | None, definition: Definition, withdrawn: Sequence[Withdrawal], settled_ms: int
+    ) -> None:
         """`settled_ms` is the time of the latest settled trial."""
         state = self._state
         state.stops = [span for span in state.stops if span[1] > settled_ms]
@@ -91,7 +93,7 @@ class Reactor:
         """Changes with each step, and as a fall begins or ends."""
         return self.reactions.steps, len(self.reactions.falls)
 
-    def _consider_probe(self, look: Look, usable: set[Choice]) -> None:
+    def _consider_probe(self, look: FallLook, usable: set[Choice]) -> None:
         state, evidence, subjects = self._state, look.evidence, look.subjects
         leading = _leading(look.present, subjects, usable)
         stopped = evidence.cusums[STOPPED] * (_common_contexts(look) & (subjects.ratios >= NEXT_TO_NONE))
@@ -106,7 +108,7 @@ class Reactor:
             self._end_probe("the model has seen enough of other layouts")
         state.doubted = look.doubts
 
-    def _alarm(self, look: Look, leading: Ints) -> tuple[str, int] | None:
+    def _alarm(self, look: FallLook, leading: Ints) -> tuple[str, int] | None:
         """What has fallen, and when that began."""
         evidence = look.evidence
         excess = evidence.cusums[: LOWER + 1, PAGE] - _PAGE_ALARMS
@@ -121,25 +123,27 @@ class Reactor:
             return f"the conversions of {look.subjects.spelled(number)}", int(evidence.start_ms[test, number])
         return None
 
-    def _suspect(self, look: Look, variants: Ints, what: str, start_ms: int, context: Choice | None = None) -> None:
+    def _suspect(self, look: FallLook, variants: Ints, what: str, start_ms: int, context: Choice | None = None) -> None:
         self._start_probe(look, variants, f"{what} have fallen since {format_second(start_ms)}", 1.0, context)
         self._state.suspect_ms, self._state.seen_at = start_ms, look.trials
         self._watch.hold_weights(look)
 
-    def _suspect_context(self, look: Look, number: int, usable: set[Choice], start_ms: int) -> None:
+    def _suspect_context(self, look: FallLook, number: int, usable: set[Choice], start_ms: int) -> None:
         subjects = look.subjects
         leading = _leading(look.present.only(number), subjects, usable)
         self._suspect(look, leading, f"the conversions of {subjects.spelled(number)}", start_ms, subjects.names(number))
 
-    def _start_probe(self, look: Look, leading: Ints, reason: str, share: float, context: Choice | None = None) -> None:
+    def _start_probe(
+        self, look: FallLook, leading: Ints, reason: str, share: float, context: Choice | None = None
+    ) -> None:
         if self.reactions.probe:
             self._end_probe("a larger one takes its place")
         variants = tuple(look.subjects.names(number) for number in leading.tolist())
         share = min(share, look.most_share, _SWAPPED_SLOTS / max(len({slot for slot, _ in variants}), 1))
-        self.falls.change(probe=(probe := Probe(reason, look.until_ms, variants, round(share, 3), context)))
+        self.falls.change(probe=(probe := LayoutProbe(reason, look.until_ms, variants, round(share, 3), context)))
         self.falls.step("probe_started", f"probe started: {probe.describe()}")
 
-    def _follow_probe(self, probe: Probe, start_ms: int, look: Look, usable: set[Choice]) -> None:
+    def _follow_probe(self, probe: LayoutProbe, start_ms: int, look: FallLook, usable: set[Choice]) -> None:
         evidence, subjects = look.evidence, look.subjects
         is_empty = not look.present.rates.any()
         self._state.seen_at = self._state.seen_at if is_empty else look.trials
@@ -182,7 +186,7 @@ class Reactor:
         self.falls.begin(fall, subjects)
         self._end_probe(f"no variant is broken: {fall.describe()}")
 
-    def _demote(self, number: int, context: Choice | None, start_ms: int, look: Look) -> None:
+    def _demote(self, number: int, context: Choice | None, start_ms: int, look: FallLook) -> None:
         subjects, ratio = look.subjects, ratio_of(*look.evidence.ratio_parts[:, number])
         slot, variant = subjects.names(number)
         context = context if context and subjects.can_confine(slot, context[0]) else None
@@ -214,7 +218,7 @@ def _leading(present: Judged, subjects: Subjects, usable: set[Choice]) -> Ints:
     return np.array([number for number, own in named.items() if own in usable and choices[own[0]] > 1], np.int64)
 
 
-def _common_contexts(look: Look) -> Flags:
+def _common_contexts(look: FallLook) -> Flags:
     expected = look.evidence.expected
     common: Flags = look.subjects.is_context & (expected > _COMMON_CONTEXT * expected[PAGE])
     return common

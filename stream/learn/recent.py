@@ -23,7 +23,7 @@ _SAMPLE_BYTES = 600_000  # at the most, since a sample may have to be stored
 _ROW_BYTES = 24  # without its codes and readings
 
 
-class Sample:
+class TrialSample:
     """Every trial that it is given, or when those are too many, one in every 2, 4, 8, ... whatever their outcomes."""
 
     def __init__(self, parts: list[Trials] | None = None, stride: int = 1, given: int = 0) -> None:
@@ -48,11 +48,11 @@ class OpenSample:
 
     def __init__(self, open_trials: OpenTrials, from_ms: int) -> None:
         self._open_trials, self._from_ms = open_trials, from_ms
-        self._sample: Sample | None = None
+        self._sample: TrialSample | None = None
 
     def read(self) -> Iterator[Trials]:
         """An `OpenTrials`."""
-        sample = Sample()
+        sample = TrialSample()
         for trials in self._open_trials():
             if self._sample is None:
                 sample.add(trials, self._from_ms)

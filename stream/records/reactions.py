@@ -8,14 +8,14 @@ from stream.arrays import Packed
 from stream.experiment.file import spell
 from stream.experiment.spans import MAX_TIME_MS, Span, format_second
 
-Step: TypeAlias = Literal["probe_started", "probe_ended", "demoted", "taken_back", "forgot"]
+ReactionStep: TypeAlias = Literal["probe_started", "probe_ended", "demoted", "taken_back", "forgot"]
 Choice: TypeAlias = tuple[str, str]  # a slot and a variant, or a context key and a value
 _Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
 NEXT_TO_NONE = 0.1  # a ratio below this is spoken of as no conversions
 
 
-class Probe(msgspec.Struct, frozen=True):
+class LayoutProbe(msgspec.Struct, frozen=True):
     """Each of these variants is kept from a share of the visitors, who get the best layout without it."""
 
     reason: str
@@ -74,11 +74,11 @@ class BrokenSpan(msgspec.Struct, frozen=True, array_like=True):
 class Reactions(msgspec.Struct, frozen=True):
     """A worker that does not know this field still demotes, since that is in the posterior, but does not probe."""
 
-    probe: Probe | None = None
+    probe: LayoutProbe | None = None
     falls: tuple[Fall, ...] = ()
     left_out: tuple[BrokenSpan, ...] = ()
     forgot_ms: int | None = None  # the date of the trials at which the model last forgot evidence
-    steps: dict[Step, int] = {}  # how many of each it has taken
+    steps: dict[ReactionStep, int] = {}  # how many of each it has taken
 
     @property
     def demoted(self) -> list[Fall]:

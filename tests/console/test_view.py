@@ -15,7 +15,7 @@ from stream.console.view import View
 from stream.control.admin import Standing
 from stream.experiment.revisions import Definition
 from stream.records.commands import Event
-from stream.records.reactions import Fall, Probe, Reactions
+from stream.records.reactions import Fall, LayoutProbe, Reactions
 from stream.records.snapshot import TrialRecord
 from stream.records.trials import Trials
 from tests.support.reports import SHIP
@@ -51,7 +51,7 @@ def test_edits_the_learners_steps_and_ignored_spans_are_marked_on_the_traffic():
 
 def test_a_probe_and_a_demoted_variant_are_announced_and_it_can_be_restored():
     probe, fall = (
-        Probe("conversions fell", START_MS, (("title", "plain"),), 0.05),
+        LayoutProbe("conversions fell", START_MS, (("title", "plain"),), 0.05),
         Fall("variant", "title", "urgent", START_MS, 0.0, 0.02),
     )
     view = view_of(reactions=Reactions(probe, (fall,)))

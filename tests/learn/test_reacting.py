@@ -169,6 +169,7 @@ def test_tracking_that_breaks_on_one_device_is_named():
     site.run(5, 30 * MINUTE)
     (fall,) = site.snapshot.reactions.falls
     assert (fall.kind, fall.subject, fall.is_stop) == ("context", "device=d0", True)
+    assert "device=d0 lacked its conversions" in site.snapshot.summary.health[-1].detail
 
 
 @pytest.mark.parametrize(("kind", "values"), [("text", ["de", "fr", "it"]), ("number", [5, 50, 500])])
@@ -218,6 +219,7 @@ def test_guardrails_send_nobody_to_a_control_variant_that_is_demoted():
     site = running(control={"slot0": "v0", "slot1": "v1"}, guardrails={"error": Guardrail(at_most="+20%")})
     break_until_demoted(site)
     assert (site.run(3)[:, 0] == 1).mean() < 0.05
+    assert site.snapshot.control_traffic.whole == 0
 
 
 def test_a_token_loses_only_the_demoted_variant_and_the_holdout_keeps_its_own():
