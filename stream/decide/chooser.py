@@ -34,7 +34,7 @@ class Chooser:
         self._holdout = search.picks_of(holdout.layout) if holdout and holdout.layout else None
         shipped = None if snapshot.paused else snapshot.shipped
         self._shipped = ShippedLayouts(shipped, snapshot, search) if shipped else None
-        self.contexts = Contexts(self._shipped.catalog if self._shipped else snapshot.catalog)
+        self.contexts = Contexts(self._shipped.catalog if self._shipped else snapshot.catalog, experiment.context)
         self._withdrawn = tuple(search.picks[each.slot][each.variant] for each in snapshot.withdrawn)
         self._avoid = self._withdrawn if self._shipped is None else ()  # see `_for_shipped`
         self.usual = search.allowed({}, self._avoid) if self._avoid else search.everything
@@ -100,14 +100,15 @@ class Chooser:
     def best(self, context: Context | None) -> Ints:
         """See `Policy.best`."""
         search, weights, snapshot = self.search, self._mean(), self._snapshot
+        contexts = self.contexts.many([context])[:, : len(snapshot.catalog.columns)].copy()
         if context is None:  # add each context's weights to the variants' own, in proportion to its traffic
-            for place, key, column in self.contexts.keys[: len(snapshot.catalog.context_columns)]:
+            for place, key, column in self.contexts.keys[: len(snapshot.experiment.context)]:
+                contexts[0, place] = 0
                 seen = snapshot.summary.context_seen.get(key, {})
                 total = sum(seen.values()) or 1
                 for value, code in column.codes.items():
                     in_context = weights[search.singles[search.context_rows[place] + code]]
                     weights[search.singles[0]] += seen.get(value, 0) / total * in_context
-        contexts = search.checked(None, 1) if context is None else self.contexts.many([context])
         return search.best_thoroughly(weights[None], contexts, _BEST_RESTARTS, search.allowed({}, self._withdrawn))
 
     def _mean(self) -> Singles:

@@ -1,6 +1,6 @@
 """From a caller's contexts to rows of the catalog's codes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -17,19 +17,21 @@ _NOT_A_MAPPING = 'context: give values by key, such as {"device": "mobile"}'
 
 
 class Contexts:
-    """A missing or undeclared value has code 0, which adds no weight, unless its key has a bin for it."""
+    """A missing or undeclared value has code 0, which adds no weight, unless its key has a bin for it.
 
-    def __init__(self, catalog: Catalog) -> None:
+    A key that is no longer `declared` is always missing, as it is in new trials, which could not correct its weights.
+    """
+
+    def __init__(self, catalog: Catalog, declared: Collection[str]) -> None:
         self.keys: list[tuple[int, str, Column]] = [
-            (place, column.name, column) for place, column in enumerate(catalog.columns) if not column.is_slot
+            (place, column.name, column) for place, column in enumerate(catalog.columns) if column.name in declared
         ]
-        self._width = len(catalog.columns)
-        self._zeros = [0] * self._width
+        self._missing = [column.missing_code for column in catalog.columns]
         self._rows: dict[tuple[int, ...], Codes] = {}
         self.none = self.many([None])
 
     def many(self, contexts: Sequence[Context | None]) -> Codes:
-        rows = np.zeros((len(contexts), self._width), np.uint16)
+        rows = np.tile(np.array(self._missing, np.uint16), (len(contexts), 1))
         for place, key, column in self.keys:
             try:
                 values = [each.get(key) if each else None for each in contexts]
@@ -44,7 +46,7 @@ class Contexts:
 
     def one(self, context: Context) -> Codes:
         """Do not change the row. It is reused, since making an array takes as long as searching a small page."""
-        codes = self._zeros.copy()
+        codes = self._missing.copy()
         try:
             for place, key, column in self.keys:
                 codes[place] = column.code_of(context.get(key))

@@ -180,7 +180,7 @@ class Policy:
     ) -> list[Decision]:
         chooser, ids = self._chooser, random_ids(len(visitors))
         seeds, allowed = self.seeds(visitors, ids), chooser.allowed(exclude)
-        codes = chooser.search.checked(None, len(ids)) if contexts is None else chooser.contexts.many(contexts)
+        codes = chooser.contexts.none.repeat(len(ids), axis=0) if contexts is None else chooser.contexts.many(contexts)
         arm_codes = chooser.held_out(seeds).astype(np.int8)
         if self._share_below is None:
             picks = chooser.pick(seeds, codes, allowed)

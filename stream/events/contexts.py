@@ -74,6 +74,7 @@ class ContextReader:
             for at, column in enumerate(keys.catalog.columns):
                 self._is_key[number, at], self._declared[number, at] = not column.is_slot, column.name in keys.declared
                 self._is_number[number, at], self._is_binned[number, at] = column.kind == "number", column.is_binned
+        self._is_retired = self._is_key & ~self._declared  # sites may go on sending a key that was removed
         binned_keys = self._is_binned.sum(axis=1)
         self._has_reading = np.arange(binned_keys.max()) < binned_keys[:, None]
 
@@ -89,12 +90,14 @@ class ContextReader:
         is_key = self._is_key.take(numbers, axis=0)
         if not self._has_reading.size:
             codes[is_key] = np.fromiter(map(getitem, caches, values), np.uint16, len(values))
+            codes[self._is_retired.take(numbers, axis=0)] = 0
             return None
         words, is_number = np.zeros(codes.shape, np.uint32), self._is_number.take(numbers, axis=0)
         numeric = is_number[is_key]
         words[is_number] = number_readings(list(compress(values, numeric.tobytes())))
         others = compress(values, (~numeric).tobytes())
         words[is_key ^ is_number] = np.fromiter(map(getitem, caches, others), np.uint32, len(caches))
+        words[self._is_retired.take(numbers, axis=0)] = 0
         readings, is_binned = np.zeros((len(codes), self._has_reading.shape[1]), np.uint32), self._is_binned[numbers]
         readings[self._has_reading[numbers]] = words[is_binned]
         codes += np.where(is_binned, words != 0, words).astype(np.uint16)

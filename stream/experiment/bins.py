@@ -5,6 +5,7 @@ text gets a bin, and the rest share one. Outcomes play no part, so bins cannot b
 """
 
 import math
+from collections.abc import Sequence
 from decimal import ROUND_FLOOR, Decimal
 from functools import lru_cache
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from stream.experiment.columns import Column
 from stream.experiment.readings import number_readings, number_text
 
 LEAST_VISITORS = 8  # of the sample, for a text to be common; a rarer one might single somebody out
+LEAST_ANONYMOUS = 200  # impressions that count as much when they name no visitor, since they may be one person's
 MOST_TEXTS = 256
 _FIRST_TEXTS, _TRIALS_FOR_A_TEXT = 24, 500
 _LEAST_IN_RANGE = 6  # rows of the sample
@@ -74,6 +76,19 @@ def common_texts(readings: Readings, visitors: Array, most: int) -> tuple[Readin
     texts, counts = np.unique_counts(np.concatenate([(pairs >> np.uint64(32)).astype(np.uint32), readings[~known]]))
     order = np.lexsort((texts, -counts))[: min(most, np.count_nonzero(counts >= LEAST_VISITORS))]
     return texts[order], counts[order]
+
+
+def safe_to_spell(bins: Sequence[Column], sample: Sample) -> set[int]:
+    """The readings of the texts that so many people have had that they single nobody out."""
+    known, safe = sample.visitors != 0, set[int]()
+    least_rows = max(LEAST_VISITORS, LEAST_ANONYMOUS * len(known) / max(sample.trials, 1))
+    for column, readings in zip(bins, sample.readings.T, strict=False):
+        if column.kind != "text":
+            continue
+        safe.update(common_texts(readings[known], sample.visitors[known], len(known))[0].tolist())
+        anonymous, anonymous_rows = np.unique_counts(readings[~known])
+        safe.update(anonymous[anonymous_rows >= least_rows].tolist())
+    return safe
 
 
 def _range_edges(readings: Readings, most: int) -> list[int]:

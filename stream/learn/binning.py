@@ -13,7 +13,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from stream.arrays import Floats, Ints, Packed
-from stream.experiment.bins import Sample, fitted
+from stream.experiment.bins import Sample, fitted, safe_to_spell
 from stream.experiment.catalog import Catalog
 from stream.experiment.columns import Column
 from stream.experiment.revisions import Definition
@@ -83,6 +83,7 @@ class Binning:
         self._settled: tuple[Column, ...] = ()
         self._with_open: tuple[Column, ...] = ()
         self._settled_trials = self._with_open_trials = 0  # how many each of those was fitted to
+        self.spellable: set[int] = set()  # the readings of the texts that may be stored in the clear
 
     @property
     def wanted(self) -> tuple[Column, ...]:
@@ -93,7 +94,7 @@ class Binning:
             due = _next_fit(self._settled_trials)
             trials = trials[self._reservoir.add(trials, _ALL if of_table else due) :]
             if self._reservoir.trials >= due:
-                self._settled = _refitted(self._settled, self._reservoir, definition)
+                self._settled = self._refitted(self._settled, self._reservoir, definition)
                 self._settled_trials = self._reservoir.trials
 
     def add_keys(self, keys: int) -> None:
@@ -115,35 +116,40 @@ class Binning:
         for trials in filter(len, open_trials):
             # They come in order of arrival, which must leave no trace.
             reservoir.add(trials[np.argsort(hash_rows([trials.time_ms, *trials.row_columns()]))], _ALL)
-        self._with_open = _refitted(self.wanted, reservoir, definition) if reservoir.trials else self.wanted
+        self._with_open = self._refitted(self.wanted, reservoir, definition) if reservoir.trials else self.wanted
         self._with_open_trials = count and self._reservoir.trials + count
 
     def afresh(self) -> "Binning":
         """For reading the record again from its start."""
         new = Binning()
         new._with_open, new._with_open_trials = self._with_open, self._with_open_trials
+        new.spellable = self.spellable
         return new
 
     def state(self) -> BinningState | None:
         if not (self._reservoir.trials or self._with_open_trials):
             return None
         settled, with_open = (StoredCatalog.of(Catalog(columns)) for columns in (self._settled, self._with_open))
-        return BinningState(self._reservoir.state(), settled, with_open, self._settled_trials, self._with_open_trials)
+        fitted_to = self._settled_trials, self._with_open_trials
+        return BinningState(self._reservoir.state(), settled, with_open, *fitted_to, sorted(self.spellable))
 
     def restore(self, state: BinningState | None) -> None:
         if state is not None:
             self._reservoir.restore(state.reservoir)
             self._settled, self._with_open = state.settled.opened().columns, state.with_open.opened().columns
             self._settled_trials, self._with_open_trials = state.settled_trials, state.with_open_trials
+            self.spellable = set(state.spellable)
+
+    def _refitted(self, bins: tuple[Column, ...], reservoir: Reservoir, definition: Definition) -> tuple[Column, ...]:
+        catalog, sample = definition.catalog, reservoir.sample()
+        bins = fitted(catalog.with_bins(bins), sample, catalog.room_for_bins(definition.experiment)).bins
+        in_use = {edge for column in (*bins, *self._settled, *self._with_open) for edge in column.edges}
+        self.spellable = (self.spellable | safe_to_spell(bins, sample)) & in_use
+        return bins
 
 
 def _next_fit(trials: int) -> int:
     return max(_FIRST_FIT, int(trials * (_GROWTH if trials < _SAMPLE_ROWS else _LATER_GROWTH)))
-
-
-def _refitted(bins: tuple[Column, ...], reservoir: Reservoir, definition: Definition) -> tuple[Column, ...]:
-    catalog = definition.catalog
-    return fitted(catalog.with_bins(bins), reservoir.sample(), catalog.room_for_bins(definition.experiment)).bins
 
 
 def _uniform(numbers: Ints) -> Floats:

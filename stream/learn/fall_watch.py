@@ -124,7 +124,7 @@ class FallWatch:
 
         if state.sizes != features.catalog.sizes:
             state.sizes, state.evidence, state.held_weights = features.catalog.sizes, {}, None
-        subjects = Subjects(spelled(features.catalog, self._spellings, lambda key, reading: None), reactions.falls)
+        subjects = Subjects(spelled(features.catalog, self._spellings, lambda key, reading: None, ()), reactions.falls)
         weights = state.held_weights.unpack(np.float32) if state.held_weights else posterior.rate_weights
         judged = Judged.of(trials, subjects, features, weights, trainer.delays, until_ms)
         if reactions.probe and reactions.probe.context and (context := subjects.number(*reactions.probe.context)):

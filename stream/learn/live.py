@@ -155,7 +155,8 @@ class LiveExperiment(Generic[AnyTrialLog]):
 
     def spelled_catalog(self, recent: Lookup) -> Catalog:
         """Of the last posterior, with names for its common texts."""
-        self.remember_spellings(catalog := spelled(self.training.catalog, self._state.spellings, recent))
+        spellable = self.training.trainer.binning.spellable
+        self.remember_spellings(catalog := spelled(self.training.catalog, self._state.spellings, recent, spellable))
         return catalog
 
     def counts(self, open_trials: int, open_converted: int) -> Counts:

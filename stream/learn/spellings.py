@@ -1,6 +1,6 @@
 """The spellings of an experiment's common texts. Trials and models have only their hashes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import TypeAlias
 
 from stream.experiment.bins import MOST_TEXTS
@@ -17,11 +17,12 @@ def remember(known: Spellings, catalog: Catalog) -> None:
             known[column.name] = dict([*(known.get(column.name, {}) | column.spellings).items()][-2 * MOST_TEXTS :])
 
 
-def spelled(catalog: Catalog, known: Spellings, recent: Lookup) -> Catalog:
-    """The catalog with a name for each common text that is `known`, or that the reader has met lately."""
+def spelled(catalog: Catalog, known: Spellings, recent: Lookup, spellable: Container[int]) -> Catalog:
+    """The catalog with a name for each text that is `known`, or is `spellable` and was lately met by the reader."""
     columns = []
     for column in catalog.bins:
         own = known.get(column.name, {})
-        found = ((edge, own.get(edge) or recent(column.name, edge)) for edge in column.edges if column.kind == "text")
+        edges = [edge for edge in column.edges if column.kind == "text" and (edge in own or edge in spellable)]
+        found = ((edge, own.get(edge) or recent(column.name, edge)) for edge in edges)
         columns.append(column.spelled({edge: text for edge, text in found if text}))
     return catalog.with_bins(columns)

@@ -191,6 +191,7 @@ class BinningState(msgspec.Struct):
     with_open: StoredCatalog
     settled_trials: int
     with_open_trials: int
+    spellable: list[int]
 
 
 class TrainerState(msgspec.Struct):

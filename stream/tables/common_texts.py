@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from stream.arrays import Array, Readings
-from stream.experiment.bins import LEAST_VISITORS, MOST_TEXTS
+from stream.experiment.bins import LEAST_ANONYMOUS, LEAST_VISITORS, MOST_TEXTS
 from stream.experiment.catalog import MOST_BINS, Catalog
 from stream.experiment.columns import Column
 from stream.experiment.readings import text_reading
@@ -22,7 +22,7 @@ _MOST_PASSED = 10_000
 _LEAST_STORED, _LEAST_REPORTED = 1 / 2_000, 1 / 12_000
 
 
-def common_texts(
+def with_common_texts(
     catalog: Catalog,
     trials: Trials,
     header: Header,
@@ -35,6 +35,8 @@ def common_texts(
     most = min(MOST_TEXTS, MOST_BINS // max(len(catalog.bins), 1)) if stored else 2 * MOST_TEXTS
     impressions = int(trials.impressions.sum())
     least = max(LEAST_VISITORS, impressions * (_LEAST_STORED if stored else _LEAST_REPORTED))
+    if stored and (trials.visitor is None or not trials.visitor.all()):
+        least = max(least, LEAST_ANONYMOUS)
     keys = {
         place: _Spellings(_commonest(readings, trials.impressions, least)[:most])
         for place, readings in readings_by_column(catalog, trials).items()

@@ -21,7 +21,7 @@ from stream.experiment.arm import Outside
 from stream.experiment.catalog import Catalog
 from stream.records.trials import Table, Trials, period_text
 from stream.tables.amounts import Amounts, decimal_mark
-from stream.tables.common_texts import common_texts
+from stream.tables.common_texts import with_common_texts
 from stream.tables.context_cells import text_of
 from stream.tables.export import check_format
 from stream.tables.fields import (
@@ -81,7 +81,7 @@ def _read(path: str | os.PathLike[str], catalog: Catalog, titles: ColumnTitles, 
             reader = _Reader(header, catalog, Periods(named), amounts, columns, for_report)
             tallies = reader.read(_rows(file, header))
             rows = (row for _, row in _rows(file, header))
-            texts = tuple(common_texts(catalog, tallies.rows, header, rows, text, stored=not for_report))
+            texts = tuple(with_common_texts(catalog, tallies.rows, header, rows, text, stored=not for_report))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:

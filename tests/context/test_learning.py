@@ -173,3 +173,39 @@ def test_a_recorded_impression_has_the_values_and_not_their_bins(events):
         ({"basket": "12", "country": "x" * 10**5}, {"basket": 12, "country": hash_text(text_reading("x" * 10**5))}),
     ):
         assert impression_of(decision, snapshot, "v", given).context == recorded
+
+
+def test_a_batch_with_no_contexts_takes_every_key_as_missing(events):
+    policy = Policy(learned(events).snapshot())
+    layouts = [each.layout for each in policy.decide_many(range(100))]
+    assert layouts == [policy.decide(n).layout for n in range(100)]
+    assert layouts.count({"offer": "c"}) > 90
+
+
+@pytest.mark.parametrize("kept", [{}, {"country": "text"}])
+def test_a_key_that_was_removed_steers_no_decision_and_is_not_stored(events, kept):
+    learner = learned(events)
+    learner.apply(shop(kept))
+    policy, context = Policy(learner.snapshot()), {"basket": 40, "device": "mobile", "country": "US"}
+    declared = {key: context[key] for key in kept}
+    assert policy.best(context) == policy.best(declared)
+    for decided in (policy.decide_many(range(50), [context] * 50), [policy.decide(n, context) for n in range(50)]):
+        assert [each.layout for each in decided] == [policy.decide(n, declared).layout for n in range(50)]
+
+    shown = {"id": "later", "experiment": "shop", "time": END, "layout": {"offer": "a"}, "context": context}
+    learner.add([json.dumps(shown).encode()])
+    learner.advance(2 * END)
+    last = learner.trials()[-1:]
+    assert np.count_nonzero(last.codes) == 1 + len(kept)
+    assert np.count_nonzero(last.readings) == len(kept)
+
+
+@pytest.mark.parametrize(("reloads", "is_spelled"), [(30, False), (300, True)])
+def test_a_text_of_impressions_with_no_visitor_is_spelled_only_if_they_are_many(reloads, is_spelled):
+    def shown(n):
+        context = {"country": "someone@example.org" if n < reloads else f"other-{n}"}
+        return {"id": n, "experiment": "shop", "time": START + n, "layout": {"offer": "a"}, "context": context}
+
+    snapshot = learned(([json.dumps(shown(n)).encode() for n in range(3_000)], [])).snapshot()
+    assert text_reading("someone@example.org") in snapshot.catalog.context_columns["country"].edges
+    assert (b"someone@example.org" in snapshot.to_bytes()) == is_spelled
