@@ -44,7 +44,8 @@ def prepare(
     names = [column.name for column in catalog.columns]
     summed = trials if isinstance(trials, Tallies) else None
     read = trials if callable(trials) else partial(_pages, trials.rows if isinstance(trials, Tallies) else trials)
-    if not needs_screening(catalog):
+    # Screening lets a key that was removed move only the base rate, so that no plan depends on it.
+    if not needs_screening(catalog) and catalog.context_columns.keys() <= experiment.context.keys():
         tallies = summed or Tallies.of(read(), len(names))
         return _with_decision_ages(
             Prepared(catalog, tallies, dict(zip(names, _missing(catalog, tallies.rows), strict=True)))

@@ -97,7 +97,7 @@ class Hierarchy:
         blocks = (from_group * mattering).sum(axis=1)
         blocks[:, 0] += (from_group * idle).sum(axis=(1, 2))
         from_block = blocks[self.block_of] / to_block
-        states = (1 - self.idle) * product(from_block, self.of_term)
+        states: Floats = (1 - self.idle) * product(from_block, self.of_term)
         states[:, :1] += self.idle * from_block.sum(axis=1, keepdims=True)
         return terms * states
 

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from stream import Experiment, Learner, Policy, Snapshot
+from stream.analysis.analysis import analyse
 from stream.client.records import impression_of
-from stream.events.arrays import Impressions
+from stream.events.arrays import Conversions, Impressions
 from stream.experiment.actions import Apply, Command
 from stream.experiment.readings import hash_text, number_readings, text_reading
 from stream.hashing import hash_rows
@@ -209,3 +210,15 @@ def test_a_text_of_impressions_with_no_visitor_is_spelled_only_if_they_are_many(
     snapshot = learned(([json.dumps(shown(n)).encode() for n in range(3_000)], [])).snapshot()
     assert text_reading("someone@example.org") in snapshot.catalog.context_columns["country"].edges
     assert (b"someone@example.org" in snapshot.to_bytes()) == is_spelled
+
+
+def test_the_report_plans_by_no_key_that_was_removed():
+    rng, learner = np.random.default_rng(0), Learner(before := shop({"device": ["mobile", "desktop"]}))
+    codes = rng.integers(1, 3, (4_000, 2)).astype(np.uint16)
+    keys, time_ms = np.arange(1, 4_001, dtype=np.uint64) << np.uint64(40), START + np.arange(4_000)
+    converted = rng.random(4_000) < np.where(codes[:, 0] == codes[:, 1], 0.5, 0.1)
+    learner.add_decoded(Impressions(keys, time_ms, codes), Conversions(keys[converted], time_ms[converted]))
+    learner.advance(END)
+    assert analyse(before, learner.catalog, learner.trials()).context_plan
+    learner.apply(after := shop({}))
+    assert not analyse(after, learner.catalog, learner.trials()).context_plan
