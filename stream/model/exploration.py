@@ -1,10 +1,10 @@
 """How widely to draw from the posterior.
 
-Plain Thompson sampling explores far more than pays within the traffic that most pages have, so draws are narrower than
-the posterior. Narrow draws alone would now and then settle on a wrong leader for good. So a few visitors get wider
+Plain Thompson sampling explores far more than pays within the traffic that most pages have, so draws start at half of
+the posterior's width. That alone would now and then settle on a wrong leader for good. So a few visitors get wider
 ones, and all widths grow with the evidence, when trying a runner-up has become cheap.
 
-Evidence is counted as Fisher information, which is about 0.015 for each trial at a rate of 0.2%, 0.16 at 3% and 0.64 at
+Evidence is counted as Fisher information, which is about 0.02 for each trial at a rate of 0.2%, 0.16 at 3% and 0.64 at
 50%. A page with rare conversions or many variants therefore stays narrow for longer.
 """
 

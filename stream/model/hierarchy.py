@@ -99,7 +99,8 @@ class Hierarchy:
         from_block = blocks[self.block_of] / to_block
         states: Floats = (1 - self.idle) * product(from_block, self.of_term)
         states[:, :1] += self.idle * from_block.sum(axis=1, keepdims=True)
-        return terms * states
+        chances: Floats = terms * states
+        return chances
 
 
 def _group_given_page(prior: _GroupPrior, usual: Floats, shares: Floats) -> Floats:

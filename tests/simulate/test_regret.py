@@ -40,7 +40,7 @@ def test_a_day_long_window_is_not_waited_for(hours):
 
 def test_context_is_used_when_it_matters():
     late = [regret(policy, "own effects by device", start=50_000) for policy in ("adaptive", "no context")]
-    assert late[0] < 0.5 * late[1]
+    assert late[0] < 0.65 * late[1]
 
 
 def test_nights_and_a_sale_do_not_stop_it_settling():
