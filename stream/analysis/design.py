@@ -21,7 +21,7 @@ _MAX_PRODUCTS = 3e10  # distinct rows × terms² / 2, the work in one Hessian
 _MAX_WHOLE_LAYOUTS = 600
 
 
-class Selection(NamedTuple):
+class KeySelection(NamedTuple):
     """How the context keys of a catalog were chosen, if `screening.py` chose them."""
 
     log_choices: Mapping[str, float] = {}  # by key: by how much its having been chosen flatters its log evidence
@@ -29,7 +29,7 @@ class Selection(NamedTuple):
     log_tests: float = 0.0  # the log of how many sets of keys and bins there were to choose from, in effect
 
 
-EVERY_KEY = Selection()
+EVERY_KEY = KeySelection()
 
 
 class Design:
@@ -41,7 +41,7 @@ class Design:
     """
 
     def __init__(
-        self, features: Features, groups: Sequence[Group], higher: Sequence[Sequence[int]], selection: Selection
+        self, features: Features, groups: Sequence[Group], higher: Sequence[Sequence[int]], selection: KeySelection
     ) -> None:
         self.features, self.groups, self.selection = features, groups, selection
         self.catalog = features.catalog
@@ -64,7 +64,7 @@ class Design:
             self.levels[start:stop, : len(block)] = np.transpose(codes) + self.first_level[list(block)]
 
     @classmethod
-    def largest(cls, catalog: Catalog, rows: int, selection: Selection = EVERY_KEY) -> "Design":
+    def largest(cls, catalog: Catalog, rows: int, selection: KeySelection = EVERY_KEY) -> "Design":
         """The richest design that is quick to fit to this many distinct rows."""
         slots = _slots(catalog)
         variants = sum(slots.values())
@@ -108,7 +108,7 @@ class Design:
 
     @cached_property
     def log_choices(self) -> Floats:
-        """For each weight, that of the key which it needs; see `Selection`."""
+        """For each weight, that of the key which it needs; see `KeySelection`."""
         by_column = [self.selection.log_choices.get(column.name, 0.0) for column in self.catalog.columns]
         return np.append(by_column, 0.0)[self.key_of]
 

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from stream.analysis.amounts import CountedValues, counted_values
 from stream.analysis.change import Changes, in_time_order
-from stream.analysis.design import EVERY_KEY, Design, Selection
+from stream.analysis.design import EVERY_KEY, Design, KeySelection
 from stream.analysis.joint import Joint
 from stream.analysis.layouts import Layouts
 from stream.analysis.outcomes import Outcomes
@@ -33,7 +33,7 @@ class Fits:
         catalog: Catalog,
         tallies: Tallies,
         values: CountedValues | None,
-        selection: Selection,
+        selection: KeySelection,
         never_seen: Flags | None = None,
     ) -> None:
         self.experiment, self.tallies, self.values = experiment, tallies, values
@@ -48,7 +48,9 @@ class Fits:
         self.layouts = Layouts.seen(experiment, self.design, self._never_seen)
 
     @classmethod
-    def of(cls, experiment: Experiment, catalog: Catalog, tallies: Tallies, selection: Selection = EVERY_KEY) -> "Fits":
+    def of(
+        cls, experiment: Experiment, catalog: Catalog, tallies: Tallies, selection: KeySelection = EVERY_KEY
+    ) -> "Fits":
         with_value = experiment.goal.value
         tallies = _mapped(
             tallies, lambda t: replace(t, codes=catalog.padded(t.codes), value=t.value if with_value else None)

@@ -8,7 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from stream.analysis.decision_ages import DECISION_AGE
-from stream.analysis.design import EVERY_KEY, Selection
+from stream.analysis.design import EVERY_KEY, KeySelection
 from stream.analysis.fits import wholly_in
 from stream.analysis.screening import Screening, needs_screening
 from stream.analysis.survey import MOST_VISITS, Survey, lacking
@@ -30,7 +30,7 @@ class Prepared(NamedTuple):
     catalog: Catalog  # what the codes of `tallies` mean
     tallies: Tallies
     missing: dict[str, float]  # for each of the experiment's columns, the share of impressions that lack it
-    selection: Selection = EVERY_KEY
+    selection: KeySelection = EVERY_KEY
     notes: Sequence[str] = ()
 
 

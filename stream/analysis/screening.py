@@ -15,7 +15,7 @@ from msgspec.structs import replace
 
 from stream.analysis.amounts import counted_values
 from stream.analysis.change import in_time_order
-from stream.analysis.design import Selection, room_for_values
+from stream.analysis.design import KeySelection, room_for_values
 from stream.analysis.key_evidence import KeyEvidence, log_mean
 from stream.analysis.key_values import SOME_EVIDENCE, Candidate, KeyValues, fine_column
 from stream.analysis.main_effects import MainEffects
@@ -154,7 +154,7 @@ def _chosen(
     return kept, evidence(ranked[len(kept) :]) > _CLEAR_EVIDENCE
 
 
-def _selection(candidates: Mapping[int, Candidate], kept: Mapping[int, KeyValues], base_rates: int) -> Selection:
+def _selection(candidates: Mapping[int, Candidate], kept: Mapping[int, KeyValues], base_rates: int) -> KeySelection:
     """A chosen key stands in for those left out, so the fit should see the average of its evidence and theirs.
 
     While none shows anything, that costs it nothing, and the expected loss still allows for a key that may yet matter.
@@ -167,7 +167,7 @@ def _selection(candidates: Mapping[int, Candidate], kept: Mapping[int, KeyValues
         # Each of the key's weights pays it. Once the key is beyond doubt, that would only flatten its lesser effects.
         log_choices[own.column.name] = max(0.0, min(price, _HIGHEST_PRICE) - max(0.0, average - _BEYOND_DOUBT))
     log_tests = math.log(math.comb(len(candidates), len(kept))) + sum(own.log_choices for own in kept.values())
-    return Selection(log_choices, base_rates, log_tests)
+    return KeySelection(log_choices, base_rates, log_tests)
 
 
 def _base_rate(effects: dict[int, Floats], sample: Trials) -> _BaseRate | None:

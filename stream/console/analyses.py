@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
-from stream.console.findings import Failure, Findings, Progress
+from stream.console.findings import Failure, Findings, StillReading
 from stream.kafka.settings import Settings
 from stream.records.snapshot import Snapshot
 
@@ -47,7 +47,7 @@ class AnalystProcess:
         self._settings = settings
         self._child: subprocess.Popen[bytes] | None = None
 
-    def analyse(self, snapshot: Snapshot) -> Findings | Progress | Failure:
+    def analyse(self, snapshot: Snapshot) -> Findings | StillReading | Failure:
         requests: list[object] = [snapshot.to_bytes()]
         if (child := self._child) is None or child.poll() is not None:
             command = [sys.executable, "-P", "-m", "stream.console.analyst"]
@@ -60,7 +60,7 @@ class AnalystProcess:
         try:
             child.stdin.write(b"".join(map(pickle.dumps, requests)))
             child.stdin.flush()
-            answer: Findings | Progress | Failure = pickle.load(child.stdout)
+            answer: Findings | StillReading | Failure = pickle.load(child.stdout)
             return answer
         except (OSError, EOFError, pickle.UnpicklingError):
             child.kill()
@@ -84,7 +84,7 @@ class Analyses:
     def __init__(
         self,
         snapshots: Callable[[], Mapping[str, Snapshot]],
-        analyse: Callable[[Snapshot], Findings | Progress | Failure],
+        analyse: Callable[[Snapshot], Findings | StillReading | Failure],
     ) -> None:
         self._snapshots, self._analyse = snapshots, analyse
         self._known: dict[str, Analysis] = {}
@@ -117,7 +117,7 @@ class Analyses:
         before, answer = self.of(snapshot), self._analyse(snapshot)
         if isinstance(answer, Findings):
             after = Analysis(answer, snapshot)
-        elif isinstance(answer, Progress):
+        elif isinstance(answer, StillReading):
             after = before._replace(progress=answer.share, failure=None)
         else:
             after = before._replace(progress=None, failure=answer.message)

@@ -22,9 +22,9 @@ from threadpoolctl import threadpool_limits
 
 from stream.analysis.screening import needs_screening
 from stream.analysis.tallies import Tallier, Tallies
-from stream.console.findings import Failure, Findings, Progress
+from stream.console.findings import Failure, Findings, StillReading
 from stream.console.served import VISITORS, served_by_context
-from stream.console.traffic import Traffic
+from stream.console.traffic import TrafficTimeline
 from stream.control.advice import live_report
 from stream.control.read import in_catalog, read_pages
 from stream.errors import InputError, Unavailable
@@ -51,7 +51,7 @@ class Sums:
         self.rows = 0
         self.is_whole = False  # whether it was read to the end, as that was then
         self.tallies: Tallies | None = None
-        self.traffic = Traffic(snapshot.catalog)
+        self.traffic = TrafficTimeline(snapshot.catalog)
         self.recent = Trials.empty(columns)
         self._terms = _terms(snapshot)
         self._counted = CountedTrials(record.ignored, record.outages)
@@ -89,7 +89,7 @@ class Analyst:
         self._settings, self._kept_bytes, self._read_seconds = settings, kept_bytes, read_seconds
         self.kept: dict[str, Sums] = {}  # the one that was used longest ago comes first
 
-    def analyse(self, snapshot: Snapshot) -> Findings | Progress | Failure:
+    def analyse(self, snapshot: Snapshot) -> Findings | StillReading | Failure:
         name = snapshot.origin.name
         try:
             return self._analyse(snapshot)
@@ -111,14 +111,14 @@ class Analyst:
             if excess > 0:
                 excess -= self.kept.pop(name).bytes
 
-    def _analyse(self, snapshot: Snapshot) -> Findings | Progress:
+    def _analyse(self, snapshot: Snapshot) -> Findings | StillReading:
         sums = self.kept.pop(snapshot.origin.name, None)
         if sums is None or not sums.lead_to(snapshot):
             sums = Sums(snapshot)
         self.kept[snapshot.origin.name] = sums
         sums.read(self._settings, snapshot, self._read_seconds)
         if not sums.is_whole:
-            return Progress(sums.rows / _rows(snapshot))
+            return StillReading(sums.rows / _rows(snapshot))
         report = live_report(self._settings, snapshot, sums.tallies)
         return Findings(report, sums.traffic.timeline(), served_by_context(snapshot, sums.recent))
 

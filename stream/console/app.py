@@ -16,8 +16,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from stream.console import assets
 from stream.console.access import COOKIE, HEADERS, LONGEST_NAME, SESSION_SECONDS, is_over_tls
-from stream.console.changes import Changes
-from stream.console.forms import Form, Problem
+from stream.console.changes import FormHandlers
+from stream.console.forms import Form, FormError
 from stream.console.pages import Pages, json_response
 
 _PUBLIC = {"/healthz", "/sign-in", *assets.PATHS}
@@ -26,7 +26,7 @@ _BOTH = ["GET", "POST"]
 
 
 def make_app(pages: Pages) -> ASGIApp:
-    access, changes = pages.access, Changes(pages)
+    access, changes = pages.access, FormHandlers(pages)
 
     def changing(step: Callable[[Request, Form | None], Response]) -> Callable[[Request], Awaitable[Response]]:
         async def endpoint(request: Request) -> Response:
@@ -43,9 +43,9 @@ def make_app(pages: Pages) -> ASGIApp:
         form = await Form.posted(request, _SIGN_IN_BYTES)
         name = form["name"].strip()
         if not (0 < len(name) <= LONGEST_NAME and name.isprintable()):
-            problem = Problem(f"Give your name, in at most {LONGEST_NAME} characters.", "name")
+            problem = FormError(f"Give your name, in at most {LONGEST_NAME} characters.", "name")
         elif not access.is_key(form["key"]):
-            problem = Problem("That is not this console's key.", "key")
+            problem = FormError("That is not this console's key.", "key")
         else:  # only ever to a page of the console
             response = RedirectResponse("/" + quote(form["next"].lstrip("/")), 303)
             session = access.session(name)

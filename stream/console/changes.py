@@ -12,7 +12,7 @@ from xxhash import xxh3_64_hexdigest
 
 from stream.console import editor
 from stream.console.controls import CONTROLS, PLACES
-from stream.console.forms import Form, Problem, sentence
+from stream.console.forms import Form, FormError, sentence
 from stream.console.pages import Pages
 from stream.console.view import View
 from stream.control.admin import Admin
@@ -24,7 +24,7 @@ from stream.experiment.file import Experiment
 _SNAPSHOT_SECONDS = 3.0
 
 
-class Changes:
+class FormHandlers:
     """Each method takes the form that was posted, or None to show a new one. Posting waits for Kafka."""
 
     def __init__(self, pages: Pages) -> None:
@@ -35,7 +35,7 @@ class Changes:
             raise HTTPException(404)
         view, control = self._pages.view(request), CONTROLS[name]
 
-        def page(form: Form, status: int = 200, problem: Problem | None = None, review: Any = None) -> Response:
+        def page(form: Form, status: int = 200, problem: FormError | None = None, review: Any = None) -> Response:
             context = {"view": view, "control": name, "form": form, "problem": problem, "review": review}
             return self._pages.render(request, "controls.html", status, **context)
 
@@ -55,7 +55,7 @@ class Changes:
         except Conflict:
             view = self._current(request)
             form["version"] = str(view.standing.version)  # the form now shows how things stand
-            return page(form, 409, Problem(f"{_stale(view)} Check that you still want this."))
+            return page(form, 409, FormError(f"{_stale(view)} Check that you still want this."))
         except (InputError, Unavailable) as error:
             return page(form, *_refusal(error, PLACES))
 
@@ -63,7 +63,7 @@ class Changes:
         """Also creates an experiment, if the address names none."""
         view = self._pages.view(request) if "name" in request.path_params else None
 
-        def page(form: Form, status: int = 200, problem: Problem | None = None, **more: Any) -> Response:
+        def page(form: Form, status: int = 200, problem: FormError | None = None, **more: Any) -> Response:
             context = {"view": view, "form": form, "problem": problem, "review": None, "focus": ""} | more
             return self._pages.render(request, "editor.html", status, **context)
 
@@ -94,12 +94,12 @@ class Changes:
         except Conflict:
             if view is None:
                 taken = "name: an experiment has this name already; choose another"
-                return page(form, 409, Problem.of(taken, editor.places(form)))
+                return page(form, 409, FormError.of(taken, editor.places(form)))
             view = self._current(request)
             if form["base"] != _digest(view):  # sending the form again would undo the other edit
-                return page(form, 409, Problem(f"{_stale(view)} Open the editor again to start from that."))
+                return page(form, 409, FormError(f"{_stale(view)} Open the editor again to start from that."))
             form["version"] = str(view.standing.version)
-            return page(form, 409, Problem(f"{_stale(view)} Review your changes again if you still want them."))
+            return page(form, 409, FormError(f"{_stale(view)} Review your changes again if you still want them."))
         except (InputError, Unavailable) as error:
             return page(form, *_refusal(error, editor.places(form)))
 
@@ -166,9 +166,9 @@ def _stale(view: View) -> str:
     return f"Nothing was changed, because this page is out of date. The latest change was by {last.by}: {last.what}."
 
 
-def _refusal(error: Exception, places: Mapping[str, str]) -> tuple[int, Problem]:
+def _refusal(error: Exception, places: Mapping[str, str]) -> tuple[int, FormError]:
     if isinstance(error, Unavailable):
-        return 503, Problem(
+        return 503, FormError(
             f"Kafka did not confirm this, so do not count on it. It is safe to try again. {sentence(str(error))}"
         )
-    return 422, Problem.of(str(error), places)
+    return 422, FormError.of(str(error), places)

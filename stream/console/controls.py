@@ -23,7 +23,7 @@ PLACES = {"--from": "from", "--to": "to", "--reason": "reason"} | {
 }
 
 
-class Control(NamedTuple):
+class ControlForm(NamedTuple):
     run: Callable[[Admin, View, Form, Options], Result]
     fill: Callable[[View, Form], None] | None = None  # gives the form its first values
     review: Callable[[View, Form], dict[str, Any]] | None = None  # for what is shown before it asks again
@@ -109,26 +109,26 @@ def _decoded(form: Form, field: str, shape: Any) -> Any:
 
 
 CONTROLS = {
-    "pause": Control(_pause),
-    "resume": Control(lambda admin, view, form, who: admin.resume(view.name, **who)),
-    "share": Control(
+    "pause": ControlForm(_pause),
+    "resume": ControlForm(lambda admin, view, form, who: admin.resume(view.name, **who)),
+    "share": ControlForm(
         lambda admin, view, form, who: admin.set_share(view.name, form.share("share"), **who), _fill_share
     ),
-    "ship": Control(
+    "ship": ControlForm(
         lambda admin, view, form, who: admin.ship(view.name, _to_ship(form), **who), _fill_ship, _review_ship
     ),
-    "unship": Control(lambda admin, view, form, who: admin.ship(view.name, None, **who)),
-    "withdraw": Control(lambda admin, view, form, who: admin.withdraw(view.name, *_choice(form), **who)),
-    "restore": Control(lambda admin, view, form, who: admin.restore(view.name, *_choice(form), **who)),
-    "ignore": Control(
+    "unship": ControlForm(lambda admin, view, form, who: admin.ship(view.name, None, **who)),
+    "withdraw": ControlForm(lambda admin, view, form, who: admin.withdraw(view.name, *_choice(form), **who)),
+    "restore": ControlForm(lambda admin, view, form, who: admin.restore(view.name, *_choice(form), **who)),
+    "ignore": ControlForm(
         lambda admin, view, form, who: admin.ignore(view.name, *_span(form), **who), _fill_ignore, _review_ignore
     ),
-    "unignore": Control(
+    "unignore": ControlForm(
         lambda admin, view, form, who: admin.ignore(
             view.name, *_decoded(form, "choice", tuple[int, int]), undo=True, **who
         )
     ),
-    "relearn": Control(lambda admin, view, form, who: admin.relearn(view.name, **who)),
-    "reset": Control(lambda admin, view, form, who: admin.reset(_named(view, form), **who)),
-    "delete": Control(lambda admin, view, form, who: admin.delete(_named(view, form), **who)),
+    "relearn": ControlForm(lambda admin, view, form, who: admin.relearn(view.name, **who)),
+    "reset": ControlForm(lambda admin, view, form, who: admin.reset(_named(view, form), **who)),
+    "delete": ControlForm(lambda admin, view, form, who: admin.delete(_named(view, form), **who)),
 }

@@ -24,7 +24,7 @@ class Findings(msgspec.Struct, frozen=True):
     served: list[ServedKey]  # the keys that make most difference come first; empty while layouts are pinned
 
 
-class Progress(msgspec.Struct, frozen=True):
+class StillReading(msgspec.Struct, frozen=True):
     """The trials are still being read. Ask again."""
 
     share: float

@@ -63,14 +63,14 @@ class Form:
         return float(f"{percent / 100:.12g}")
 
 
-class Problem(NamedTuple):
+class FormError(NamedTuple):
     """Why a form was refused, and the id of the field beside which that is shown. With no field it is shown on top."""
 
     text: str
     field: str = ""
 
     @classmethod
-    def of(cls, message: str, fields: Mapping[str, str]) -> "Problem":
+    def of(cls, message: str, fields: Mapping[str, str]) -> "FormError":
         """An InputError starts with its place, such as "slots.title:". `fields` has the field's id for each place."""
         for place in sorted(fields, key=len, reverse=True):
             if message.startswith(f"{place}: "):

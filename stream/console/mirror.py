@@ -20,14 +20,14 @@ _EVERY_SECONDS = 1.0
 _PACE_SECONDS, _LEAST_PACE_SECONDS = 60.0, 3.0
 
 
-class State(NamedTuple):
+class Mirrored(NamedTuple):
     standings: Mapping[str, Standing] = {}
     snapshots: Mapping[str, Snapshot] = {}  # as workers serve them, with the commands that need no learner
     deleted: tuple[str, ...] = ()  # by a command that the learner has yet to carry out
     heard_ms: int | None = None  # when Kafka last answered; None until all has been read once
 
 
-class Pace:
+class ImpressionRate:
     """Impressions a minute, from how an experiment's count has grown between its latest snapshots.
 
     Snapshots may come nearly a minute apart, and not at all while nothing happens.
@@ -59,8 +59,8 @@ class Mirror:
     """Two threads keep it current through any outage. `state` is replaced whole, so readers need no lock."""
 
     def __init__(self, settings: Settings, stop: threading.Event) -> None:
-        self.settings, self.state = settings, State()
-        self.paces: dict[str, Pace] = {}
+        self.settings, self.state = settings, Mirrored()
+        self.paces: dict[str, ImpressionRate] = {}
         self._stop, self._tail = stop, Tail(settings, settings.snapshots, stop)
         self._admin: Admin | None = None
         self._published: Mapping[str, Snapshot] | None = None
@@ -114,8 +114,10 @@ class Mirror:
             return
         served = {name: admin.as_served(snapshot) for name, snapshot in published.items() if name in standings}
         snapshots = {name: snapshot for name, snapshot in served.items() if snapshot}
-        self.paces = {name: self.paces.get(name) or Pace() for name in snapshots if standings[name].learner_running}
+        self.paces = {
+            name: self.paces.get(name) or ImpressionRate() for name in snapshots if standings[name].learner_running
+        }
         for name, pace in self.paces.items():
             pace.note(time.monotonic(), snapshots[name].origin.published_ms, snapshots[name].counts.trials)
         deleted = tuple(sorted(published.keys() - standings.keys()))
-        self.state = State(standings, snapshots, deleted, round(time.time() * 1000))
+        self.state = Mirrored(standings, snapshots, deleted, round(time.time() * 1000))

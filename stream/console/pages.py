@@ -13,7 +13,7 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from stream.console.access import Access
 from stream.console.analyses import Analyses, Analysis
 from stream.console.forms import Form, sentence
-from stream.console.mirror import Mirror, State
+from stream.console.mirror import Mirror, Mirrored
 from stream.console.templating import TABS, address, templates
 from stream.console.view import View
 from stream.control.admin import Result
@@ -101,7 +101,7 @@ class Pages:
         state = self.mirror.state
         return [self.view_of(name, state) for name in sorted(state.standings, key=str.casefold)]
 
-    def view_of(self, name: str, state: State) -> View:
+    def view_of(self, name: str, state: Mirrored) -> View:
         snapshot, pace = state.snapshots.get(name), None if self.mirror.trouble else self.mirror.paces.get(name)
         analysis = self._analyses.of(snapshot) if snapshot else Analysis()
         return View(state.standings[name], snapshot, analysis, pace.per_minute if pace else None)

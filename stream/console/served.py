@@ -14,7 +14,7 @@ from stream.records.snapshot import Snapshot
 from stream.records.trials import Trials
 
 Chosen: TypeAlias = list[tuple[Column, Codes]]  # each slot, with every visitor's variant
-Rows: TypeAlias = list[tuple[str | None, list[int]]]  # each row's name, and the key's codes that it sums
+TableRows: TypeAlias = list[tuple[str | None, list[int]]]  # each row's name, and the key's codes that it sums
 
 VISITORS = 4_096
 _LEAST_RECENT = 500  # with fewer settled trials than this, contexts are made up
@@ -76,7 +76,7 @@ def _crossed(key: Column, codes: Codes, slot: Column, variants: Codes) -> Ints:
     return table
 
 
-def _ranges(key: Column, counts: Ints, tables: list[Ints]) -> Rows:
+def _ranges(key: Column, counts: Ints, tables: list[Ints]) -> TableRows:
     """Neighbouring bins make one range, unless they differ in the commonest variant of one of these tables."""
     common = [code for code in range(1, len(key.edges) + 2) if counts[code] >= _LEAST_OF_A_VALUE]
     cuts = [b for a, b in pairwise(common) if any(table[a].argmax() != table[b].argmax() for table in tables)]
@@ -86,7 +86,7 @@ def _ranges(key: Column, counts: Ints, tables: list[Ints]) -> Rows:
     return [*ranges, (None, [*{0, key.missing_code}])]
 
 
-def _commonest(key: Column, counts: Ints) -> Rows:
+def _commonest(key: Column, counts: Ints) -> TableRows:
     given = [code for code in range(1, len(key.values) + 1) if code != key.missing_code]
     named = [code for code in given if not (key.is_binned and key.values[code - 1] == OTHER)]
     most = sorted(sorted(named, key=lambda code: -counts[code])[:_MOST_VALUES])

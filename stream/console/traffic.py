@@ -19,7 +19,7 @@ _STEPS_MS = [
 ]
 
 
-class Traffic:
+class TrafficTimeline:
     """The result does not depend on how the trials are cut into pages."""
 
     def __init__(self, catalog: Catalog) -> None:
@@ -53,7 +53,7 @@ class Traffic:
 
 
 def impressions_within(timeline: Timeline, span: Span) -> float:
-    """Of a timeline that `Traffic` made. A period that is partly in the span counts in proportion."""
+    """Of a timeline that `TrafficTimeline` made. A period that is partly in the span counts in proportion."""
     first_ms, second_ms = (parse_time(period, "period") for period in timeline.periods[:2])
     edges_ms = first_ms + (second_ms - first_ms) * np.arange(len(timeline.periods) + 1)
     before, until_end = np.interp(span, edges_ms, np.cumsum([0, *timeline.impressions]))

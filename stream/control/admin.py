@@ -10,7 +10,7 @@ from stream.control import sources
 from stream.control.history import History
 from stream.control.planning import Options, author, check_known, checked_reason, plan
 from stream.control.read import read_experiment, read_published
-from stream.control.sending import Planned, Result, Sender
+from stream.control.sending import CommandSender, Planned, Result
 from stream.errors import InputError
 from stream.experiment.actions import (
     Action,
@@ -34,7 +34,7 @@ from stream.kafka import topics
 from stream.kafka.cluster import reach
 from stream.kafka.election import has_learner
 from stream.kafka.settings import INPUT_PARTITIONS, Settings
-from stream.records.command_log import Replayed
+from stream.records.command_log import ReplayedCommands
 from stream.records.commands import Event
 from stream.records.reactions import Reactions
 from stream.records.snapshot import Snapshot
@@ -68,7 +68,7 @@ class Admin:
         self._settings = settings or Settings.resolve()
         self._cluster = reach(self._settings)
         self._history = History(self._cluster)
-        self._sender = Sender(self._cluster, self._history)
+        self._sender = CommandSender(self._cluster, self._history)
 
     def definitions(self) -> dict[str, Definition]:
         """Every experiment as it will be once the learners have run all commands."""
@@ -99,7 +99,7 @@ class Admin:
 
     def version(self, name: str) -> int:
         """To pass as `if_version`. It rises with each command, and is 0 if there never was such an experiment."""
-        return self._history.experiments().get(name, Replayed()).version
+        return self._history.experiments().get(name, ReplayedCommands()).version
 
     def history(self, name: str) -> list[Event]:
         """Every command, and every step that the learner took by itself, oldest first."""
@@ -124,7 +124,7 @@ class Admin:
             name, old = experiment.name, running.get(experiment.name)
             last = published[name][0].sequence if name in published else 0
             action = Apply(experiment, last, old is None or changes_only_names(old.experiment, experiment))
-            planned.append(plan(name, action, group, known.get(name, Replayed()), options))
+            planned.append(plan(name, action, group, known.get(name, ReplayedCommands()), options))
         if len(names.union(name for name, each in running.items() if each.group == group)) > MAX_EXPERIMENTS:
             raise InputError(f"--group: one holds {MAX_EXPERIMENTS:,} experiments; delete some, or use another group")
         if options.get("dry_run"):

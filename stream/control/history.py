@@ -7,7 +7,7 @@ from stream.errors import NewerFormat
 from stream.kafka.cluster import Cluster
 from stream.kafka.log import Log, entries
 from stream.learn.pending import is_queued, with_pending_controls
-from stream.records.command_log import CommandLog, Replayed
+from stream.records.command_log import CommandLog, ReplayedCommands
 from stream.records.snapshot import Snapshot
 
 logger = logging.getLogger(__name__)
@@ -32,7 +32,7 @@ class History:
                     commands.add(*entry)
         self._commands = commands
 
-    def experiments(self) -> dict[str, Replayed]:
+    def experiments(self) -> dict[str, ReplayedCommands]:
         """Up to date, and with the deleted ones. Raises NewerFormat at a command that only a later release can read."""
         self.refresh()
         with self._lock:

@@ -12,7 +12,7 @@ from stream.experiment.actions import Action, Apply, Command, Withdraw, version_
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
 from stream.experiment.revisions import Definition, carry_out, controls_kept
-from stream.records.command_log import Replayed
+from stream.records.command_log import ReplayedCommands
 from stream.records.commands import Queued
 from stream.records.withdrawals import all_withdrawn, as_served
 
@@ -29,7 +29,7 @@ class Options(TypedDict, total=False):
     dry_run: bool
 
 
-def plan(name: str, action: Action, group: str, now: Replayed, options: Options) -> Planned:
+def plan(name: str, action: Action, group: str, now: ReplayedCommands, options: Options) -> Planned:
     """Raises InputError for whatever would be refused if no other command came first."""
     for key in options.keys() - Options.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {key!r}")

@@ -40,7 +40,7 @@ class Planned(NamedTuple):
         return Result(self.queued.command.name, [*self.changes, *self.notes], state)
 
 
-class Sender:
+class CommandSender:
     def __init__(self, cluster: Cluster, history: History) -> None:
         self._cluster, self._history = cluster, history
 

@@ -14,7 +14,7 @@ from stream.experiment.arm import Arm
 from stream.kafka.probe import now_ms
 from stream.records.trials import PERIOD_MS, Trials
 from stream.simulate.contexts import drawn_contexts
-from stream.simulate.reactions import Reactions, react
+from stream.simulate.responses import Responses, react
 from stream.simulate.worlds import World
 
 BATCH = 250  # the most that should arrive at once
@@ -94,7 +94,7 @@ class Crowd:
         for record in (self.visits, self.rates, self.rewards):
             del record[: max(len(record) - keep, 0)]
 
-    def _schedule(self, shown: list[dict[str, Any]], reactions: Reactions, values: Floats | None, time_ms: int) -> None:
+    def _schedule(self, shown: list[dict[str, Any]], reactions: Responses, values: Floats | None, time_ms: int) -> None:
         """Signals and other metrics come sooner than the same visitor's conversion."""
         experiment = self.world.experiment
         goal = experiment.goal.metric
@@ -112,7 +112,7 @@ class Crowd:
                 self._pending.append(event)
 
     def _trials(
-        self, shown: list[dict[str, Any]], codes: Codes, reactions: Reactions, values: Floats | None, time_ms: int
+        self, shown: list[dict[str, Any]], codes: Codes, reactions: Responses, values: Floats | None, time_ms: int
     ) -> Trials:
         count, catalog = len(shown), self.world.features.catalog
         metrics = catalog.metrics

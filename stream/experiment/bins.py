@@ -30,13 +30,13 @@ _FEWEST_RANGES, _MOST_RANGES, _MOST_RANGE_LINKS = 8, 48, 42_000
 _MORE_BINS, _MORE_ENTROPY = 1.4, 0.15
 
 
-class Sample(NamedTuple):
+class ReadingsSample(NamedTuple):
     readings: Readings  # a row for each trial, and a column for each binned key
     visitors: Array  # 0 where there is none
     trials: int  # how many it was drawn from
 
 
-def fitted(catalog: Catalog, sample: Sample, room: int) -> Catalog:
+def fitted(catalog: Catalog, sample: ReadingsSample, room: int) -> Catalog:
     """With at most `room` bins for each binned key. Those that it has are kept while they serve about as well."""
     columns = list(catalog.columns)
     series = sum(c.kind == "number" for c in columns) * (1 + sum(len(c.values) for c in columns if c.is_slot))
@@ -78,7 +78,7 @@ def common_texts(readings: Readings, visitors: Array, most: int) -> tuple[Readin
     return texts[order], counts[order]
 
 
-def safe_to_spell(bins: Sequence[Column], sample: Sample) -> set[int]:
+def safe_to_spell(bins: Sequence[Column], sample: ReadingsSample) -> set[int]:
     """The readings of the texts that so many people have had that they single nobody out."""
     known, safe = sample.visitors != 0, set[int]()
     least_rows = max(LEAST_VISITORS, LEAST_ANONYMOUS * len(known) / max(sample.trials, 1))

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from stream.arrays import Floats, Ints, Packed
-from stream.experiment.bins import Sample, fitted, safe_to_spell
+from stream.experiment.bins import ReadingsSample, fitted, safe_to_spell
 from stream.experiment.catalog import Catalog
 from stream.experiment.columns import Column
 from stream.experiment.revisions import Definition
@@ -60,8 +60,8 @@ class Reservoir:
             self._next[places] = turn * _SAMPLE_ROWS + places
         return len(ends)
 
-    def sample(self) -> Sample:
-        return Sample(self._rows[:, 1:], self._rows[:, 0], self.trials)
+    def sample(self) -> ReadingsSample:
+        return ReadingsSample(self._rows[:, 1:], self._rows[:, 0], self.trials)
 
     def state(self) -> dict[str, Packed]:
         return {

@@ -12,7 +12,7 @@ import numpy as np
 from stream.arrays import Floats, Ints
 from stream.model.covariance import Covariance
 from stream.model.information import Information
-from stream.model.partition import Partition
+from stream.model.partition import WeightBlocks
 from stream.model.quadratic import Quadratic
 
 # A fit ends when a Newton step moves scores by less than this many probits. In a stream, later fits correct the rest.
@@ -27,7 +27,7 @@ class Evidence(NamedTuple):
     shift: Floats
 
     @classmethod
-    def none(cls, partition: Partition) -> "Evidence":
+    def none(cls, partition: WeightBlocks) -> "Evidence":
         return cls(Information.none(partition), np.zeros(len(partition.labels)))
 
     @property
@@ -51,7 +51,7 @@ class Evidence(NamedTuple):
             return self
         return Evidence(information, self.gradient(weights) + information.times(weights))
 
-    def moved(self, places: Ints, partition: Partition, weights: Floats) -> "Evidence":
+    def moved(self, places: Ints, partition: WeightBlocks, weights: Floats) -> "Evidence":
         """Under another partition, in which its weights lie at `places`. The gradient at `weights` stays the same."""
         information, (at, gradient) = self.information.moved(places, partition), np.zeros((2, len(partition.labels)))
         at[places], gradient[places] = weights, self.gradient(weights)

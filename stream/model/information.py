@@ -1,4 +1,4 @@
-"""An information matrix in the room that a `Partition` gives it.
+"""An information matrix in the room that a `WeightBlocks` gives it.
 
     matrix = shared.T @ shared + blocks + diag(alone)
 
@@ -15,7 +15,7 @@ from stream.arrays import Floats, Ints, Packed
 from stream.experiment.features import Features
 from stream.model.blocks import Blocks
 from stream.model.linear_algebra import column_squares, gram, gram_times, inverse_root, product
-from stream.model.partition import Partition
+from stream.model.partition import WeightBlocks
 
 _SINGULAR = 1e-9  # of its largest entry, added to the core's diagonal; a slot's variants always add up to the bias
 # A large page's entries are kept in single precision. This share of a block's diagonal is added to it when it is used,
@@ -34,13 +34,13 @@ class Entries(Protocol):
 
 
 class Information(NamedTuple):
-    partition: Partition
+    partition: WeightBlocks
     shared: Floats
     blocks: Floats  # a stack; see `Blocks`
     alone: Floats  # 0 for the weights in a block
 
     @classmethod
-    def none(cls, partition: Partition) -> "Information":
+    def none(cls, partition: WeightBlocks) -> "Information":
         size = len(partition.labels)
         return cls(partition, np.zeros((len(partition.core), size)), partition.blocks.zeros(), np.zeros(size))
 
@@ -72,7 +72,7 @@ class Information(NamedTuple):
         triangles = blocks.triangles(self.blocks).astype(np.float32).astype(np.float64)
         return self._replace(shared=shared, blocks=blocks.from_triangles(triangles))
 
-    def moved(self, places: Ints, partition: Partition) -> "Information":
+    def moved(self, places: Ints, partition: WeightBlocks) -> "Information":
         """Under another partition, in which its weights lie at `places`."""
         return Information.none(partition).plus(_Moved(self, places, len(partition.labels)))
 
@@ -109,11 +109,11 @@ class Information(NamedTuple):
         """Under the partition that it was stored with."""
         stored = state["information"].unpack(np.float64)
         if len(stored) > features.size:
-            partition = Partition.joint(features)
+            partition = WeightBlocks.joint(features)
             return cls.none(partition)._replace(blocks=partition.blocks.from_triangles(stored))
         if "labels" not in state:
-            return cls.none(Partition.independent(features))._replace(alone=stored)
-        partition = Partition(features, state["labels"].unpack(np.int64))
+            return cls.none(WeightBlocks.independent(features))._replace(alone=stored)
+        partition = WeightBlocks(features, state["labels"].unpack(np.int64))
         blocks = partition.blocks.from_triangles(state["blocks"].unpack(np.float64))
         return cls(partition, state["shared"].unpack(np.float64), blocks, stored)
 

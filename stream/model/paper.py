@@ -10,7 +10,7 @@ from stream.model.base import Early
 from stream.model.evidence import TABLE_TOLERANCE, Evidence, absorb
 from stream.model.information import Information
 from stream.model.observations import Level, Observations
-from stream.model.partition import Partition
+from stream.model.partition import WeightBlocks
 from stream.model.pieces import most_rows, pieces
 from stream.model.probit import filter_outcomes
 from stream.model.quadratic import Quadratic
@@ -42,7 +42,7 @@ class Paper:
 
     def _fold(self, observations: Observations) -> None:
         precision, prior = 1 / self._variance, np.ones(len(self._mean))
-        information = Information.none(Partition.independent(self._features))._replace(alone=precision - 1)
+        information = Information.none(WeightBlocks.independent(self._features))._replace(alone=precision - 1)
         evidence = Evidence(information, precision * self._mean)
         observations.join_periods(self._mean, evidence.diagonal, Level.unknown(len(prior)), count_own_information=True)
         start = Quadratic(observations, np.r_[0, self._mean[1:]])

@@ -24,7 +24,7 @@ _MOST_CORE_LINKS = 500_000  # enough for fifteen variants with as many bins as a
 _LEAST_BLOCK = 32  # weights; with less room than this, only numbers get blocks
 
 
-class Table(NamedTuple):
+class KeyWeights(NamedTuple):
     """The weights of a context key by itself, or of the key with one slot."""
 
     weights: Ints  # a row for each variant, or just one; a column for each of the key's values
@@ -33,7 +33,7 @@ class Table(NamedTuple):
     ranges: int  # how many of the first columns are a number's ranges, in order
 
 
-class Partition:
+class WeightBlocks:
     """`labels` has each weight's block, or `CORE` or `ALONE`."""
 
     def __init__(self, features: Features, labels: Ints) -> None:
@@ -53,15 +53,15 @@ class Partition:
         self.block_basis = Basis(*(list(map(self.blocks.rows_of, sets)) for sets in (ordered, centred)))
 
     @classmethod
-    def joint(cls, features: Features) -> "Partition":
+    def joint(cls, features: Features) -> "WeightBlocks":
         return cls(features, np.zeros(features.size, np.int64))
 
     @classmethod
-    def independent(cls, features: Features) -> "Partition":
+    def independent(cls, features: Features) -> "WeightBlocks":
         return cls(features, np.full(features.size, ALONE))
 
     @classmethod
-    def of(cls, features: Features, room: float = 1.0) -> "Partition":
+    def of(cls, features: Features, room: float = 1.0) -> "WeightBlocks":
         """`room` is its share of the links that one model may keep."""
         size = features.size
         if size <= MOST_JOINT_WEIGHTS:
@@ -79,7 +79,7 @@ class Partition:
         return cls(features, labels)
 
 
-def _in_blocks(tables: list[Table], most_links: int, core_links: int) -> tuple[list[Table], int]:
+def _in_blocks(tables: list[KeyWeights], most_links: int, core_links: int) -> tuple[list[KeyWeights], int]:
     """The tables that there is room for, and how many weights a block may have.
 
     Numbers come first: their ranges share strength only within a block. They get one even if the core fills the room.
@@ -93,7 +93,7 @@ def _in_blocks(tables: list[Table], most_links: int, core_links: int) -> tuple[l
     return [], 0
 
 
-def _pieces(tables: list[Table], largest: int) -> Iterator[Ints]:
+def _pieces(tables: list[KeyWeights], largest: int) -> Iterator[Ints]:
     """Sets of weights that belong in one block.
 
     They are all of a key's if those fit, or else a term's. Failing that, they are one variant's for a number, whose
@@ -113,14 +113,14 @@ def _pieces(tables: list[Table], largest: int) -> Iterator[Ints]:
                 yield from weights.T
 
 
-def _tables(features: Features) -> Iterator[Table]:
+def _tables(features: Features) -> Iterator[KeyWeights]:
     columns = features.catalog.columns
     for first, a, b, width in features.terms[1:].tolist():
         if features.group_of[first] in (Group.CONTEXT, Group.VARIANT_CONTEXT):
             weights = first + np.arange(len(columns[a].values) * width).reshape(-1, width)
             key = b if columns[a].is_slot else a
             ranges = len(columns[key].edges) + 1 if columns[key].kind == "number" else 0
-            yield Table(weights if key == b else weights.T, key, b >= 0, ranges)
+            yield KeyWeights(weights if key == b else weights.T, key, b >= 0, ranges)
 
 
 def _in_one_block(labels: Ints) -> bool:

@@ -16,7 +16,7 @@ from stream.model.exploration import PAIR_WIDTH, widths
 from stream.model.information import Information
 from stream.model.linear_algebra import column_squares
 from stream.model.observations import Level, Likelihood, Observations, Runs
-from stream.model.partition import Partition
+from stream.model.partition import WeightBlocks
 from stream.model.priors import Priors
 from stream.model.quadratic import Quadratic
 from stream.model.spread import context_width, independent_variances, joint_factor
@@ -97,7 +97,7 @@ class Regression:
         size, self.unconverged, self._room = features.size, 0, room
         self.periods = 0  # learned from since the start or the last change
         self._features, self._likelihood, self._priors = features, likelihood, priors or Priors(features)
-        evidence, prior = Evidence.none(Partition.of(features, room)), self._priors.start()
+        evidence, prior = Evidence.none(WeightBlocks.of(features, room)), self._priors.start()
         zeros, unknown = np.zeros(size), Level.unknown(size)
         self._belief = Belief(evidence, prior, zeros, zeros, unknown, unknown, 0.0)
         self._detector = ChangeDetector.fresh(size)
@@ -176,7 +176,7 @@ class Regression:
         self._features, self._priors = features, self._priors.grown(features, moved(old.mean))
         prior = self._priors.start()
         prior[places] = old.prior
-        evidence = old.evidence.moved(places, Partition.of(features, self._room), old.mean)
+        evidence = old.evidence.moved(places, WeightBlocks.of(features, self._room), old.mean)
         recent, overall = (Level(moved(level.usage), level.total) for level in (old.recent, old.overall))
         self._belief = Belief(
             evidence, prior, moved(old.coefficients), moved(old.mean), recent, overall, old.seen
@@ -200,7 +200,7 @@ class Regression:
         shift, prior, mean, recent, overall, errors, error_information = state["vectors"].unpack(np.float64)
         recent_total, overall_total, seen, periods, probing = state["numbers"].unpack(np.float64).tolist()
         evidence = Evidence(Information.restored(state, self._features), shift)
-        partition = Partition.of(self._features, self._room)
+        partition = WeightBlocks.of(self._features, self._room)
         if not np.array_equal(evidence.information.partition.labels, partition.labels):  # stored by an earlier version
             evidence = evidence.moved(np.arange(len(mean)), partition, mean).rounded(mean)
         coefficients = state["coefficients"].unpack(np.float64) if "coefficients" in state else mean

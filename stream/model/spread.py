@@ -5,7 +5,7 @@ import numpy as np
 from stream.arrays import Floats
 from stream.model.evidence import Coefficients, Fit
 from stream.model.linear_algebra import gram, upper_factor
-from stream.model.partition import Partition
+from stream.model.partition import WeightBlocks
 
 _ROUNDING = 1e-9  # the share of its prior variance that a weight keeps in any case
 _HARDLY_SEEN = 0.01  # information, as a share of the weight's precision
@@ -35,7 +35,7 @@ def context_width(fit: Fit, usage: Floats, decade: float) -> float:
     return float(1 - (1 - _NARROWEST) * early * varied)
 
 
-def joint_factor(coefficients: Coefficients, partition: Partition) -> Floats:
+def joint_factor(coefficients: Coefficients, partition: WeightBlocks) -> Floats:
     """Upper triangular, with the weights' covariance as factor @ factor.T."""
     if partition.basis.is_identity:
         return coefficients.root.T

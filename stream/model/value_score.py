@@ -22,7 +22,7 @@ from stream.model.amounts import AmountEstimate
 from stream.model.evidence import TABLE_TOLERANCE, Evidence, with_quadratic
 from stream.model.linear_algebra import gram, upper_factor
 from stream.model.observations import Observations
-from stream.model.partition import Partition
+from stream.model.partition import WeightBlocks
 from stream.model.pieces import most_rows
 from stream.model.quadratic import Quadratic
 from stream.records.posterior import Posterior, normal_cdf, scores
@@ -84,7 +84,7 @@ def _least_squares(features: Features, rows: Codes, weights: Floats, targets: Fl
     table = Trials.counted(np.zeros(len(rows), np.int64), rows, weights, weights * targets)
     start = Quadratic(Observations(features, table, gaussian.fit_levels), np.zeros(features.size))
     prior = np.array([_CORRECTION_VARIANCE.get(group, 1.0) for group in Group])[features.group_of]
-    partition = Partition.joint if features.size <= _MOST_SOLVED_EXACTLY else Partition.independent
+    partition = WeightBlocks.joint if features.size <= _MOST_SOLVED_EXACTLY else WeightBlocks.independent
     return with_quadratic(Evidence.none(partition(features)), start, start.weights, prior, TABLE_TOLERANCE).mean
 
 

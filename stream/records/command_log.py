@@ -23,7 +23,7 @@ class Place(NamedTuple):
 
 
 @dataclass
-class Replayed:
+class ReplayedCommands:
     """One experiment, once its learner has run every command."""
 
     definition: Definition | None = None
@@ -42,7 +42,7 @@ class CommandLog:
         self.next_offset = 0
         self.too_new: str | None = None  # says which record, of those looked at, only a later release can read
         self._records: defaultdict[str, list[tuple[Place, bytes | Step]]] = defaultdict(list)
-        self._replayed: dict[str, Replayed] = {}
+        self._replayed: dict[str, ReplayedCommands] = {}
 
     def add(self, offset: int, time_ms: int, key: str, value: bytes | None) -> str | None:
         """Takes records in order, and returns the name of the experiment that this one is about."""
@@ -68,14 +68,14 @@ class CommandLog:
     def last_place(self, name: str) -> Place | None:
         return self._records[name][-1][0] if name in self._records else None
 
-    def replayed(self, name: str) -> Replayed:
+    def replayed(self, name: str) -> ReplayedCommands:
         if name not in self._replayed:
             self._replayed[name] = self._replay(self._records.get(name, []))
         return self._replayed[name]
 
-    def _replay(self, records: list[tuple[Place, bytes | Step]]) -> Replayed:
+    def _replay(self, records: list[tuple[Place, bytes | Step]]) -> ReplayedCommands:
         refused = {record.refused for _, record in records if isinstance(record, Step) and record.refused}
-        found = Replayed()
+        found = ReplayedCommands()
         for place, record in records:
             if isinstance(record, Step):
                 # A leader that dies before its commit repeats itself.

@@ -32,7 +32,7 @@ class Mark(NamedTuple):
     by: str = ""  # a person for an edit, and "learner" for a step
 
 
-class Pin(NamedTuple):
+class MarkLabel(NamedTuple):
     place: float
     number: int
     marks: list[Mark]
@@ -70,7 +70,7 @@ class Plot(NamedTuple):
     y_ticks: list[Tick]
     tips: Sequence[Band] = ()  # each period's figures, for the pointer
     bands: Sequence[Band] = ()
-    pins: Sequence[Pin] = ()
+    pins: Sequence[MarkLabel] = ()
 
 
 class TimePlots:
@@ -196,11 +196,11 @@ def _time_ms(period: str) -> int:
     return round(datetime.fromisoformat(period).timestamp() * 1000)
 
 
-def _pins(scale: Scale, marks: list[Mark]) -> list[Pin]:
-    pins: list[Pin] = []
+def _pins(scale: Scale, marks: list[Mark]) -> list[MarkLabel]:
+    pins: list[MarkLabel] = []
     for place, own in groupby(sorted(marks, key=lambda mark: mark.start_ms), lambda mark: scale.place(mark.start_ms)):
         if not pins or place > pins[-1].place + _NEAREST_PINS:
-            pins.append(Pin(place, len(pins) + 1, []))
+            pins.append(MarkLabel(place, len(pins) + 1, []))
         pins[-1].marks.extend(own)
     return pins
 

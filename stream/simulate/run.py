@@ -8,7 +8,7 @@ import numpy as np
 
 from stream.arrays import Codes, Flags, Floats, Ints
 from stream.simulate.players import Entrant, Events, Player, Visits
-from stream.simulate.reactions import react
+from stream.simulate.responses import react
 from stream.simulate.worlds import World
 
 _START_MS = 1_800_000_000_000

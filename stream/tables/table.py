@@ -35,7 +35,7 @@ from stream.tables.header import SEARCHED_LINES, ColumnTitles, Header, find_head
 from stream.tables.metric_columns import MetricColumns
 from stream.tables.period_columns import ASK, with_period
 from stream.tables.periods import HOURS, ExactSpan, Periods, read_hour
-from stream.tables.table_columns import CatalogColumns, Field
+from stream.tables.table_columns import CatalogColumns, CellReader
 from stream.tables.visitors import Visitors
 
 MAX_TABLE_BYTES = 2_000_000_000
@@ -158,16 +158,16 @@ class _Reader:
         count = partial(read_count, decimal_comma=header.separator == ";")
         readers: dict[str, Callable[[str], int]] = {"arm": read_arm, "converted": read_converted}
         places = dict(header.own)
-        self._value = Field(header, [places.pop("value")], amounts.read) if "value" in places else None
-        self._own = {role: Field(header, [place], readers.get(role, count)) for role, place in places.items()}
+        self._value = CellReader(header, [places.pop("value")], amounts.read) if "value" in places else None
+        self._own = {role: CellReader(header, [place], readers.get(role, count)) for role, place in places.items()}
         metric = partial(read_metric, single="converted" in places, decimal_comma=header.separator == ";")
-        self._metric_fields = {index: Field(header, [place], metric) for index, place in header.metrics.items()}
+        self._metric_fields = {index: CellReader(header, [place], metric) for index, place in header.metrics.items()}
         self._metrics = MetricColumns(catalog, header)
         advice = "" if periods.named else f". If it is not the period, {ASK}"
         if header.period:
-            self._own["period"] = Field(header, header.period, periods.add, advice)
+            self._own["period"] = CellReader(header, header.period, periods.add, advice)
         if header.hour is not None:
-            self._own["hour"] = Field(header, [header.hour], read_hour, advice)
+            self._own["hour"] = CellReader(header, [header.hour], read_hour, advice)
 
     def read(self, rows: Iterator[tuple[int, list[str]]]) -> Tallies:
         parts = [Trials.empty(len(self._catalog.columns))]

@@ -21,7 +21,7 @@ _REMEMBERED_CELLS = 20_000
 _Meaning = TypeVar("_Meaning", int, float)
 
 
-class Field(dict[str, _Meaning]):
+class CellReader(dict[str, _Meaning]):
     """One column of the file, or several joined by hyphens. It reads each distinct cell once, and remembers it."""
 
     def __init__(
@@ -63,18 +63,18 @@ class CatalogColumns:
         self, header: Header, catalog: Catalog, mark: Callable[[int], str | None], text: Callable[[str], str]
     ) -> None:
         self._catalog, self._header = catalog, header
-        self._names, self._texts = dict[int, Field[int]](), dict[int, Field[int]]()
-        self._numbers: dict[int, tuple[Numbers, Field[float]]] = {}
+        self._names, self._texts = dict[int, CellReader[int]](), dict[int, CellReader[int]]()
+        self._numbers: dict[int, tuple[Numbers, CellReader[float]]] = {}
         self._remarks: dict[str, str] = {}  # by context key
         for index, place in header.columns.items():
             column = catalog.columns[index]
             if column.kind == "number":
                 numbers = Numbers(cache(partial(mark, place)))
-                self._numbers[index] = numbers, Field(header, [place], numbers.read)
+                self._numbers[index] = numbers, CellReader(header, [place], numbers.read)
             elif column.kind == "text":
-                self._texts[index] = Field(header, [place], partial(self._read_text, column.name, text))
+                self._texts[index] = CellReader(header, [place], partial(self._read_text, column.name, text))
             else:
-                self._names[index] = Field(header, [place], partial(_read_name, column, Names(column.values)))
+                self._names[index] = CellReader(header, [place], partial(_read_name, column, Names(column.values)))
 
     def read(self, numbers: Sequence[int], chunk: list[str]) -> tuple[Codes, Readings | None]:
         """As `Trials` has them. `numbers` are the rows' numbers."""

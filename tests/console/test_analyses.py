@@ -6,9 +6,9 @@ from msgspec.json import encode
 from msgspec.structs import replace
 
 from stream.console.analyses import Analyses
-from stream.console.findings import Failure, Findings, Progress
+from stream.console.findings import Failure, Findings, StillReading
 from stream.console.served import VISITORS, served_by_context
-from stream.console.traffic import MAX_PERIODS, Traffic
+from stream.console.traffic import MAX_PERIODS, TrafficTimeline
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
 from stream.learn.learner import Learner
@@ -31,7 +31,7 @@ def trials_of(catalog, time_ms, rng):
 def test_traffic_has_few_periods_and_does_not_depend_on_the_pages(seconds):
     catalog, rng = Catalog.of(checkout()), np.random.default_rng(seconds)
     trials = trials_of(catalog, START_MS + np.sort(rng.integers(seconds * 1000, size=500)), rng)
-    whole, in_pages = Traffic(catalog), Traffic(catalog)
+    whole, in_pages = TrafficTimeline(catalog), TrafficTimeline(catalog)
     whole.add(trials)
     for rows in np.array_split(np.arange(500), 40):
         in_pages.add(trials[rows])
@@ -117,7 +117,7 @@ class Work:
 
 
 def test_an_open_page_comes_first_and_a_long_record_takes_turns():
-    work = Work(a=[Progress(0.5), FOUND], b=[FOUND], c=[FOUND])
+    work = Work(a=[StillReading(0.5), FOUND], b=[FOUND], c=[FOUND])
     work.analyses.watch("c")
     assert work.run() == ["c", "a", "b", "a"]
     assert work.run() == []

@@ -19,7 +19,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from stream.console.analyst import Analyst
-from stream.console.findings import Failure, Progress
+from stream.console.findings import Failure, StillReading
 from stream.control.admin import Admin
 from stream.control.advice import live_report
 from stream.experiment.file import Experiment
@@ -345,8 +345,8 @@ def test_reading_a_little_at_a_time_gives_the_report_of_the_command(system):
 
     pages = (*index.sealed, *index.recent) * 3
     assert analyst.analyse(with_pages(*pages[:1])).report.impressions == pages[0].rows
-    assert isinstance(analyst.analyse(with_pages(*pages)), Progress)
-    while isinstance(found := analyst.analyse(with_pages(*pages)), Progress):
+    assert isinstance(analyst.analyse(with_pages(*pages)), StillReading)
+    while isinstance(found := analyst.analyse(with_pages(*pages)), StillReading):
         pass
     assert found.report == live_report(settings, with_pages(*pages))
     lost = analyst.analyse(with_pages(*pages, Address(1, pages[0].offset, 10)))

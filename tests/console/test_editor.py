@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stream.console import editor
-from stream.console.forms import Form, Problem
+from stream.console.forms import Form, FormError
 from stream.errors import InputError
 from stream.experiment.file import Experiment
 
@@ -80,5 +80,5 @@ def test_an_error_is_placed_beside_its_field(name, row, typed, field, said):
     form.fields[name][row] = typed
     with pytest.raises(InputError) as raised:
         editor.experiment_of(form)
-    problem = Problem.of(str(raised.value), editor.places(form))
+    problem = FormError.of(str(raised.value), editor.places(form))
     assert problem.field == field and said in problem.text

@@ -8,9 +8,9 @@ from msgspec.structs import replace
 from stream.console.access import Access
 from stream.console.analyses import Analysis
 from stream.console.findings import Findings
-from stream.console.mirror import Pace
+from stream.console.mirror import ImpressionRate
 from stream.console.templating import templates
-from stream.console.traffic import Traffic
+from stream.console.traffic import TrafficTimeline
 from stream.console.view import View
 from stream.control.admin import Standing
 from stream.experiment.revisions import Definition
@@ -26,7 +26,7 @@ from tests.support.tables import DAY_MS, START_MS
 
 def view_of(history=(), ignored=(), shipped=None, **changes):
     snapshot = replace(snapshot_of(checkout()), trials=TrialRecord(ignored=ignored), **changes)
-    traffic, ones = Traffic(snapshot.catalog), np.ones(10, np.int64)
+    traffic, ones = TrafficTimeline(snapshot.catalog), np.ones(10, np.int64)
     codes = np.ones((10, len(snapshot.catalog.columns)), np.uint16)
     traffic.add(Trials.counted(START_MS + DAY_MS * np.arange(10), codes, ones, ones))
     definition = Definition(
@@ -77,7 +77,7 @@ def test_the_manual_lists_every_key_of_the_json():
 
 
 def test_the_pace_holds_between_rare_snapshots_and_falls_to_zero_when_they_stop():
-    pace, seen = Pace(), []
+    pace, seen = ImpressionRate(), []
     for second in range(400):
         published = min(second // 50 * 50, 200)
         pace.note(second, START_MS + 1000 * published, 2 * published)

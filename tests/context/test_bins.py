@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stream import Experiment, InputError
-from stream.experiment.bins import LEAST_VISITORS, Sample, fitted
+from stream.experiment.bins import LEAST_VISITORS, ReadingsSample, fitted
 from stream.experiment.catalog import Catalog
 from stream.experiment.columns import MISSING, OTHER, Column
 from stream.experiment.readings import hash_text, number_readings, number_text, numbers_of, text_reading
@@ -27,7 +27,7 @@ def fit(kind, values, visitors=None, old=None, room=1000):
     catalog = old or Catalog.of(page(key=kind))
     readings = catalog.bins[0].readings_of(list(values))[:, None]
     visitors = np.zeros(len(readings), np.uint32) if visitors is None else np.array(visitors, np.uint32)
-    return fitted(catalog, Sample(readings, visitors, len(readings)), room)
+    return fitted(catalog, ReadingsSample(readings, visitors, len(readings)), room)
 
 
 @QUICK

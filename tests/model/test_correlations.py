@@ -15,7 +15,7 @@ from stream.model.basis import Basis
 from stream.model.covariance import Covariance
 from stream.model.information import Information
 from stream.model.observations import Observations
-from stream.model.partition import ALONE, CORE, Partition
+from stream.model.partition import ALONE, CORE, WeightBlocks
 from stream.model.quadratic import Quadratic
 from stream.records.posterior import Posterior, scores
 from stream.records.trials import Trials
@@ -53,11 +53,11 @@ def in_steps(seed):
     _, a, b, _ = features.terms.T
     labels = np.maximum(np.maximum(a, b) - 2, ALONE)[features.term_of]  # a block for each key
     labels[features.group_of == Group.VARIANT] = CORE
-    information, true = Information.none(Partition(features, labels)), 0
+    information, true = Information.none(WeightBlocks(features, labels)), 0
     for _ in range(3):
         codes = random_codes(features, rng, 200) * (rng.random((200, 5)) < 0.9)
         step = Quadratic(Observations(features, outcomes(rng, codes, -0.5)), rng.normal(0, 0.1, features.size))
-        information, true = information.plus(step), true + step.stack(Partition.joint(features).blocks)[0]
+        information, true = information.plus(step), true + step.stack(WeightBlocks.joint(features).blocks)[0]
     return features, information, true
 
 
@@ -71,7 +71,7 @@ def test_three_ranges_by_hand():
 
 def test_the_basis_and_its_transpose_are_one_matrix():
     features = features_of((2, 3), -5, 3, -2)
-    basis, eye = Partition.joint(features).basis, np.eye(features.size)
+    basis, eye = WeightBlocks.joint(features).basis, np.eye(features.size)
     matrix, rows = basis.times(eye), np.random.default_rng(0).normal(size=(7, features.size))
     assert basis.transposed_times(eye) == pytest.approx(matrix.T)
     assert basis.information(rows.T @ rows) == pytest.approx(matrix.T @ rows.T @ rows @ matrix)
@@ -108,7 +108,7 @@ def test_information_outlives_storage_and_a_new_variant():
     assert np.array_equal(whole(Information.restored(rounded.state(), features)), whole(rounded))
     larger = features_of((2, 4), -5, 3, -4)
     places = larger.places_of(features)
-    moved = whole(information.moved(places, Partition.joint(larger)))
+    moved = whole(information.moved(places, WeightBlocks.joint(larger)))
     assert moved[np.ix_(places, places)] == pytest.approx(whole(information), abs=0.01)
     assert not np.delete(moved, places, axis=0).any()
 
@@ -125,7 +125,7 @@ def test_information_outlives_storage_and_a_new_variant():
     ],
 )
 def test_the_links_that_are_kept_are_bounded(slots, keys):
-    information = Information.none(Partition.of(features_of(slots, *keys)))
+    information = Information.none(WeightBlocks.of(features_of(slots, *keys)))
     assert information.shared.nbytes + information.blocks.nbytes < 15e6
     assert len(msgspec.msgpack.encode(information.state())) < 3.5e6
 
@@ -138,8 +138,8 @@ def test_a_large_page_tells_layouts_apart_as_it_would_with_every_correlation(mon
     trials = outcomes(rng, codes, scores(rng.normal(0, 0.12, features.size), features.active(codes)) - 1)
     leader, other = (features.active(np.c_[[[first, 1]] * 500, codes[:500, 2:]]) for first in (1, 2))
     gaps, seeds = [], np.arange(200, dtype=np.uint64)
-    for kept in (Partition.joint, Partition.of):
-        monkeypatch.setattr(Partition, "of", lambda features, _, kept=kept: kept(features))
+    for kept in (WeightBlocks.joint, WeightBlocks.of):
+        monkeypatch.setattr(WeightBlocks, "of", lambda features, _, kept=kept: kept(features))
         model = Adaptive(features)
         model.learn(trials)
         drawn = Draws(posterior := model.posterior(), features).weights(seeds)

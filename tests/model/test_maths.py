@@ -9,7 +9,7 @@ from stream.experiment.features import Features
 from stream.model.evidence import Evidence, Fit, absorb
 from stream.model.information import Information
 from stream.model.observations import Level, Observations
-from stream.model.partition import Partition
+from stream.model.partition import WeightBlocks
 from stream.model.probit import filter_outcomes, ratios
 from stream.model.quadratic import Quadratic
 from stream.records.trials import Trials
@@ -52,7 +52,7 @@ def test_the_batch_update_agrees_with_numerical_integration():
     observations = Observations(
         features, Trials.counted(np.zeros(2, int), np.array([[1], [2]], np.uint16), trials, successes)
     )
-    fit = mode(Partition.joint(features), observations, prior)
+    fit = mode(WeightBlocks.joint(features), observations, prior)
 
     level, gap = np.linspace(-2.2, -1.4, 401)[:, None], np.linspace(-0.3, 0.7, 401)[None, :]
     rates = special.ndtr(level - gap / 2), special.ndtr(level + gap / 2)
@@ -75,7 +75,7 @@ def table(seed, periods=3):
     return world.features, Trials.counted(period, codes, np.full(90, 200), successes), rows[:, 1:-1]
 
 
-@pytest.mark.parametrize("kept", [Partition.joint, Partition.independent])
+@pytest.mark.parametrize("kept", [WeightBlocks.joint, WeightBlocks.independent])
 def test_the_mode_is_scipys_with_a_level_for_each_period(kept):
     features, cells, rows = table(1)
     prior, partition = np.full(features.size, 0.09), kept(features)
@@ -99,7 +99,7 @@ def test_a_quadratics_forms_are_one_matrix(seed):
     )
     observations.before = Observations(features, table(seed + 10)[1]).overall(weights, Level.unknown(features.size))
     quadratic = Quadratic(observations, weights)
-    matrix = quadratic.stack(Partition.joint(features).blocks)[0]
+    matrix = quadratic.stack(WeightBlocks.joint(features).blocks)[0]
     assert np.linalg.eigvalsh(matrix).min() > -1e-8
     assert quadratic.diagonal() == pytest.approx(matrix.diagonal())
     assert quadratic.rows(np.array([2, 9])) == pytest.approx(matrix[[2, 9]])
@@ -112,7 +112,7 @@ def test_the_factor_inverts_the_precision(shape):
     rng, features = np.random.default_rng(0), Features(Catalog.of(page(*shape)), True)
     size = features.size
     rows, shift, prior = rng.normal(size=(20, size)), rng.normal(size=size), rng.uniform(0.01, 1, size)
-    information = Information.none(Partition.joint(features))._replace(blocks=(rows.T @ rows)[None])
+    information = Information.none(WeightBlocks.joint(features))._replace(blocks=(rows.T @ rows)[None])
     fit = Fit.of(Evidence(information, shift), prior).coefficients
     covariance = np.linalg.inv(rows.T @ rows + np.diag(1 / prior))
     assert fit.root.T @ fit.root == pytest.approx(covariance)

@@ -6,7 +6,7 @@ import pytest
 from stream.demo.worlds import SHOP_FILE, made_up, shop
 from stream.experiment.file import Experiment
 from stream.simulate.players import Product, Uniform
-from stream.simulate.reactions import react
+from stream.simulate.responses import react
 from stream.simulate.run import Traffic, batches, play
 from tests.bench.goal_worlds import SIGNAL, SOONER, signal_world, value_world
 

@@ -14,7 +14,7 @@ from stream.experiment.features import Group
 from stream.experiment.file import Holdout
 from stream.learn.visitor_cap import DAILY_WEIGHT
 from stream.records.trials import PERIOD_MS, Trials
-from stream.simulate.reactions import react
+from stream.simulate.responses import react
 from stream.simulate.truth import Orders, log_normal
 from stream.simulate.worlds import World, true_features
 from tests.support.tables import DAY_MS, START_MS

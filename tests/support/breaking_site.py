@@ -6,7 +6,7 @@ import numpy as np
 
 from stream import Learner, Policy
 from stream.events.arrays import Conversions, Impressions, metric_hashes
-from stream.simulate.reactions import react
+from stream.simulate.responses import react
 
 MINUTE, HOUR, DAY = 60_000, 3_600_000, 86_400_000
 START = 1_800_000_000_000 // DAY * DAY

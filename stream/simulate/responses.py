@@ -8,7 +8,7 @@ from stream.arrays import Codes, Flags, Floats, Ints
 from stream.simulate.worlds import World
 
 
-class Reactions(NamedTuple):
+class Responses(NamedTuple):
     converted: Flags  # for each visitor
     rates: Floats  # the true rate of each row shown, with the shift
     lost: float  # the reward expected to be lost to each context's best layout, with no shift
@@ -27,7 +27,7 @@ def react(
     shift: Floats | float = 0.0,
     taste: Floats | float = 0.0,
     taste_sd: Floats | float = 0.0,
-) -> Reactions:
+) -> Responses:
     """Draws what visitors do. `arrivals` are from `World.arrivals`, and `shown` has a layout and context for each.
 
     With more `visitors` than rows, visitor k sees row k modulo their number. `shift` moves the base rate, in probits.
@@ -55,4 +55,4 @@ def react(
         losses = np.maximum(losses, 0)
     lost = float(np.resize(losses, visitors).sum())
     lost_at_random = visitors * (world.best_reward - world.random_reward)
-    return Reactions(converted, reach[-1] * world.link(scores + shift), lost, lost_at_random, values, events)
+    return Responses(converted, reach[-1] * world.link(scores + shift), lost, lost_at_random, values, events)
