@@ -14,7 +14,7 @@ from stream.arrays import Singles
 
 PAIR_WIDTH = 0.85  # pairs are many, and trying them all costs more than it finds
 # A draw's spread as a multiple of the posterior's (second list), by log10 of the information per variant (first list).
-_WIDTH_BY_DECADE = ([2.0, 3.5, 5.0], [0.45, 0.55, 0.85])
+_WIDTH_BY_DECADE = ([2.0, 3.5, 4.5], [0.45, 0.75, 1.1])
 _SPREAD = np.array([1, 1, 1, 1, 1, 1, 1, 2])  # each visitor gets one of these multiples of it
 
 
