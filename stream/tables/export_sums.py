@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Iterator
+from itertools import chain, islice
 from typing import TextIO
 
 import numpy as np
@@ -26,8 +27,10 @@ def write_table(file: TextIO, catalog: Catalog, tallies: Trials | Iterable[Trial
     writer = csv.writer(file, lineterminator="\n")
     outcomes = [titles["impressions"], titles["conversions"], *[titles["value"]] * catalog.goal.value]
     metrics = [as_text(metric_title(catalog, metric)) for metric in catalog.metrics]
+    parts = iter([tallies] if isinstance(tallies, Trials) else tallies)
+    first = list(islice(parts, 1))  # before the header, so that trials which cannot be read leave no empty table
     writer.writerow([titles["period"], titles["arm"], *names, *outcomes, *metrics])
-    for each in [tallies] if isinstance(tallies, Trials) else tallies:
+    for each in chain(first, parts):
         writer.writerows(_rows(catalog, each))
 
 

@@ -90,7 +90,9 @@ def test_an_export_reads_back_and_its_text_stays_text(table, tmp_path, kind):
             write_trials(file, catalog, [trials], path.suffix[1:])
     again = read_table(path, CATALOG)
     assert again.digest(CATALOG) == Trials.merged([trials]).digest(CATALOG)
-    assert {text.lower() for text in again.texts[0].spellings.values()} == {text.lower() for text in common}
+    assert not again.texts[0].spellings  # to be stored, 30 rows with no visitor are too few: they may be one person's
+    spellings = tally_table(path, CATALOG).texts[0].spellings
+    assert {text.lower() for text in spellings.values()} == {text.lower() for text in common}
     if path.suffix == ".csv":
         saved = path.read_text()
         assert "example.org" not in saved

@@ -116,7 +116,8 @@ def the_dashboard_has_data(stack, http):
     ]
 
     def empty():
-        decide(stack, http, stack.secret("worker", "MVT_API_KEY"), token="damaged")  # the simulated visitors pass none
+        key = stack.secret("worker", "MVT_API_KEY")  # the simulated visitors pass no tokens back, so this does
+        decide(stack, http, key, token=decide(stack, http, key).json().get("token"))
         queries[:] = [query for query in queries if not values(query)]
         return queries
 

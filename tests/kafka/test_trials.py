@@ -123,7 +123,7 @@ def test_a_bad_hour_is_taken_out_and_put_back_through_a_restart(site, monkeypatc
     assert np.array_equal(snapshot_of(site).posterior.mean, before.posterior.mean)
     counted(site, "other", open=1)
     history = site.json("history", "page")["history"]
-    assert [(event["what"].split()[0], event["reason"]) for event in history] == [
+    assert [(event["what"].split()[0], event["reason"]) for event in history if event["by"] != "learner"] == [
         ("start", ""),
         ("ignore", "logged twice"),
         ("stop", ""),

@@ -83,7 +83,7 @@ def test_relearning_in_shorter_steps_for_many_signals_loses_no_trial(signals, mo
     monkeypatch.setattr("stream.learn.trainer.most_rows", lambda _: 2_400)
     learner.relearn()
     steps = 1
-    while not learner._live.work():
+    while not learner._live.training.work():
         steps += 1
     assert steps == {1: 2, 15: 8}[signals]
     assert learner.snapshot().posterior.stored() == before
