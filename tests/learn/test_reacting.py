@@ -302,7 +302,7 @@ def test_the_report_and_the_health_check_agree_with_a_demotion(demoted):
 
 
 def test_forgetting_after_a_change_is_shown(site):
-    site.world = world(window="30m", effects=(0.2, 0.6, -0.05, 0.15, 0.5))
+    site.world = world(window="30m", effects=(0.2, 0.9, -0.05, 0.15, 0.7))
     site.learner.apply(replace(site.world.experiment, holdout=Holdout(0.3)))
     site.run_until(lambda: site.snapshot.reactions.forgot_ms, 60, 4 * HOUR)
     assert "last forgot evidence" in site.snapshot.reactions.lines()[-1]
