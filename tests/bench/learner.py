@@ -1,4 +1,4 @@
-"""The learner on Apache Kafka, beside its floor, Quix Streams and Kafka Streams, on the same records."""
+"""The learner on Apache Kafka, beside its floor, Quix Streams, Kafka Streams and Flink, on the same records."""
 
 import subprocess
 import sys
@@ -6,10 +6,14 @@ from pathlib import Path
 
 from tests.bench.backlog import broker_address, fill, installed, side, timed
 from tests.bench.pages import PAGES
-from tests.support.broker import CACHE, JAVA, classpath
+from tests.support.broker import CACHE, classpath, jars
 
 HERE = Path(__file__).parent
 QUIX = "quixstreams==3.28.1"
+FLINK, FLINK_KAFKA = "2.2.1", "5.0.0-2.2"
+# Ample heap and the throughput collector, so that little time goes to garbage.
+JAVA = ["java", "-Xms6g", "-Xmx6g", "-XX:+UseParallelGC"]
+STREAMS = [("left", "RocksDB", 600_000), ("inner", "RocksDB", 600_000), ("inner", "memory", 100_000)]
 VISITORS, WINDOWS = 3_000_000, 10
 
 
@@ -22,9 +26,21 @@ def quix_python():
     return folder / "bin" / "python"
 
 
-def streams(site, store):
-    java = [*JAVA, "-Xmx6g", "-cp", classpath("kafka-streams"), HERE / "StreamsJoin.java"]
-    return timed(site, [*java, "500000", site.folder / store, store])
+def flink_classpath():
+    parts = [("org.apache.flink", f"flink-{part}", FLINK) for part in ("streaming-java", "clients", "connector-base")]
+    return jars(f"flink-{FLINK}", [*parts, ("org.apache.flink", "flink-connector-kafka", FLINK_KAFKA)])
+
+
+def java(site, libraries, name, *arguments, records):
+    """Times so many records, after 300,000 that fill the first window and warm the compiler."""
+    classes = site.folder / name
+    sources = [HERE / "java" / f"{each}.java" for each in ("Event", name)]
+    subprocess.run(["javac", "-nowarn", "-proc:none", "-cp", libraries, "-d", classes, *sources], check=True)
+    result = timed(
+        site, [*JAVA, "-Dwarm=300000", f"-Drecords={records}", "-cp", f"{classes}:{libraries}", name, *arguments]
+    )
+    assert result["joined"] > 0.025 * result["records"], f"{name} joined too few of the 3% that convert: {result}"
+    return result
 
 
 def main():
@@ -36,8 +52,14 @@ def main():
                 sides = {"learner": side(site, "product", records), "floor": side(site, "floor", records)}
                 if "--no-peers" not in sys.argv:
                     sides["Quix Streams"] = timed(site, [quix_python(), "-P", HERE / "learner_quix.py", "100000"])
-                    sides["Kafka Streams, in memory"] = streams(site, "in_memory")
-                    sides["Kafka Streams, RocksDB"] = streams(site, "rocksDB")
+                    for join, store, timed_records in STREAMS:
+                        arguments = site.folder / f"{join} {store}", join, store
+                        result = java(
+                            site, classpath("kafka-streams"), "StreamsJoin", *arguments, records=timed_records
+                        )
+                        assert any(arguments[0].glob("**/OPTIONS-*")) == (store == "RocksDB"), "it used another store"
+                        sides[f"Kafka Streams, {join} join, {store}"] = result
+                    sides["Flink"] = java(site, flink_classpath(), "FlinkJoin", records=2_000_000)
             for label, result in sides.items():
                 ratios = [f"{result[clock] / sides['learner'][clock]:.2f}" for clock in ("cpu_us", "wall_us")]
                 cells = [name, label, f"{result['cpu_us']:.2f}", f"{result['wall_us']:.2f}", *ratios]
