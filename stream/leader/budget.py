@@ -16,12 +16,14 @@ _FREE_COMMITS = 120  # that can be saved up, so that an experiment which is new 
 
 @dataclass
 class _Account:
-    balance: float  # in bytes, when it last paid
+    balance: float  # when it last paid. In commits, since an experiment's first are far smaller than the rest
+    size: int  # of that commit, in bytes
     paid_at: float
     trials: int
 
     def balance_at(self, now: float, trials: int) -> float:
-        return self.balance + (now - self.paid_at) * _BYTES_A_SECOND + (trials - self.trials) * _BYTES_A_TRIAL
+        earned = (now - self.paid_at) * _BYTES_A_SECOND + (trials - self.trials) * _BYTES_A_TRIAL
+        return self.balance + earned / self.size
 
 
 class ByteBudget:
@@ -43,9 +45,9 @@ class ByteBudget:
 
     def pay(self, name: str, size: int, now: float, trials: int) -> None:
         """Debt is at most one commit's, since others may force commits on it."""
-        account, most = self._accounts.get(name), _FREE_COMMITS * size
-        balance = most if account is None else min(max(account.balance_at(now, trials), 0), most)
-        self._accounts[name] = _Account(balance - size, now, trials)
+        account = self._accounts.get(name)
+        balance = _FREE_COMMITS if account is None else min(max(account.balance_at(now, trials), 0), _FREE_COMMITS)
+        self._accounts[name] = _Account(balance - 1, size, now, trials)
 
     def forget(self, name: str) -> None:
         """Gives it its free commits again."""

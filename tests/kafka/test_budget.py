@@ -35,6 +35,13 @@ def test_a_new_experiment_commits_freely_and_then_in_proportion_to_its_traffic()
     assert busy == list(range(2_000))
 
 
+def test_free_commits_are_not_fewer_for_an_experiment_that_grows():
+    accounts = ByteBudget()
+    for second in range(120):
+        assert not accounts.all_in_debt(second, {"page": 0})
+        accounts.pay("page", 2_000_000 if second else 1_000, second, 0)
+
+
 def test_one_experiment_that_is_out_of_debt_is_enough_for_a_commit():
     accounts = ByteBudget()
     for _ in range(500):
