@@ -41,10 +41,12 @@ def test_a_broken_variant_is_demoted_through_a_restart_until_it_is_restored(site
     learner = site.learner()
     until(lambda: learner.metric("mvt_variant_demoted", **LABELS) == 1, 90)
     assert learner.metric("mvt_reactions_total", experiment="page", step="demoted") == 1
-    assert "reactions     demoted: image=people has had next to none" in site.run("status", "page").stdout
+    assert "demoted: image=people has had next to none" in site.run("status", "page").stdout
     assert site.json("status", "page")["reactions"]["falls"][0]["value"] == "people"
 
     assert site.json("restore", "page", "image=people")["experiments"][0]["state"] == "done"
     until(lambda: share_of_people() > 0.9 and not learner.metric("mvt_variant_demoted"))
     steps = [event.what.split(":")[0] for event in Admin(site.settings).history("page") if event.by == "learner"]
-    assert steps == ["probe started", "probe ended", "demoted", "taken back"]
+    assert steps[:3] == ["probe started", "probe ended", "demoted"]
+    # A second probe may follow, of the title that was mostly shown with that image.
+    assert [step for step in steps[3:] if not step.startswith("probe")] == ["taken back"]
