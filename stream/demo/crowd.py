@@ -67,19 +67,19 @@ class Crowd:
         self._worker.post("impressions", [visit | {"time": time_ms} for visit in shown])
 
         codes = np.array([catalog.encode(visit["layout"], visit["context"]) for visit in shown])
-        reactions = react(world, self._rng, arrivals, codes)
-        values = reactions.values.round(2) if experiment.goal.value else None
-        self._schedule(shown, reactions, values, time_ms)
+        responses = react(world, self._rng, arrivals, codes)
+        values = responses.values.round(2) if experiment.goal.value else None
+        self._schedule(shown, responses, values, time_ms)
 
         self.visitors += count
-        self.conversions += int(reactions.converted.sum())
+        self.conversions += int(responses.converted.sum())
         self.value += 0.0 if values is None else float(values.sum())
-        self.by_metric.update({name: int(sent.sum()) for name, sent in reactions.events.items()})
-        self._lost += reactions.lost
-        self._random_loses += reactions.lost_at_random
-        self.rates.append(float(reactions.rates.mean()))
+        self.by_metric.update({name: int(sent.sum()) for name, sent in responses.events.items()})
+        self._lost += responses.lost
+        self._random_loses += responses.lost_at_random
+        self.rates.append(float(responses.rates.mean()))
         self.rewards.append(float(world.rewards(codes).mean()))
-        self.visits.append(self._trials(shown, codes, reactions, values, time_ms))
+        self.visits.append(self._trials(shown, codes, responses, values, time_ms))
 
     def convert(self) -> None:
         """Sends the conversions whose time has come."""
@@ -94,12 +94,12 @@ class Crowd:
         for record in (self.visits, self.rates, self.rewards):
             del record[: max(len(record) - keep, 0)]
 
-    def _schedule(self, shown: list[dict[str, Any]], reactions: Responses, values: Floats | None, time_ms: int) -> None:
+    def _schedule(self, shown: list[dict[str, Any]], responses: Responses, values: Floats | None, time_ms: int) -> None:
         """Signals and other metrics come sooner than the same visitor's conversion."""
         experiment = self.world.experiment
         goal = experiment.goal.metric
         shares = np.minimum(self._rng.exponential(_MEAN_DELAY, len(shown)), _LONGEST_DELAY)
-        for number, (metric, sent) in enumerate({goal: reactions.converted, **reactions.events}.items()):
+        for number, (metric, sent) in enumerate({goal: responses.converted, **responses.events}.items()):
             for index in np.flatnonzero(sent):
                 visit = shown[index]
                 delay_ms = int(experiment.window_ms * shares[index] * (1 if metric == goal else _SOONER))
@@ -112,7 +112,7 @@ class Crowd:
                 self._pending.append(event)
 
     def _trials(
-        self, shown: list[dict[str, Any]], codes: Codes, reactions: Responses, values: Floats | None, time_ms: int
+        self, shown: list[dict[str, Any]], codes: Codes, responses: Responses, values: Floats | None, time_ms: int
     ) -> Trials:
         count, catalog = len(shown), self.world.features.catalog
         metrics = catalog.metrics
@@ -121,9 +121,9 @@ class Crowd:
         arms = np.array([Arm.__members__.get(visit["arm"].upper(), Arm.NONE) for visit in shown], np.int64)
         happened = np.zeros(count, np.uint32)
         for bit, name in enumerate(metrics):  # the goal's metric is among them if it has a guardrail
-            happened[reactions.events.get(name, reactions.converted)] |= 1 << bit
+            happened[responses.events.get(name, responses.converted)] |= 1 << bit
         return Trials(
-            *(period, arms, codes, np.ones(count, np.int64), reactions.converted.astype(np.int64)),
+            *(period, arms, codes, np.ones(count, np.int64), responses.converted.astype(np.int64)),
             value=values,
             metrics=happened,
             observed=np.full(count, 2 ** len(metrics) - 1, np.uint32),

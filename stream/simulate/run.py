@@ -66,19 +66,19 @@ def batches(player: Player, world: World, traffic: Traffic, seed: int) -> Iterat
         arrivals = world.arrivals(rng, min(size, traffic.draws))
         shown = player.choose(world.contexts[arrivals])
         shift = traffic.shift(done) if traffic.shift else 0.0
-        reactions = react(world, rng, arrivals, shown, visitors=size, shift=shift)
-        converted = reactions.converted
+        responses = react(world, rng, arrivals, shown, visitors=size, shift=shift)
+        converted = responses.converted
         delay_ms = _delays(traffic.delay, delay_rng, shown, converted)
         latest_ms = np.full(size, np.iinfo(np.int64).max)
         latest_ms[converted] = delay_ms
         events = {
             name: Events(sent, np.minimum(_delays(traffic.signal_delay, delay_rng, shown, sent), latest_ms[sent]))
-            for name, sent in reactions.events.items()
+            for name, sent in responses.events.items()
         }
         time_ms = _START_MS + _GAP_MS * np.arange(done, done + size)
         done += size
-        player.learn(Visits(shown, converted, time_ms, delay_ms, _START_MS + _GAP_MS * done, reactions.values, events))
-        yield done, reactions.lost, reactions.lost_at_random
+        player.learn(Visits(shown, converted, time_ms, delay_ms, _START_MS + _GAP_MS * done, responses.values, events))
+        yield done, responses.lost, responses.lost_at_random
 
 
 def _delays(delay: Delay | None, rng: np.random.Generator, shown: Codes, sent: Flags) -> Ints:
