@@ -228,4 +228,5 @@ def warm_up() -> None:
     reactions = Reactions(LayoutProbe("", 0, (("slot", "a"),), 0.5))
     for changes in ({"control_traffic": ControlTraffic(0.5), "reactions": reactions}, {"shipped": experiment.control}):
         Policy(msgspec.structs.replace(snapshot, **changes)).choose(seeds)
-    Draws(snapshot.posterior, snapshot.features).weights(seeds)
+    for posterior in (snapshot.posterior, Posterior(ones, ones, np.diag(ones))):
+        Draws(posterior, snapshot.features).weights(seeds)

@@ -112,7 +112,7 @@ class Posterior(msgspec.Struct, frozen=True, eq=False):
         joint = size if triangle.size else 0
         fits = mean.shape == sd.shape == (size,) and triangle.shape == (joint * (joint + 1) // 2,)
         usable = widths.ndim == 1 and widths.size and (sd >= 0).all() and all(np.isfinite(p).all() for p in parts)
-        if not (fits and usable and math.isfinite(stored.pair_width + stored.context_width)):
+        if not (fits and usable and abs(stored.pair_width) + abs(stored.context_width) < 1e6):
             raise FormatError("not a readable snapshot: its posterior does not fit its experiment")
         factor = np.zeros((joint, joint), np.float32)
         factor[_upper(joint)] = triangle

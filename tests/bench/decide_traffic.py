@@ -8,6 +8,7 @@ import numpy as np
 from stream import Learner, Policy
 from stream.events.arrays import Conversions, Impressions
 from stream.simulate.worlds import Effects, World
+from tests.bench.pages import contexts
 
 RULES = [{"slot0": "variant0", "slot1": "variant1"}, {"slot1": "variant0", "slot2": "variant1"}]
 
@@ -33,8 +34,36 @@ def snapshots(experiment, batches, seed=0):
         yield (snapshot := learner.snapshot())
 
 
+def visits(experiment, rng, size):
+    """A fresh context for each of so many visitors, or None if the page has no context."""
+    columns = contexts(experiment, rng, size)
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)] or [None] * size
+
+
+def shop_snapshots(experiment, batches):
+    """As `snapshots`, for a page with the shop's goal and guardrail. Events go as JSON, which has its texts."""
+    rng, learner, encode = np.random.default_rng(0), Learner(experiment), msgspec.json.encode
+    lifts = {
+        slot: dict(zip(names, rng.normal(0, 0.1, len(names)), strict=True)) for slot, names in experiment.slots.items()
+    }
+    snapshot, step_ms = learner.snapshot(), 2 * (experiment.window_ms + experiment.grace_ms)
+    for now_ms, count in zip(itertools.count(1_700_000_000_000, step_ms), batches):
+        visitors, given = [f"{now_ms}-{number}" for number in range(count)], visits(experiment, rng, count)
+        impressions, conversions = [], []
+        for visitor, context, made in zip(visitors, given, Policy(snapshot).decide_many(visitors, given), strict=True):
+            event = {"visitor": visitor, "experiment": experiment.name, "time": now_ms}
+            impressions.append(event | {"id": made.id, "layout": made.layout, "context": context})
+            luck = rng.random() / (1 + sum(lifts[slot][variant] for slot, variant in made.layout.items()))
+            happened = {"add_to_cart": luck < 0.1, "purchase": luck < 0.03, "page_error": rng.random() < 0.01}
+            conversions += [event | {"metric": name, "value": context["basket"]} for name in happened if happened[name]]
+        assert not learner.add(map(encode, impressions), map(encode, conversions))
+        learner.advance(now_ms + step_ms)
+        yield (snapshot := learner.snapshot())
+
+
 def trained(experiment):
-    *_, last = snapshots(experiment, [4000] * 5)
+    """The shop gets more visitors, so that its number and text keys have about as many bins as they ever will."""
+    *_, last = shop_snapshots(experiment, [20_000] * 5) if experiment.goal.value else snapshots(experiment, [4000] * 5)
     return last
 
 
