@@ -21,7 +21,7 @@ from stream.events.foreign import ForeignRows
 from stream.events.ids import NO_ID, hash_as_spelled, hash_ids, short_hashes
 from stream.events.outcomes import Heeding
 from stream.events.packing import layout_codes, optional_column, snapshot_column, time_column
-from stream.events.reading import Reading, decode_all, suggest_variants
+from stream.events.reading import NO_TIME, Reading, decode_all, suggest_variants
 from stream.events.schema import Schema
 from stream.events.wire import BadEvent, Conversion, Impression
 from stream.experiment.arm import Arm, Outside
@@ -33,6 +33,7 @@ _FOREIGN = -1  # no experiment has this number
 class _Header(msgspec.Struct):
     experiment: str
     time: Any = None
+    alias: Any = None
 
 
 class _Nothing(msgspec.Struct, tag_field="experiment", tag=""):
@@ -91,6 +92,8 @@ class Reader:
             self._remake_decoder()
         rows, places = decode_all(records, self._decode, self._read_impression_slowly, reading)
         rows, places, numbers = _without_foreign(rows, places, self._numbers_of(rows), reading)
+        if reading.foreign:
+            reading.foreign_ms = reading.time_ms[reading.time_ms != NO_TIME]
         time_ms, keep = self._times(rows, places, numbers, append_ms, reading)
 
         visitors, by_visitor = hash_ids([row.visitor for row in rows]), self._by_visitor[numbers]
@@ -132,7 +135,7 @@ class Reader:
 
     def conversions(self, records: Sequence[bytes | None], append_ms: Ints | None) -> tuple[Conversions, Reading]:
         reading = Reading.of(records)
-        events, places = decode_all(records, _CONVERSION.decode, _read_conversion_slowly, reading)
+        events, places = decode_all(records, _CONVERSION.decode, self._read_conversion_slowly, reading)
         if aliases := [index for index, event in enumerate(events) if event.alias is not None]:
             reading.aliases = self._aliases([events[index] for index in aliases], places[aliases], append_ms, reading)
             events, places = [event for event in events if event.alias is None], np.delete(places, aliases)
@@ -215,6 +218,18 @@ class Reader:
             reading.time_ms[place] = wire.epoch_ms(msgspec.convert(header.time, wire.Time))
         return None
 
+    def _read_conversion_slowly(self, text: bytes, place: int, reading: Reading) -> Conversion | None:
+        """Raises BadEvent. A bad one that names another group's experiment is that group's dead letter alone."""
+        try:
+            return wire.parse(text, _CONVERSION)
+        except BadEvent:
+            with suppress(BadEvent):
+                header = wire.parse(text, _HEADER)
+                if header.experiment and header.experiment not in self._numbers and header.alias is None:
+                    reading.foreign += 1
+                    return None
+            raise
+
     def _times(
         self, rows: Sequence[Any], places: Ints, numbers: Ints, append_ms: Ints | None, reading: Reading
     ) -> tuple[Ints, Flags]:
@@ -233,10 +248,6 @@ class Reader:
                     message = f"time: {format_duration(ms)} in the future; check the producer's clock"
                     reading.reject(place, BadEvent("future_time", message))
         return time_ms, keep
-
-
-def _read_conversion_slowly(text: bytes, place: int, reading: Reading) -> Conversion:
-    return wire.parse(text, _CONVERSION)
 
 
 def _without_foreign(rows: list[Any], places: Ints, numbers: Ints, reading: Reading) -> tuple[list[Any], Ints, Ints]:

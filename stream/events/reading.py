@@ -26,6 +26,7 @@ class Reading:
     time_ms: Ints  # NO_TIME for a record whose time cannot be trusted
     rejected: dict[int, BadEvent]
     foreign: int = 0
+    foreign_ms: Ints | None = None  # the times of the impressions of experiments that the group does not have
     # About how often each (experiment number, key, value) was dropped. The value is None if the key is not declared.
     dropped_context: DroppedContext = field(default_factory=Counter)
     metrics: Counter[str] = field(default_factory=Counter)  # conversions by the metric that they name

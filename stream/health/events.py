@@ -8,12 +8,13 @@ import numpy as np
 from stream.arrays import Flags, Ints
 from stream.experiment.file import Experiment
 from stream.health.evidence import Evidence
-from stream.health.lost_conversions import Outcomes, Suspect, find_suspect
+from stream.health.lost_conversions import OtherGroups, Outcomes, Suspect, find_suspect
 from stream.health.periods import Periods
 from stream.health.quality import is_many, part_of
 from stream.records.health import Check, Finding
 
 _WARNING_SHARE = 0.01
+_TRIALS_FOR_A_CONVERSION = 1_000  # with fewer, a sound experiment may well have none while other groups have theirs
 _CURES: dict[Check, str] = {
     "unmatched": "If buyers change their id, as by logging in, send an `alias` record for each",
     "late": "Send events sooner, or raise `grace`",
@@ -30,7 +31,8 @@ def lost_events(
     converted, impressions = float(evidence.converted.sum()), float(evidence.impressions.sum())
     impressions += (late_impressions := float(evidence.late_impressions.sum()))
     conversions = converted + sum(totals)
-    findings = [_unmatched(unmatched, conversions, converted, float(evidence.trials.sum()))]
+    elsewhere = float(min(evidence.unnamed.sum(), evidence.foreign.sum()))
+    findings = [_unmatched(unmatched, elsewhere, conversions, converted, float(evidence.trials.sum()))]
     others: tuple[tuple[Check, float, float, float], ...] = (
         ("late", late_impressions, late, impressions),
         ("rejected", (refused := float(evidence.rejected_impressions.sum())), rejected, impressions + refused),
@@ -47,7 +49,8 @@ def lost_events(
     totals_by_period = (each[known] for each in (evidence.trials, evidence.converted, evidence.earned))
     by_variant = (each[known][:, served] for each in (evidence.variant_trials, evidence.variant_earned))
     outcomes, all_lost = Outcomes(*totals_by_period, *by_variant), np.sum(lost, axis=0)
-    if suspect := find_suspect(all_lost[known], outcomes, slots[served], experiment.expect_unmatched):
+    other_groups = OtherGroups(evidence.foreign[known], elsewhere)
+    if suspect := find_suspect(all_lost[known], outcomes, slots[served], experiment.expect_unmatched, other_groups):
         cause, where = int(np.argmax(totals)), np.flatnonzero(all_lost)
         check = list(_CURES)[cause]
         seen = f"{part_of(totals[cause], conversions, 'conversions')} {'were ' + check if cause else 'match nothing'}"
@@ -59,11 +62,16 @@ def lost_events(
     return findings
 
 
-def _unmatched(unmatched: float, conversions: float, converted: float, trials: float) -> Finding:
+def _unmatched(unmatched: float, elsewhere: float, conversions: float, converted: float, trials: float) -> Finding:
+    """`elsewhere` of the unmatched conversions could belong to other groups' experiments."""
     seen = f"{part_of(unmatched, conversions, 'conversions')} match nothing"
-    if trials and not converted and is_many(unmatched, conversions, 0):
+    own = unmatched if trials >= _TRIALS_FOR_A_CONVERSION else unmatched - elsewhere
+    if trials and not converted and is_many(own, conversions, 0):
         advice = "Send the same `impression` or `visitor` with them as with the impressions, or an `alias` record."
         return Finding("unmatched", "warning", f"{seen}, and no trial has converted. {advice}")
+    if elsewhere > unmatched / 2:
+        advice = "Name the `experiment` in conversions to tell them apart."
+        return Finding("unmatched", "ok", f"{seen}; they may be for other groups' experiments. {advice}")
     return Finding(
         "unmatched",
         "ok",

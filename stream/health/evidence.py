@@ -45,6 +45,10 @@ class Evidence:
     late_conversions: Floats
     rejected_conversions: Floats
 
+    # What may explain the unmatched ones
+    unnamed: Floats  # those of them that name no experiment
+    foreign: Floats  # impressions of experiments that the group does not have
+
     @classmethod
     def zeros(cls, start_ms: Ints, variants: int, columns: int) -> "Evidence":
         widths = {"missing": columns, "sampled": BUCKETS, "arms": 4, "mismatches": 2}

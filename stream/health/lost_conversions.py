@@ -12,6 +12,9 @@ from one variant, as when it makes its buyers log in. Two things tell the cases 
 
 If f is proven to be above 0, and is large enough to matter, that is a fault. It is a doubt if the variant is clearly
 behind and "nearly all" fits better than "none", or if its share of the traffic is fixed, so that nothing can tell.
+
+A conversion that names no experiment may have matched in another group. So where other groups share the topics, "all
+traffic" is whichever mix of this experiment's and theirs fits best, and those that could be theirs raise no doubt.
 """
 
 import math
@@ -45,13 +48,20 @@ class Outcomes(NamedTuple):
     variant_earned: Floats
 
 
+class OtherGroups(NamedTuple):
+    impressions: Floats  # by period
+    conversions: float  # the most of the lost ones that could be theirs
+
+
 class Suspect(NamedTuple):
     level: Level
     variant: int
     share: float  # of the lost conversions, that seem to be its own
 
 
-def find_suspect(lost: Floats, outcomes: Outcomes, slots: Ints, expected_share: float = 0.0) -> Suspect | None:
+def find_suspect(
+    lost: Floats, outcomes: Outcomes, slots: Ints, expected_share: float, other_groups: OtherGroups
+) -> Suspect | None:
     """`slots` has each variant's slot. `expected_share` of all conversions is known to be lost for harmless reasons."""
     lost = np.where(outcomes.trials > 0, lost, 0)
     total, converted = lost.sum(), outcomes.converted.sum()
@@ -61,15 +71,17 @@ def find_suspect(lost: Floats, outcomes: Outcomes, slots: Ints, expected_share: 
     lacking, behind = _lacking(outcomes, slots)
     rivals = np.flatnonzero(lacking <= _MARGIN * total)
     periods = outcomes.trials > 0
+    trials, doubted = outcomes.trials[periods], unexplained - other_groups.conversions
+    harmless = _best_mix(lost[periods], trials, other_groups.impressions[periods], other_groups.conversions / total)
     suspects = []
     for variant in rivals.tolist():
-        trials, own = outcomes.trials[periods], outcomes.variant_trials[periods, variant]
-        fit = _Fit(lost[periods], trials, own)
+        own = outcomes.variant_trials[periods, variant]
+        fit = _Fit(lost[periods], harmless, own)
         if fit.is_proven(_ALPHA / len(slots)):
             enough = _MARGIN * min(fit.share * total, unexplained) >= lacking[variant]
             suspects.append(Suspect("fault" if enough else "warning", variant, fit.share))
-        elif unexplained >= lacking[variant]:
-            could_overturn = behind[variant] and unexplained >= max(_AMPLE * lacking[variant], _LEAST_DOUBTED)
+        elif doubted >= lacking[variant]:
+            could_overturn = behind[variant] and doubted >= max(_AMPLE * lacking[variant], _LEAST_DOUBTED)
             if _is_fixed(trials, own):
                 is_doubt = could_overturn or total >= _LEAST_FIXED
             else:
@@ -103,6 +115,21 @@ def _lacking(outcomes: Outcomes, slots: Ints) -> tuple[Floats, Flags]:
     return lacking, behind
 
 
+def _best_mix(lost: Floats, trials: Floats, foreign: Floats, most_share: float) -> Floats:
+    """The traffic that the lost conversions follow most closely, if at most this share of them follow `foreign`."""
+    if not foreign.any():
+        return trials
+    mixes = _mixes(trials, foreign)[: _SHARES.searchsorted(most_share, "right")]
+    best: Floats = mixes[(np.log(mixes) @ lost).argmax()]
+    return best
+
+
+def _mixes(one: Floats, other: Floats) -> Floats:
+    """A row for each of `_SHARES`, in which `other` has that share of the total. Each row sums to 1."""
+    mixes: Floats = np.outer(1 - _SHARES, one / one.sum()) + np.outer(_SHARES, other / other.sum())
+    return mixes
+
+
 def _is_fixed(trials: Floats, own: Floats) -> bool:
     """Whether a variant's share of the traffic hardly moves, beyond what chance does to it in each period."""
     share = own.sum() / trials.sum()
@@ -113,8 +140,8 @@ def _is_fixed(trials: Floats, own: Floats) -> bool:
 class _Fit:
     """The likelihood of each f, for one variant."""
 
-    def __init__(self, lost: Floats, trials: Floats, own: Floats) -> None:
-        means = lost.sum() * (np.outer(1 - _SHARES, trials / trials.sum()) + np.outer(_SHARES, own / own.sum()))
+    def __init__(self, lost: Floats, harmless: Floats, own: Floats) -> None:
+        means = lost.sum() * _mixes(harmless, own)
         self._gains: Array = np.log(means) @ lost
         self._gains -= self._gains[0]
         best = int(self._gains.argmax())

@@ -192,10 +192,10 @@ class Join:
             self._retimed = True
             yield from self.advance(watermark_ms)
 
-    def take_unmatched(self) -> Iterator[tuple[int, Ints, float]]:
+    def take_unmatched(self) -> Iterator[tuple[int, Ints, Flags, float]]:
         """A sample of the conversions that have expired unmatched since the last call, and how many each stands for.
 
-        Yields an experiment's number with the times of those that are of its goal.
+        Yields an experiment's number with the times of those that are of its goal, and which name no experiment.
         """
         parts, self._unmatched = self._unmatched, []
         for rows, weight in parts:
@@ -203,7 +203,7 @@ class Join:
             for number in self._state.timings:
                 of_goal = rows["delay"] == self._lanes.heeds[self._lanes.of(number)[-1], 0]
                 if (own := kept & of_goal & ((named == 0) | (named == number))).any():
-                    yield number, time_of(rows["stamp"][own]), weight
+                    yield number, time_of(rows["stamp"][own]), named[own] == 0, weight
 
     @property
     def waiting(self) -> int:

@@ -5,6 +5,7 @@ Arms and variants are checked on a sample of the impressions: all of them, for a
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -66,8 +67,8 @@ class HealthLog:
         state.step_ms = state.step_ms or _STEPS_MS[0]
         self._evidence = Evidence.zeros(np.zeros(0, np.int64), 0, 0)
         if stored := state.evidence:
-            counts = {name: stored[name].unpack(np.float64) for name in COUNTS}
-            self._evidence = Evidence(stored["start_ms"].unpack(np.int64), **counts)
+            counts = {name: stored[name].unpack(np.float64) for name in COUNTS if name in stored}
+            self._evidence = replace(Evidence.zeros(stored["start_ms"].unpack(np.int64), 0, 0), **counts)
         # Frequent visitors add more noise than evidence. This cap is given no times, so it never starts a new day.
         self._cap = VisitorCap()
         self._checked: tuple[object, Floats, list[Finding]] | None = None
@@ -136,15 +137,23 @@ class HealthLog:
         by_variant = evidence.variant_trials, evidence.variant_earned
         _count_trials(period, trials.codes, trials.conversions, earned, self._slots, self._places, *totals, *by_variant)
 
-    def unmatched(self, time_ms: Ints, weight: float, delays: Sequence[tuple[int, int]]) -> None:
+    def unmatched(self, time_ms: Ints, unnamed: Flags, weight: float, delays: Sequence[tuple[int, int]]) -> None:
         """Takes a sample of the goal's conversions that matched nothing, and the histogram of the others' delays.
 
         Each is dated back to when its impression would have been. The earliest are left out, since many of them come
         from visits before the experiment began, and they would seem to belong to whichever variant had traffic then.
         """
         if first_ms := self._state.first_ms:
-            time_ms = time_ms[time_ms >= first_ms + _quantile_ms(delays, 0.9)]
-            self._add_lost("unmatched", time_ms - _quantile_ms(delays, 0.5), weight)
+            kept, shown_ms = time_ms >= first_ms + _quantile_ms(delays, 0.9), time_ms - _quantile_ms(delays, 0.5)
+            self._add_lost("unmatched", shown_ms[kept], weight)
+            self._add_lost("unnamed", shown_ms[kept & unnamed], weight)
+
+    def saw_foreign(self, time_ms: Ints, counts: Ints) -> None:
+        """Takes how many impressions there were at these times, of experiments that the group does not have."""
+        if first_ms := self._state.first_ms:
+            since = time_ms >= first_ms
+            period = self._periods(np.minimum(time_ms[since], self._state.latest_ms))
+            np.add.at(self._evidence.foreign, period, counts[since])
 
     def came_late(self, time_ms: Ints) -> None:
         if first_ms := self._state.first_ms:
@@ -174,7 +183,9 @@ class HealthLog:
         return self._checked[2]
 
     def state(self) -> HealthState:
-        stored = {name: Packed.of(getattr(self._evidence, name).astype(np.float32)) for name in COUNTS}
+        """Counts that are all zero, as many are, are left out."""
+        counts = {name: getattr(self._evidence, name) for name in COUNTS}
+        stored = {name: Packed.of(own.astype(np.float32)) for name, own in counts.items() if own.any()}
         self._state.evidence = stored | {"start_ms": Packed.of(self._evidence.start_ms)}
         return self._state
 

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Sequence
 
+import numpy as np
+
 from stream.arrays import Codes, Flags, Ints
 from stream.events.arrays import Conversions, Impressions
 from stream.events.dropped import shown_metric
@@ -14,6 +16,7 @@ from stream.experiment.revisions import Definition
 from stream.records.checkpoint import GroupState
 
 _OTHER_METRICS, _SHOWN_METRICS = 100, 20
+_MINUTE_MS = 60_000
 
 
 class Intake:
@@ -22,6 +25,7 @@ class Intake:
         self._schemas: dict[int, Schema] = {}
         self._since_ms: dict[int, int] = {}
         self._reader: Reader | None = None
+        self._foreign = Counter[int]()  # impressions of experiments that the group does not have, by the minute
 
     def define(self, number: int, definition: Definition, since_ms: int) -> None:
         known = self._schemas.get(number)
@@ -35,7 +39,15 @@ class Intake:
 
     def impressions(self, records: Sequence[bytes | None], append_ms: Ints | None) -> tuple[Impressions, Reading]:
         batch, reading = self._current().impressions(records, append_ms)
+        if reading.foreign_ms is not None:
+            minutes, counts = np.unique(reading.foreign_ms // _MINUTE_MS, return_counts=True)
+            self._foreign.update(dict(zip(minutes.tolist(), counts.tolist(), strict=True)))
         return batch, self._counted(reading)
+
+    def take_foreign(self) -> tuple[Ints, Ints] | None:
+        """The foreign impressions since the last call: the last millisecond of each minute, and how many it had."""
+        counts, self._foreign = self._foreign, Counter()
+        return ((np.array(list(counts)) + 1) * _MINUTE_MS - 1, np.array(list(counts.values()))) if counts else None
 
     def conversions(self, records: Sequence[bytes | None], append_ms: Ints | None) -> tuple[Conversions, Reading]:
         batch, reading = self._current().conversions(records, append_ms)
@@ -45,8 +57,9 @@ class Intake:
         """These are in no count."""
         return self._current().conversions(records, None)[0]
 
-    def count_rejected_by_ingest(self, count: int) -> None:
+    def count_rejected_by_ingest(self, count: int, foreign: int) -> None:
         """Apart from the learner's own reasons, since ingest has its own metric and alert for them."""
+        self._state.foreign += foreign
         self._state.rejected["ingest"] = self._state.rejected.get("ingest", 0) + count
 
     def lack_context(self, codes: Codes, numbers: Ints) -> Flags:

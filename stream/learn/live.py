@@ -8,7 +8,7 @@ from typing import Generic
 import numpy as np
 from msgspec.structs import replace
 
-from stream.arrays import Ints
+from stream.arrays import Flags, Ints
 from stream.experiment.catalog import Catalog
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS, Span, format_time
@@ -107,8 +107,8 @@ class LiveExperiment(Generic[AnyTrialLog]):
             self.training.relearn()
             self._state.fault = None
 
-    def count_unmatched(self, time_ms: Ints, weight: float) -> None:
-        self.health.unmatched(time_ms, weight, self.training.trainer.delays.histogram())
+    def count_unmatched(self, time_ms: Ints, unnamed: Flags, weight: float) -> None:
+        self.health.unmatched(time_ms, unnamed, weight, self.training.trainer.delays.histogram())
 
     def settle(self, trials: Trials) -> None:
         experiment, catalog = self.definition.experiment, self.definition.catalog

@@ -134,7 +134,8 @@ class Pipeline(Generic[AnyTrialLog]):
         if orders := [bytes(note.event) for note in notes if isinstance(note, PastOrder)]:
             self._join.remember_orders(self._intake.past_orders(orders))
         if rejections := [note for note in notes if isinstance(note, Rejection)]:
-            self._intake.count_rejected_by_ingest(len(rejections))
+            own = [each for each in rejections if not each.experiment or each.experiment in self._by_name]
+            self._intake.count_rejected_by_ingest(len(own), foreign=len(rejections) - len(own))
             for (name, live), kind in product(self._by_name.items(), get_args(Kind)):
                 if time_ms := rejection_times(kind, rejections, live.definition.experiment):
                     live.health.rejected_by_ingest(kind, time_ms, max(live.definition.started_ms, live.since_ms))
@@ -189,10 +190,13 @@ class Pipeline(Generic[AnyTrialLog]):
             live = self._by_number[number]
             live.settle(trials)
             self._changes.to_store.add(live.name)
-        for number, time_ms, weight in self._join.take_unmatched():
+        for number, time_ms, unnamed, weight in self._join.take_unmatched():
             live = self._by_number[number]
-            live.count_unmatched(time_ms, weight)
+            live.count_unmatched(time_ms, unnamed, weight)
             self._changes.to_store.add(live.name)
+        if foreign := self._intake.take_foreign():
+            for live in self._by_number.values():  # one with no traffic of its own need not store these
+                live.health.saw_foreign(*foreign)
         if self._state.join.aliases.refused > refused:
             self._changes.to_publish.update(self._by_name)
 

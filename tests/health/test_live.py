@@ -141,6 +141,45 @@ def test_each_experiment_has_only_its_own_events_and_keeps_them_through_a_restar
         group.restart()
 
 
+@pytest.mark.parametrize(("named", "level"), [(None, "ok"), ("page", "doubt")])
+def test_conversions_that_may_be_another_groups_raise_no_doubt(named, level):
+    group = Group(TWO)
+    shown, bought = fixed_split(lost=lambda n, time_ms: conversion(f"other {n}", time_ms, experiment=named))
+    group.add_impressions([*shown, *(impression(f"other {n}", T0 + n * 100, experiment="o") for n in range(8_000))])
+    group.add_conversions(bought)
+    group.advance(T0 + 10**6)
+    for _ in range(2):
+        found = findings_of(group.snapshot())["unmatched"]
+        assert (found.level, "other groups'" in found.detail) == (level, not named)
+        group.restart()
+
+
+def test_a_few_foreign_impressions_explain_only_as_many_conversions():
+    learner = Learner(TWO)
+    shown, bought = fixed_split()
+    learner.add([*shown, *(impression(n, T0 + n * 10**5, experiment="misspelt") for n in range(8))], bought)
+    learner.advance(T0 + 10**6)
+    assert findings_of(learner.snapshot())["unmatched"].level == "doubt"
+
+
+def test_conversions_that_follow_another_groups_traffic_are_not_blamed_on_a_variant_that_lost_its_own():
+    """The other group's experiment ends just as the bandit takes the traffic from v=b."""
+    time_ms, shown, bought = T0, [], []
+    for minute in range(20):
+        for n in range(400):
+            id, time_ms, saw_b = f"{minute} {n}", time_ms + 150, n % (2 if minute < 10 else 20) == 1
+            shown.append(impression(id, time_ms, layout={"v": "ab"[saw_b]}))
+            bought += [conversion(id, time_ms)] * (n // 2 % (11 if saw_b else 7) == 0)
+            if minute < 10:
+                shown.append(impression(f"other {id}", time_ms, experiment="other"))
+                bought += [conversion(f"other {id}", time_ms)] * (n % 10 == 0)
+    for impressions, level in ((shown, "ok"), ([each for each in shown if b"other" not in each], "doubt")):
+        learner = Learner(TWO)
+        learner.add(impressions, bought)
+        learner.advance(time_ms + 10**6)
+        assert findings_of(learner.snapshot())["unmatched"].level == level
+
+
 def test_one_variants_rejected_conversions_are_blamed_on_the_dead_letters():
     learner = Learner(TWO)
     shown, bought = fixed_split(lost=lambda n, time_ms: conversion(n, time_ms // 1000))
