@@ -76,6 +76,8 @@ def _keep_going(report: Report, standing: Standing, found: Decision) -> str:
     elif plan or report.winner:
         if (choice.expected_loss or 0) > SHIP_LOSS:
             text += f" {_loss(report, choice)}; wait for {SHIP_LOSS:.0%} or less."
+            if not plan and (keys := " and ".join(each.key for each in report.context_keys if each.matters)):
+                text += f" The best layout seems to depend on {keys}, so the advice may become to ship by context."
         elif not is_settled(choice) and (plan or report.best != report.control):
             text += " It is not yet shown to beat today's page."
     if unproven := [check for check in choice.guardrails if check.status != "holds"]:

@@ -48,7 +48,7 @@ def advised(report: Report, *, by_context: bool = False) -> tuple[Ship, list[str
     if by_context and report.decision != "fix_data":
         if report.context_plan:
             return Ship.of(report.context_plan.rules), [f"the report does not advise this. It says: {report.verdict}"]
-        lack = "no context clearly gains from a layout of its own"
+        lack = "a layout for each context is not yet shown to gain"
         if not report.context_keys:
             lack = "it has no outcomes by context; declare [context] in its file, and send it with each impression"
         raise _refusal(report, f"--by-context: the report on {report.experiment!r} has no plan, since {lack}.")

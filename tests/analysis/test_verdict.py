@@ -67,6 +67,13 @@ def test_contexts_that_prefer_different_layouts_are_shipped_their_own():
     assert rules == [({"device": "d1"}, SECOND, 0.3), ({}, FIRST, 0.7)]
 
 
+def test_a_context_that_seems_to_matter_is_named_before_its_plan_is_proven():
+    experiment = page(3, devices=2)
+    report = report_on(experiment, exactly(every_cell(experiment), 3_000, [0.06, 0.04, 0.04, 0.055, 0.01, 0.01]))
+    assert (report.decision, report.context_plan) == ("keep_going", None)
+    assert "The best layout seems to depend on device" in report.verdict
+
+
 def test_visitors_who_lack_the_key_get_their_own_best_too():
     experiment, cells = page(2, devices=1), np.array([[1, 1], [2, 1], [1, 0], [2, 0]], np.uint16)
     report = report_on(experiment, exactly(cells, [35_000, 35_000, 15_000, 15_000], [0.06, 0.04, 0.04, 0.06]))
