@@ -11,6 +11,8 @@ from stream.experiment.file import Layout, spell
 from stream.records.snapshot import Snapshot
 from stream.simulate.worlds import World
 
+_BAR = 30
+
 
 class Outcome(msgspec.Struct, kw_only=True):
     """Rates and values are the true ones. A value is for each visitor, and None unless the goal has one."""
@@ -23,11 +25,13 @@ class Outcome(msgspec.Struct, kw_only=True):
     true_best: Layout
     true_best_rate: float
     random_rate: float
+    control_rate: float | None  # None if the experiment has no control
     regret: float
     report: str | None
     best_value: float | None
     true_best_value: float | None
     random_value: float | None
+    control_value: float | None
     best_converting: Layout
     best_converting_rate: float
     best_converting_value: float | None
@@ -44,6 +48,7 @@ class Outcome(msgspec.Struct, kw_only=True):
             return float(world.rewards(world.in_every_context(layout)).mean()) if valued else None
 
         counts, best, valued = snapshot.counts, Policy(snapshot).best(), world.orders is not None
+        control = world.experiment.control_layout
         return cls(
             visitors=crowd.visitors,
             converted=counts.converted,
@@ -53,11 +58,13 @@ class Outcome(msgspec.Struct, kw_only=True):
             true_best=world.best,
             true_best_rate=rate(world.best),
             random_rate=world.random_rate,
+            control_rate=rate(control) if control else None,
             regret=crowd.regret,
             report=report,
             best_value=value(best),
             true_best_value=value(world.best),
             random_value=world.random_reward if valued else None,
+            control_value=value(control) if control else None,
             best_converting=world.best_converting,
             best_converting_rate=rate(world.best_converting),
             best_converting_value=value(world.best_converting),
@@ -91,7 +98,28 @@ class Outcome(msgspec.Struct, kw_only=True):
                 ("Report", f"{self.report} (a second is shown as an hour, and the verdict does not wait a week)")
             )
         width = max(len(label) for label, _ in rows) + 2
-        return "\n".join([*(label.ljust(width) + text for label, text in rows), *self._gain_over_best_converting()])
+        lines = [label.ljust(width) + text for label, text in rows]
+        return "\n".join([*lines, *self._earnings(), *self._gain_over_best_converting()])
+
+    def _earnings(self) -> list[str]:
+        """What the visitors brought, beside what they would be expected to bring under fixed ways of serving them."""
+        if self.total_value is None:
+            title, earned = "Conversions", float(self.converted)
+            control, even, best = self.control_rate, self.random_rate, self.true_best_rate
+        else:
+            title, earned = "Earnings", self.total_value
+            control, even, best = self.control_value, self.random_value or 0.0, self.true_best_value or 0.0
+        totals = {} if control is None else {"Today's page": control * self.visitors}
+        totals |= {
+            "An even split over all layouts": even * self.visitors,
+            "mvt-stream, learning as it served": earned,
+            "The best layout, had it been known": best * self.visitors,
+        }
+        most, width = max(*totals.values(), 1e-9), max(map(len, totals))
+        lines = [
+            f"  {label:{width}} {total:9,.0f}  {'█' * round(_BAR * total / most)}" for label, total in totals.items()
+        ]
+        return ["", f"{title} from these {self.visitors:,} simulated visitors", *lines]
 
     def _gain_over_best_converting(self) -> list[str]:
         if not self.best_value or not self.best_converting_value or self.best_value <= self.best_converting_value:

@@ -64,7 +64,8 @@ def test_from_a_wheel_it_learns_accounts_for_every_visitor_and_leaves_nothing_ru
     assert (result["best_converting"]["discount"], result["best"]["discount"]) == ("20%", "10%")
     assert result["best_rate"] < result["best_converting_rate"]
     assert result["true_best_value"] > 1.1 * result["best_converting_value"]
-    assert result["best_value"] > result["random_value"]
+    assert result["best_value"] > result["random_value"] > result["control_value"]
+    assert result["total_value"] > result["random_value"] * result["visitors"]
     assert result["total_value"] > 20 * result["converted"]
     assert {"slot": "image", "variant": "video", "metric": "page_error"} in result["withdrawn"]
     assert "discount" in (tmp_path / "demo-report.html").read_text()
@@ -86,6 +87,9 @@ def test_it_simulates_the_users_own_page_and_says_how(tmp_path):
     assert "scaled to seconds" in " ".join(err.split())
     assert "Found      'a=[bold]' b=" in out
     assert "= all 1,500" in out
+    totals = dict(re.findall(r"^  (\S.*?) +(\d+)  █+$", out, re.M))
+    assert f" {totals['mvt-stream, learning as it served']} converted + " in out
+    assert int(totals["Today's page"]) <= int(totals["The best layout, had it been known"]) < 1_500
     assert "basket" in (tmp_path / "demo-report.html").read_text()
 
 
