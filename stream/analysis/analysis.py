@@ -6,19 +6,20 @@ from collections.abc import Callable, Iterable, Sequence
 from msgspec.structs import replace
 
 from stream.analysis.comparison import Comparison
-from stream.analysis.decision import Standing
 from stream.analysis.design import Design
 from stream.analysis.fits import Fits
-from stream.analysis.health import health_checks
+from stream.analysis.health_checks import health_checks
 from stream.analysis.lift import holdout_lift, holdout_value_lift
 from stream.analysis.pace import covered_ms, daily_impressions
 from stream.analysis.prepared import prepare
-from stream.analysis.result import ArmCounts, Change, RatioTest, Report
+from stream.analysis.result import ArmTotals, Change, RatioTest, Report
+from stream.analysis.stopping import Circumstances
 from stream.analysis.tallies import Tallies
 from stream.analysis.timeline import delay_curve, timeline
 from stream.analysis.verdict import judged
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
+from stream.experiment.durations import DAY_MS
 from stream.experiment.features import Group
 from stream.experiment.file import Experiment
 from stream.grouping import sums
@@ -27,7 +28,8 @@ from stream.records.trials import Trials, period_text
 from stream.records.withdrawals import Withdrawal
 
 _MAX_CHANGES = 3
-_PAST_A_WEEKEND_MS = 4 * 86_400_000
+_MUCH_DISPERSION = 1.5  # from here on the report mentions it
+_PAST_A_WEEKEND_MS = 4 * DAY_MS
 
 
 def analyse(
@@ -43,10 +45,10 @@ def analyse(
     """
     prepared = prepare(experiment, catalog, trials, live.shipped_spans if live else ())
     catalog, given = prepared.catalog, prepared.tallies
-    every = Fits.of(experiment, catalog, given, prepared.selection)
-    rows, values = every.tallies.rows, every.values
+    everything = Fits.of(experiment, catalog, given, prepared.selection)
+    rows, values = everything.tallies.rows, everything.values
     # While layouts are shipped, each context sees only one. A context's own drift would pass for its layout's effect.
-    whole = every.outside(live.shipped_spans if live else ())
+    whole = everything.outside(live.shipped_spans if live else ())
     now, since = since_last_change(whole)
     comparison = Comparison(now, withdrawn)
     report = Report(
@@ -82,9 +84,10 @@ def analyse(
 
     least_ms, counted = experiment.min_duration_ms(live=live is not None), whole
     if since is not None and report.change and (report.change.best_before != report.best or report.context_plan):
-        # What looks like a new winner may be a weekend's or a sale's, even in a table.
+        # What looks like a new winner may be a weekend's or a sale's, even in a table. So it must outlast a
+        # weekend or, in a short experiment, hold for three fifths of the time.
         least_ms, counted = max(least_ms, min(_PAST_A_WEEKEND_MS, (covered_ms(whole.tallies) or 0) * 3 // 5)), now
-    standing = Standing(
+    circumstances = Circumstances(
         covered_ms=covered_ms(counted.tallies),
         least_ms=least_ms,
         may_be_changing=now.changes is not None and now.changes.chance > 0.5,
@@ -92,8 +95,8 @@ def analyse(
         daily_impressions=daily_impressions(whole.tallies),
         layouts=math.prod(map(len, experiment.slots.values())),
     )
-    health = health_checks(experiment, prepared, live, judged(report, standing))
-    return judged(replace(report, health=health), standing)
+    health = health_checks(experiment, prepared, live, judged(report, circumstances))
+    return judged(replace(report, health=health), circumstances)
 
 
 def since_last_change(whole: Fits) -> tuple[Fits, int | None]:
@@ -106,10 +109,10 @@ def since_last_change(whole: Fits) -> tuple[Fits, int | None]:
     return now, since
 
 
-def _arms(rows: Trials, with_value: bool) -> list[ArmCounts]:
+def _arms(rows: Trials, with_value: bool) -> list[ArmTotals]:
     shown, won, value = (sums(rows.arm, each, len(Arm)) for each in (rows.impressions, rows.conversions, rows.values))
     return [
-        ArmCounts(arm.name.lower(), int(shown[arm]), int(won[arm]), float(value[arm]) if with_value else None)
+        ArmTotals(arm.name.lower(), int(shown[arm]), int(won[arm]), float(value[arm]) if with_value else None)
         for arm in (Arm.BANDIT, Arm.HOLDOUT, Arm.NONE)
         if shown[arm]
     ]
@@ -121,7 +124,7 @@ def _notes(design: Design, dispersion: float) -> list[str]:
         for group, what in ((Group.PAIR, "pairs of variants"), (Group.VARIANT_CONTEXT, "variants in a context"))
         if group not in design.groups
     ]
-    if dispersion >= 1.5:
+    if dispersion >= _MUCH_DISPERSION:
         notes.append(
             f"Outcomes vary {dispersion:.1f} times as much as independent visitors would make them, "
             "as they do when visitors return. The intervals are widened to match."

@@ -4,15 +4,14 @@ from functools import cached_property
 
 import numpy as np
 
+from stream.analysis.cell_outcomes import CellOutcomes
 from stream.analysis.design import Design
-from stream.analysis.outcomes import Outcomes
 from stream.arrays import Codes, Flags, Floats, Ints
 from stream.grouping import group_rows, sums
 from stream.jit import kernel
 
-_FEW_LISTED = 64
-_FEW_CHOSEN = 32
-_CHOICES = 512
+# `few` has every context if there are no more than the first of these. Otherwise it makes so many picks from so many.
+_FEW_LISTED, _FEW_CHOSEN, _CHOICES = 64, 32, 512
 
 
 class Audience:
@@ -22,7 +21,7 @@ class Audience:
         self.codes, self.impressions = codes, impressions / impressions.sum()
 
     @classmethod
-    def of(cls, design: Design, outcomes: Outcomes) -> "Audience":
+    def of(cls, design: Design, outcomes: CellOutcomes) -> "Audience":
         keys = np.array([not column.is_slot for column in design.catalog.columns])
         context, one = group_rows(codes=outcomes.cells[:, keys])
         return cls(outcomes.cells[one] * keys, sums(context, outcomes.by_cell(outcomes.traffic)))
@@ -62,7 +61,7 @@ def _spread(shares: Floats, count: int) -> Ints:
 
 @kernel
 def _herd(codes: Codes, shares: Floats, count: int) -> Ints:
-    """Picks one row at a time: the one whose values the picks so far lack most."""
+    """Kernel herding. Picks one row at a time: the one whose values the picks so far lack most."""
     lacking, picks = shares.copy(), np.zeros(count, np.int64)
     for pick in range(count):
         most = -np.inf

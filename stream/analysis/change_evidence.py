@@ -9,7 +9,7 @@ import numpy as np
 
 from stream.analysis.design import Design
 from stream.analysis.joint import Joint
-from stream.analysis.laplace import Further, Laplace, log_factors
+from stream.analysis.laplace import ExtraEffects, Laplace, log_factors
 from stream.arrays import Array, Flags, Floats, Ints
 from stream.experiment.features import Group
 from stream.grouping import sums
@@ -21,8 +21,8 @@ _CONTEXT_SD = 0.2  # of a change in a context's own rate, which is no change of 
 # The chances that a change is of one weight alone, of all variants, and of the variants within one key's values.
 _ALONE, _ALL_VARIANTS, _ONE_KEY = 0.3, 0.5, 0.2
 _MOST_FOLLOWED = {Group.VARIANT: 48, Group.VARIANT_CONTEXT: 128, Group.CONTEXT: 48}  # those with the most traffic
-_CLEAR_ECHO = 3.5  # standard errors, which count a slot of two variants twice
-_MAX_PRODUCTS = 2e8
+_CLEAR_REPEAT = 3.5  # standard errors, which count a slot of two variants twice
+_MAX_PRODUCTS = 2e8  # rows × followed blocks × all blocks, the work of `_add_rows`
 
 
 class ChangeEvidence:
@@ -51,9 +51,9 @@ class ChangeEvidence:
         products, later = _after(products), _after(totals)
         shared = self._posterior.whitened(products[:, :, self._posterior.free].reshape(-1, len(self._posterior.free)).T)
         shared = shared.T.reshape(len(cuts), len(followed), -1)
-        further = Further(_after(score), products[:, :, followed] - shared @ shared.swapaxes(1, 2))
-        further, self._shared = further.given_the_rest(tested, _CONTEXT_SD), shared[:, tested]
-        # How far the level falls when a weight rises, and when a followed one rises after a cut.
+        extra = ExtraEffects(_after(score), products[:, :, followed] - shared @ shared.swapaxes(1, 2))
+        extra, self._shared = extra.given_the_rest(tested, _CONTEXT_SD), shared[:, tested]
+        # How far the bases fall when a weight rises, and when a followed one rises after a cut.
         self._fall = joint.period_shares @ near.base_slope
         self._fall_after = _after(shown * (sums(span, joint.period_shares) / totals)[:, None])
 
@@ -62,15 +62,15 @@ class ChangeEvidence:
         step = _after(bases) / later - (bases.sum() - _after(bases)) / earlier
         noise = (1 / earlier + 1 / later) * max(1.0, _unsteadiness(bases[:, None], totals[:, None]))
         slopes = shares[:, None] / (noise[:, None] + [0, _STEP_SD**2])[:, :, None]
-        information = further.information / np.sqrt(np.outer(dispersion, dispersion))
-        self._further = further = Further(
-            (further.score / dispersion)[:, None] + slopes * step[:, None, None],
+        information = extra.information / np.sqrt(np.outer(dispersion, dispersion))
+        self._further = extra = ExtraEffects(
+            (extra.score / dispersion)[:, None] + slopes * step[:, None, None],
             information[:, None] + slopes[..., None] * shares[:, None, None],
         )
         of_step = log_factors(step / noise, 1 / noise, np.array([0, _STEP_SD]))
         self._sets, masses = _sets(design, self._followed)
-        together = [further.of(own).log_factor(_CHANGE_SD)[:, :, None] for own in self._sets[len(tested) :]]
-        of_change = np.concatenate([further.log_factors_alone(_CHANGE_SD), *together], axis=2)
+        together = [extra.of(own).log_factor(_CHANGE_SD)[:, :, None] for own in self._sets[len(tested) :]]
+        of_change = np.concatenate([extra.log_factors_alone(_CHANGE_SD), *together], axis=2)
         of_change += np.log(masses / len(_CHANGE_SD))[:, None]
         self.log_weights: Floats = of_change + (of_step - np.logaddexp.reduce(of_step, axis=None))[:, :, None, None]
 
@@ -81,10 +81,10 @@ class ChangeEvidence:
         of_late, of_alike, of_others = variances * [self._score[each].sum(axis=0) for each in spans]
         weight = (of_late - of_others) / variances.sum(axis=0)
         noise = np.sqrt(weight**2 @ variances[1:].sum(axis=0))
-        return bool(weight @ (of_alike - of_others) > max(weight @ (of_late - of_others) / 2, _CLEAR_ECHO * noise))
+        return bool(weight @ (of_alike - of_others) > max(weight @ (of_late - of_others) / 2, _CLEAR_REPEAT * noise))
 
     def draws(self, kind: int, count: int, rng: np.random.Generator) -> tuple[Floats, Floats]:
-        """What a change adds to today's weights, and to the level. `kind` is a place in the flattened `log_weights`."""
+        """What a change adds to today's weights, and to the bases. `kind` is a place in the flattened `log_weights`."""
         cut, stepped, which, size = map(int, np.unravel_index(kind, self.log_weights.shape))
         changed = self._sets[which]
         score, information = (each[cut, stepped] for each in self._further.of(changed))
@@ -94,9 +94,9 @@ class ChangeEvidence:
         change = axes @ ((variances * (score @ axes))[:, None] + noise)
         # The fit had spread the change over all the time, so the weights before it move the other way.
         weights = self._posterior.moved_by(self._shared[cut, changed].T @ change)
-        level = -self._fall @ weights - self._fall_after[cut, changed] @ change
+        base_shift = -self._fall @ weights - self._fall_after[cut, changed] @ change
         weights[self._followed[changed]] += change
-        return weights, level
+        return weights, base_shift
 
 
 def _affordable(joint: Joint) -> tuple[int, Ints]:

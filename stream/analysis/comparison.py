@@ -9,13 +9,13 @@ from msgspec.structs import replace
 
 from stream.analysis.audience import Audience
 from stream.analysis.context_plan import named_context, plan_rules
-from stream.analysis.decision import CLEAR_P, CONVINCING_BAYES_FACTOR
 from stream.analysis.effects import EffectEstimates, declared_codes
 from stream.analysis.families import Sinh
 from stream.analysis.fits import Fits
-from stream.analysis.guardrails import Guardrails
+from stream.analysis.guardrail_estimates import GuardrailEstimates
 from stream.analysis.intervals import at_every_look, estimate, gain_at_every_look
-from stream.analysis.rates import Rates, Rule, first_match
+from stream.analysis.plan_rule import PlanRule, first_match
+from stream.analysis.rates import Rates
 from stream.analysis.result import (
     ContextKey,
     ContextPlan,
@@ -26,6 +26,7 @@ from stream.analysis.result import (
     Report,
     RuledOut,
 )
+from stream.analysis.stopping import CLEAR_P, CONVINCING_BAYES_FACTOR
 from stream.arrays import Floats
 from stream.experiment.shipping import describe_context
 from stream.grouping import sums
@@ -40,7 +41,7 @@ class Comparison:
         self._fits, self.layouts, self._guardrails = fits, fits.layouts, None
         if fits.experiment.guardrails:
             rates = {name: fits.rates(joint) for name in fits.experiment.guardrails if (joint := fits.guardrail(name))}
-            self._guardrails = Guardrails(fits.experiment, fits.layouts, rates, withdrawn)
+            self._guardrails = GuardrailEstimates(fits.experiment, fits.layouts, rates, withdrawn)
             self.layouts = fits.layouts.restricted(self._guardrails.allows, self._guardrails.avoided)
         elif withdrawn:  # by hand
             gone = np.zeros(len(fits.layouts.retired), np.bool_)
@@ -54,13 +55,13 @@ class Comparison:
             layouts = layouts if self.layouts.control is None else np.vstack([self.layouts.control, layouts])
             self.best = layouts[self.layouts.having(layouts, self._unseen).argmin()]
             return
-        self._rates = rates_ = fits.rates(self._joint)
-        weights = np.vstack([rates_.mean.T, rates_.weights.T])
-        self._contenders = self.layouts.contenders(weights, rates_.audience, self._unseen)
-        self._compared = rates_.compared(self._contenders)
+        self._rates = goal = fits.rates(self._joint)
+        weights = np.vstack([goal.mean.T, goal.weights.T])
+        self._contenders = self.layouts.contenders(weights, goal.audience, self._unseen)
+        self._compared = goal.compared(self._contenders)
         seen = ~self.layouts.having(self._contenders, self._unseen)
         self._advisable = np.flatnonzero(seen if seen.any() else ~seen)
-        means = rates_.audience.impressions @ self._compared.means
+        means = goal.audience.impressions @ self._compared.means
         self._ranked = self._advisable[np.argsort(-means[self._advisable], stable=True)]
         self.best = self._contenders[self._ranked[0]]
 
@@ -77,7 +78,7 @@ class Comparison:
         ]
         report = replace(report, unseen=unseen, ruled_out=self._withdrawn)
         if self._guardrails:
-            checks = self._guardrails.checks([Rule.for_everyone(self.best)])
+            checks = self._guardrails.checks([PlanRule.for_everyone(self.best)])
             report = replace(report, guardrails=checks, ruled_out=self._guardrails.ruled_out)
         if self._joint is None:
             return report
@@ -162,7 +163,7 @@ class Comparison:
                 own[own == len(column.edges) + 1] = 0
         return Audience(codes, audience.impressions)
 
-    def _plan(self, rules: list[Rule], of_best: Floats) -> ContextPlan | None:
+    def _plan(self, rules: list[PlanRule], of_best: Floats) -> ContextPlan | None:
         if len(rules) == 1:
             return None
         draws, audience = self._rates.of_rules(rules), self._rates.audience
@@ -186,7 +187,7 @@ class Comparison:
         leader = contenders[(rates.audience.impressions @ rates.means(contenders)).argmax()]
         if self._guardrails.allows(leader[None])[0]:
             return None
-        return PassedOver(every.named(leader), self._guardrails.checks([Rule.for_everyone(leader)]))
+        return PassedOver(every.named(leader), self._guardrails.checks([PlanRule.for_everyone(leader)]))
 
     def _notes(self, *references: Floats) -> list[str]:
         family = self._rates.family

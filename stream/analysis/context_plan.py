@@ -11,7 +11,7 @@ import numpy as np
 from scipy.sparse import csr_array
 
 from stream.analysis.audience import Audience
-from stream.analysis.rates import Rule
+from stream.analysis.plan_rule import PlanRule
 from stream.analysis.short_rules import RuleList
 from stream.arrays import Codes, Floats, Ints
 from stream.experiment.catalog import Catalog
@@ -25,7 +25,7 @@ _LEAST_GAIN = 0.0005  # of the goal, for a rule
 _WORTH_SEARCHING = 0.005
 
 
-def plan_rules(catalog: Catalog, audience: Audience, layouts: Codes, means: Floats) -> list[Rule]:
+def plan_rules(catalog: Catalog, audience: Audience, layouts: Codes, means: Floats) -> list[PlanRule]:
     """`means` has each layout's rate in each of the audience's contexts. The last rule is for everyone."""
     groups = group_rows(codes=audience.codes)
     earned = _one_hot(groups.of_row[:, None], len(groups.first)).T @ (means * audience.impressions[:, None])
@@ -33,12 +33,12 @@ def plan_rules(catalog: Catalog, audience: Audience, layouts: Codes, means: Floa
     useful = np.union1d(earned.argmax(axis=1), earned.sum(axis=0).argmax())  # the others are best for nobody
     contexts, layouts, earned = audience.codes[groups.first], layouts[useful], earned[:, useful]
     if len(useful) == 1:
-        return [Rule.for_everyone(layouts[0])]
+        return [PlanRule.for_everyone(layouts[0])]
     rules = _Tree(catalog, contexts, layouts, earned).rules()
     return RuleList(catalog, contexts, layouts, earned).shortened(rules, _LEAST_GAIN)
 
 
-def named_context(catalog: Catalog, rule: Rule) -> RuleContext:
+def named_context(catalog: Catalog, rule: PlanRule) -> RuleContext:
     """In terms that hold whatever the bins are."""
     context: RuleContext = {}
     for column, first, last in zip(catalog.columns, rule.context.tolist(), rule.last.tolist(), strict=True):
@@ -93,16 +93,16 @@ class _Tree:
                 ends.append((start + first - 1, start + last))
         self._ends = np.array(ends, np.int64).reshape(-1, 2).T
 
-    def rules(self) -> list[Rule]:
-        return self._grown(self._node(np.arange(len(self._contexts))), Rule.for_everyone(self._layouts[0]))[1]
+    def rules(self) -> list[PlanRule]:
+        return self._grown(self._node(np.arange(len(self._contexts))), PlanRule.for_everyone(self._layouts[0]))[1]
 
-    def _grown(self, node: _Node, met: Rule) -> tuple[float, list[Rule]]:
+    def _grown(self, node: _Node, met: PlanRule) -> tuple[float, list[PlanRule]]:
         """The rules for a node that has `met` these conditions, and what they earn beyond their cost.
 
         It follows the no sides to their end, and on the way back prunes each split that did not pay for itself.
         """
 
-        def leaf(node: _Node) -> tuple[float, list[Rule]]:
+        def leaf(node: _Node) -> tuple[float, list[PlanRule]]:
             return node.total[0].max() - _LEAST_GAIN, [met._replace(layout=self._layouts[node.total[0].argmax()])]
 
         splits = []

@@ -19,6 +19,7 @@ HIGHER = len(Group)  # the group of the blocks that `Features` lacks
 
 _MAX_PRODUCTS = 3e10  # distinct rows × terms² / 2, the work in one Hessian
 _MAX_WHOLE_LAYOUTS = 600
+_MAX_TRIPLES = 300  # of slots
 
 
 class KeySelection(NamedTuple):
@@ -91,7 +92,7 @@ class Design:
         slots = _slots(self.catalog)
         triples = list(combinations(slots, 3))
         weights = sum(slots[a] * slots[b] * slots[c] for a, b, c in triples)
-        if len(self._kept) + weights > MAX_JOINT_WEIGHTS or len(triples) > 300:
+        if len(self._kept) + weights > MAX_JOINT_WEIGHTS or len(triples) > _MAX_TRIPLES:
             return None
         return Design(self.features, self.groups, triples, self.selection)
 

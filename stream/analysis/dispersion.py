@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stream.analysis.cell_outcomes import CellOutcomes
 from stream.analysis.design import Design
 from stream.analysis.likelihood import Point
-from stream.analysis.outcomes import Outcomes
 from stream.analysis.tallies import Tallies
 from stream.arrays import Floats, Ints
 from stream.grouping import group_rows, sums
 
-_MIN_FREEDOM = 8
+_MIN_FREEDOM = 8  # degrees of freedom, below which a ratio says nothing
 # Over the whole experiment, a layout's loyal visitors cannot be told from a real effect of that layout.
 # A ratio above this is taken to be a real effect, and widens the intervals no further.
 _MAX_OVERALL = 5.0
@@ -28,7 +28,7 @@ class Dispersion(NamedTuple):
     of_visitors: float  # the part that named visitors explain
 
 
-def visitor_dispersion(design: Design, outcomes: Outcomes, tallies: Tallies, fit: Point) -> float | None:
+def visitor_dispersion(design: Design, outcomes: CellOutcomes, tallies: Tallies, fit: Point) -> float | None:
     """The design effect, or None if the trials name no visitor.
 
     The variance of a total is that of independent trials, plus the product of the residuals of each ordered pair of
@@ -53,7 +53,7 @@ def visitor_dispersion(design: Design, outcomes: Outcomes, tallies: Tallies, fit
 
 
 def measure_dispersion(
-    outcomes: Outcomes, rates: Floats, pair_rates: Floats, weights_used: float, of_visitors: float | None
+    outcomes: CellOutcomes, rates: Floats, pair_rates: Floats, weights_used: float, of_visitors: float | None
 ) -> Dispersion:
     """`rates` are the fit's for each row, and `pair_rates` those without the weights of whole layouts."""
     factor = proven = of_visitors or 1.0
@@ -76,7 +76,7 @@ def _shrunk_to_one(ratio: float, freedom: float) -> float:
     return 1 + (ratio - 1) * freedom / (abs(freedom) + _MIN_FREEDOM)
 
 
-def _pearson(outcomes: Outcomes, group: Ints, rates: Floats, parameters: float) -> tuple[float, float]:
+def _pearson(outcomes: CellOutcomes, group: Ints, rates: Floats, parameters: float) -> tuple[float, float]:
     """Pearson's ratio and its degrees of freedom. A group counts for less when it expects under one conversion."""
     residual = np.bincount(group, outcomes.totals - outcomes.impressions * rates)
     variance = np.bincount(group, outcomes.family.variance(outcomes.impressions, rates))

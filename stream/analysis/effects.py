@@ -45,7 +45,7 @@ class EffectEstimates:
             self._codes[slot] = np.array([design.catalog.columns[column].values.index(name) for name in names])
             self._shares[design.span(column)][self._codes[slot]] = 1 / len(names)
 
-    def variants(self, best: Codes, winners: Codes, tallies: Trials) -> list[VariantEffect]:
+    def variants(self, best: Codes, winners: Codes, trials: Trials) -> list[VariantEffect]:
         """`winners` has each draw's best layout."""
         swaps = list(self._layouts.swaps(best))
         swapped = np.array([best, *(codes for _, _, codes in swaps)])
@@ -62,8 +62,8 @@ class EffectEstimates:
             rates = self._rates.of_scores(averages @ self._weights)
             ratios, size = self._rates.ratio(rates, rates.mean(axis=0)), self._design.sizes[column] + 1
             shown, won, value = (
-                sums(tallies.codes[:, column], each, size)
-                for each in (tallies.impressions, tallies.conversions, tallies.values)
+                sums(trials.codes[:, column], each, size)
+                for each in (trials.impressions, trials.conversions, trials.values)
             )
             chances = np.bincount(winners[:, column], minlength=size) / len(winners)
             for name, code, draws in zip(names, codes + 1, ratios, strict=True):
@@ -99,7 +99,7 @@ class EffectEstimates:
         return found
 
     def by_context(
-        self, overall: Codes, candidates: Codes, means: Floats, tallies: Trials, planned: Container[str]
+        self, overall: Codes, candidates: Codes, means: Floats, trials: Trials, planned: Container[str]
     ) -> list[ContextBest]:
         """In the file's order. `means` are the candidates'.
 
@@ -109,7 +109,7 @@ class EffectEstimates:
         seen = []
         for key in filter(self._layouts.columns.__contains__, self._experiment.context):
             column = self._layouts.columns[key]
-            shown = sums(tallies.codes[:, column], tallies.impressions)
+            shown = sums(trials.codes[:, column], trials.impressions)
             for code in declared_codes(self._experiment, own := self._design.catalog.columns[column]):
                 value = own.values[code - 1]
                 if (rows := self._audience.codes[:, column] == code).any():
@@ -137,9 +137,7 @@ class EffectEstimates:
         """Draws of the pair's table of weights, less what its rows and columns have in common."""
         design, block = self._design, (self._layouts.columns[first], self._layouts.columns[second])
         term = design.blocks.index(block)
-        table = self._weights[design.starts[term] : design.starts[term + 1]].reshape(
-            *(design.sizes[c] for c in block), -1
-        )
-        table = table[np.ix_(self._codes[first], self._codes[second])]
+        weights = self._weights[design.starts[term] : design.starts[term + 1]]
+        table = weights.reshape(*(design.sizes[c] for c in block), -1)[np.ix_(self._codes[first], self._codes[second])]
         table = table - table.mean(axis=0)
         return np.asarray(table - table.mean(axis=1, keepdims=True), np.float64)

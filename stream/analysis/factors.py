@@ -11,7 +11,7 @@ from stream.analysis.likelihood import factorise
 from stream.arrays import Floats, Ints
 
 _FEWEST_SHARED = 500  # weights; a smaller factor is quicker to make again
-_KEPT = 3
+_KEPT = 3  # shared parts of factors
 
 
 class Factors:

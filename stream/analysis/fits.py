@@ -6,12 +6,12 @@ from functools import cached_property
 import numpy as np
 from msgspec.structs import replace
 
-from stream.analysis.amounts import CountedValues, counted_values
-from stream.analysis.change import Changes, in_time_order
+from stream.analysis.cell_outcomes import CellOutcomes
+from stream.analysis.change_test import ChangeTest, in_time_order
+from stream.analysis.counted_values import CountedValues, counted_values
 from stream.analysis.design import EVERY_KEY, Design, KeySelection
 from stream.analysis.joint import Joint
 from stream.analysis.layouts import Layouts
-from stream.analysis.outcomes import Outcomes
 from stream.analysis.rates import Rates
 from stream.analysis.ratio_tests import ratio_tests
 from stream.analysis.result import RatioTest
@@ -37,8 +37,8 @@ class Fits:
         never_seen: Flags | None = None,
     ) -> None:
         self.experiment, self.tallies, self.values = experiment, tallies, values
-        self._of_rate = Outcomes.of(tallies.rows)
-        self._of_goal = Outcomes.of_values(tallies.rows, values.squares) if values else self._of_rate
+        self._of_rate = CellOutcomes.of(tallies.rows)
+        self._of_goal = CellOutcomes.of_values(tallies.rows, values.squares) if values else self._of_rate
         self.design = Design.largest(catalog, max(len(self._of_rate.cells), len(self._of_goal.cells)), selection)
         rows, sizes = tallies.rows, self.design.sizes
         shown = [sums(codes, rows.impressions, size + 1)[1:] for codes, size in zip(rows.codes.T, sizes, strict=True)]
@@ -58,7 +58,7 @@ class Fits:
         if not with_value:
             return cls(experiment, catalog, tallies, None, selection)
         values = counted_values(tallies.rows)
-        tallies = tallies._replace(rows=values.tallies, visits=counted_values(tallies.visits).tallies)
+        tallies = tallies._replace(rows=values.trials, visits=counted_values(tallies.visits).trials)
         return cls(experiment, catalog, tallies, values, selection)
 
     def since(self, period: int) -> "Fits":
@@ -92,7 +92,7 @@ class Fits:
     def guardrail(self, metric: str) -> Joint | None:
         index = self.design.catalog.metrics.index(metric)
         tallies = _mapped(self.tallies, lambda trials: trials.of_metric(index))
-        return self._fit(Outcomes.of(tallies.rows), tallies, self.layouts.retired, shrink_variants=False)
+        return self._fit(CellOutcomes.of(tallies.rows), tallies, self.layouts.retired, shrink_variants=False)
 
     def ratio_tests(self) -> dict[str, RatioTest]:
         """`goal` must not be None."""
@@ -101,15 +101,17 @@ class Fits:
         return ratio_tests(self.design, self._of_goal, self.tallies, self.goal.mode.weights, unnamed)
 
     @cached_property
-    def changes(self) -> Changes | None:
+    def changes(self) -> ChangeTest | None:
         """Of the goal's effects."""
-        return Changes(self.goal, bool(self.tallies.labels)) if self.goal else None
+        return ChangeTest(self.goal, bool(self.tallies.labels)) if self.goal else None
 
     def rates(self, joint: Joint) -> Rates:
         changes = self.changes if joint is self.goal else None
-        return Rates(joint, (changes or Changes(joint, bool(self.tallies.labels))).draws())
+        return Rates(joint, (changes or ChangeTest(joint, bool(self.tallies.labels))).draws())
 
-    def _fit(self, outcomes: Outcomes, tallies: Tallies, retired: Flags, shrink_variants: bool = True) -> Joint | None:
+    def _fit(
+        self, outcomes: CellOutcomes, tallies: Tallies, retired: Flags, shrink_variants: bool = True
+    ) -> Joint | None:
         if not len(outcomes.cells):
             return None
         return Joint(self.design, outcomes, tallies, retired, shrink_variants=shrink_variants)
@@ -117,7 +119,7 @@ class Fits:
     def _within(self, wanted: Callable[[Ints], Flags], span_ms: tuple[int, int] | None) -> "Fits":
         tallies = _mapped(self.tallies, lambda trials: trials[wanted(trials.period)])._replace(span_ms=span_ms)
         values = self.values and self.values._replace(
-            tallies=tallies.rows, squares=self.values.squares[wanted(self.tallies.rows.period)]
+            trials=tallies.rows, squares=self.values.squares[wanted(self.tallies.rows.period)]
         )
         return Fits(self.experiment, self.design.catalog, tallies, values, self.design.selection, self._never_seen)
 

@@ -11,28 +11,27 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import softmax
 
+from stream.analysis.cell_outcomes import CellOutcomes
 from stream.analysis.design import HIGHER, Design
 from stream.analysis.dispersion import measure_dispersion, visitor_dispersion
 from stream.analysis.laplace import Laplace
 from stream.analysis.large_effects import draw_large_effects, find_large_effects, likeliest_large
 from stream.analysis.likelihood import Likelihood
-from stream.analysis.outcomes import Outcomes
-from stream.analysis.priors import Priors, Setting, changed
+from stream.analysis.prior_grid import GridPoint, PriorGrid, changed
 from stream.analysis.tallies import Tallies
 from stream.arrays import Flags, Floats, Singles
 
 DRAWS = 1_000
 
-_NEGLIGIBLE = 4.0  # in log evidence
-_SEARCH_FLOPS = 2e10
-_MAX_SETTINGS = 120
-_SETTINGS_DRAWN = 20
-_MAX_LARGE_DRAWN = 400
+_NEGLIGIBLE = 4.0  # in log evidence, behind the likeliest prior
+_SEARCH_FLOPS, _MAX_SETTINGS = 2e10, 120  # the search over priors stops widening at either
+_SETTINGS_DRAWN = 20  # each costs a factorisation
+_MAX_LARGE_DRAWN = 400  # weights
 
 
-class Draws(NamedTuple):
+class JointDraws(NamedTuple):
     weights: Singles  # a column for each draw
-    level: Floats  # for each draw, how far the bases lie from `base`, on average
+    base_shift: Floats  # for each draw, how far the bases lie from `base`, on average
     base: Floats
 
 
@@ -44,13 +43,13 @@ class Joint:
     """
 
     def __init__(
-        self, design: Design, outcomes: Outcomes, tallies: Tallies, retired: Flags, *, shrink_variants: bool = True
+        self, design: Design, outcomes: CellOutcomes, tallies: Tallies, retired: Flags, *, shrink_variants: bool = True
     ) -> None:
         self.design, self.outcomes = design, outcomes
-        self._priors = priors = Priors(design, retired, shrink_variants)
+        self._priors = priors = PriorGrid(design, retired, shrink_variants)
         self.likelihood = likelihood = Likelihood(outcomes, design, np.arange(design.size))
 
-        def refitted(laplace: Laplace, setting: Setting) -> Laplace:
+        def refitted(laplace: Laplace, setting: GridPoint) -> Laplace:
             start = laplace.under(priors.sd(setting)).mode()
             return Laplace(likelihood.maximise(start, priors.precision(setting), 1e-3 * design.size), 1.0)
 
@@ -64,8 +63,8 @@ class Joint:
         noisy = Laplace(laplace.near, of_visitors or 1.0)
         for place, members in enumerate(priors.members):
             if len(members) > 2:
-                further, _ = noisy.under(priors.sd(changed(setting, place, 0, False))).further(members)
-                if large := find_large_effects(priors, place, further):
+                extra, _ = noisy.under(priors.sd(changed(setting, place, 0, False))).extra_effects(members)
+                if large := find_large_effects(priors, place, extra):
                     priors.large[place] = large
         if priors.large and any((setting := _likeliest(self._explore(noisy, setting, 0.0))).large):
             laplace = refitted(laplace, setting)
@@ -88,26 +87,26 @@ class Joint:
         return float(np.logaddexp.reduce(tested)) - Laplace(near, self.dispersion.factor).under(sd).log_evidence
 
     @cached_property
-    def draws(self) -> Draws:
+    def draws(self) -> JointDraws:
         priors, near, rng = self._priors, self.laplace.near, np.random.default_rng(0)
         settings = sorted(self._found)
         cumulative = np.cumsum(softmax([self._found[setting] for setting in settings]))
         batches = int(np.clip(_SEARCH_FLOPS // self.design.size**3, 2, _SETTINGS_DRAWN))
         picks = np.searchsorted(cumulative, (np.arange(batches) + 0.5) / batches)
-        able = likeliest_large(priors, near.gradient, near.hessian.diagonal(), _MAX_LARGE_DRAWN)
+        may_be_large = likeliest_large(priors, near.gradient, near.hessian.diagonal(), _MAX_LARGE_DRAWN)
         parts = []
         for pick, share in zip(*np.unique(picks, return_counts=True), strict=True):
             posterior, count = self._noisy.under(priors.sd(settings[pick])), share * DRAWS // batches // 2
-            further, explains = posterior.further(able)
-            large = np.tile(draw_large_effects(further, priors.odds_of_large[able], count, rng), 2)
+            extra, explains = posterior.extra_effects(may_be_large)
+            large = np.tile(draw_large_effects(extra, priors.odds_of_large[may_be_large], count, rng), 2)
             # Each draw comes with its mirror image, so that sampling noise hardly moves their mean.
             noise = rng.standard_normal((len(posterior.free), count))
             weights = posterior.draws(np.hstack([noise, -noise]), explains @ large)
-            weights[able] += large
+            weights[may_be_large] += large
             parts.append(weights)
         drawn = np.ascontiguousarray(np.hstack(parts), np.float32)
         base = near.moved(drawn.mean(axis=1, dtype=np.float64))
-        return Draws(drawn, self._levels(drawn, base.weights, rng), base.base)
+        return JointDraws(drawn, self._base_shifts(drawn, base.weights, rng), base.base)
 
     @cached_property
     def period_shares(self) -> Floats:
@@ -117,33 +116,33 @@ class Joint:
         slopes = data.by_period(data.traffic) * (data.family.mean(scores + 0.01) - data.family.mean(scores) + 1e-12)
         return np.asarray(slopes / slopes.sum())
 
-    def _levels(self, weights: Singles, mean: Floats, rng: np.random.Generator) -> Floats:
+    def _base_shifts(self, weights: Singles, mean: Floats, rng: np.random.Generator) -> Floats:
         """The shift of the bases with which each draw of the weights explains the outcomes, and its noise."""
         near, data, shares = self.laplace.near, self.outcomes, self.period_shares
-        levels = (shares @ near.base_slope) @ (mean[:, None] - weights)
+        shifts = (shares @ near.base_slope) @ (mean[:, None] - weights)
         # The link bends, so a draw that spreads the rows' scores also moves their average rate.
         away = weights - near.point.weights.astype(np.float32)[:, None]
         spread = (away * (near.hessian.astype(np.float32) @ away)).sum(axis=0) / near.base_precision.sum()
-        levels -= data.family.bend(data.totals.sum() / data.impressions.sum()) * spread / 2
+        shifts -= data.family.bend(data.totals.sum() / data.impressions.sum()) * spread / 2
         variance = self.dispersion.factor * shares**2 @ (1 / near.base_precision)
-        return np.asarray(levels + rng.standard_normal(len(levels)) * np.sqrt(variance))
+        return np.asarray(shifts + rng.standard_normal(len(shifts)) * np.sqrt(variance))
 
     @cached_property
     def _noisy(self) -> Laplace:
         return Laplace(self.laplace.near, self.dispersion.factor)
 
     @cached_property
-    def _found(self) -> dict[Setting, float]:
+    def _found(self) -> dict[GridPoint, float]:
         return self._explore(self._noisy, self._start, _NEGLIGIBLE)
 
-    def _explore(self, laplace: Laplace, start: Setting, depth: float) -> dict[Setting, float]:
+    def _explore(self, laplace: Laplace, start: GridPoint, depth: float) -> dict[GridPoint, float]:
         """The log of evidence times prior mass, for the settings that matter.
 
         It climbs from `start` to a peak, and then visits neighbours that are within `depth` of the peak, until the
         budget of work is spent.
         """
-        found: dict[Setting, float] = {}
-        waiting, flops, reach = set[Setting](), 0.0, [start]
+        found: dict[GridPoint, float] = {}
+        waiting, flops, reach = set[GridPoint](), 0.0, [start]
         while True:
             for setting in reach:
                 if setting not in found:
@@ -161,5 +160,5 @@ class Joint:
             reach = list(self._priors.neighbours(top))
 
 
-def _likeliest(found: dict[Setting, float]) -> Setting:
+def _likeliest(found: dict[GridPoint, float]) -> GridPoint:
     return max(found, key=found.__getitem__)

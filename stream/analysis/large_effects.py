@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from stream.analysis.laplace import Further, log_factors
-from stream.analysis.priors import LARGE_BLOCK_SD, LARGE_WEIGHT_SD, LargeEffects, Priors
+from stream.analysis.laplace import ExtraEffects, log_factors
+from stream.analysis.prior_grid import LARGE_BLOCK_SD, LARGE_WEIGHT_SD, LargeEffects, PriorGrid
 from stream.arrays import Floats, Ints
 from stream.jit import kernel
 
@@ -14,26 +14,26 @@ _MOST_TRIED = 100
 _WARM_UP_SWEEPS = 5
 
 
-def find_large_effects(priors: Priors, place: int, further: Further) -> LargeEffects | None:
+def find_large_effects(priors: PriorGrid, place: int, extra: ExtraEffects) -> LargeEffects | None:
     """Takes the weights and blocks of one group in order of promise, and keeps each that is still likelier than not.
 
-    `further` is for the group's members, under a prior that gives the group its smallest scale.
+    `extra` is for the group's members, under a prior that gives the group its smallest scale.
     """
     members = priors.members[place]
     weight_odds = priors.odds_of_large[members]
-    alone = further.log_factors_alone(LARGE_WEIGHT_SD).max(axis=1) + np.log(weight_odds / len(LARGE_WEIGHT_SD))
+    alone = extra.log_factors_alone(LARGE_WEIGHT_SD).max(axis=1) + np.log(weight_odds / len(LARGE_WEIGHT_SD))
     choices = [(alone[k], np.array([k]), LARGE_WEIGHT_SD, weight_odds[k]) for k in np.flatnonzero(alone > 0)]
     for block, odds in priors.blocks(place):
-        if (gain := further.of(block).log_factor(LARGE_BLOCK_SD).max() + math.log(odds / len(LARGE_BLOCK_SD))) > 0:
+        if (gain := extra.of(block).log_factor(LARGE_BLOCK_SD).max() + math.log(odds / len(LARGE_BLOCK_SD))) > 0:
             choices.append((gain, block, LARGE_BLOCK_SD, odds))
     choices.sort(key=lambda choice: -choice[0])
 
-    # What the effects that were kept explain: the information that is left is further's less taken × takenᵀ.
-    score, taken = further.score.copy(), np.zeros((len(members), 0))
+    # What the effects that were kept explain: the information that is left is that of `extra` less taken × takenᵀ.
+    score, taken = extra.score.copy(), np.zeros((len(members), 0))
     variances, log_odds, found = np.zeros(len(members)), 0.0, 0
     for _, block, sds, odds in choices[:_MOST_TRIED]:
-        columns = further.information[:, block] - taken @ taken[block].T
-        gains = Further(score[block], columns[block]).log_factor(sds)
+        columns = extra.information[:, block] - taken @ taken[block].T
+        gains = ExtraEffects(score[block], columns[block]).log_factor(sds)
         if gains.max() + math.log(odds / len(sds)) > 0:
             variance = sds[gains.argmax()] ** 2
             sizes, axes = np.linalg.eigh(columns[block])
@@ -47,24 +47,22 @@ def find_large_effects(priors: Priors, place: int, further: Further) -> LargeEff
     return LargeEffects(members[variances > 0], variances[variances > 0], log_odds) if found else None
 
 
-def draw_large_effects(further: Further, odds: Floats, count: int, rng: np.random.Generator) -> Floats:
+def draw_large_effects(extra: ExtraEffects, odds: Floats, count: int, rng: np.random.Generator) -> Floats:
     """A column for each draw, by Gibbs sampling. Each weight has a large effect with these prior odds, or none."""
-    information = np.ascontiguousarray(further.information)
+    information = np.ascontiguousarray(extra.information)
     # The part of each Bayes factor that does not depend on the other weights.
     log_odds = log_factors(0 * odds, information.diagonal(), LARGE_WEIGHT_SD) + np.log(odds / 2)[:, None]
     variances = 1 / (information.diagonal().clip(0)[:, None] + LARGE_WEIGHT_SD**-2)
     out = np.zeros((_WARM_UP_SWEEPS + count, len(odds)))
-    _sweep(
-        further.score.copy(), information, log_odds, variances, rng.random(out.shape), rng.normal(size=out.shape), out
-    )
+    _sweep(extra.score.copy(), information, log_odds, variances, rng.random(out.shape), rng.normal(size=out.shape), out)
     return out[_WARM_UP_SWEEPS:].T
 
 
-def likeliest_large(priors: Priors, gradient: Floats, information: Floats, most: int) -> Ints:
+def likeliest_large(priors: PriorGrid, gradient: Floats, information: Floats, most: int) -> Ints:
     """The weights whose large effects are worth drawing: all that can have one, or the `most` likeliest."""
-    able = np.flatnonzero(priors.odds_of_large)
-    odds = log_factors(gradient[able], information[able], LARGE_WEIGHT_SD).max(axis=1)
-    return np.sort(able[np.argsort(-odds - np.log(priors.odds_of_large[able]), stable=True)[:most]])
+    possible = np.flatnonzero(priors.odds_of_large)
+    odds = log_factors(gradient[possible], information[possible], LARGE_WEIGHT_SD).max(axis=1)
+    return np.sort(possible[np.argsort(-odds - np.log(priors.odds_of_large[possible]), stable=True)[:most]])
 
 
 @kernel

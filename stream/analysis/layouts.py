@@ -14,9 +14,9 @@ from stream.errors import InputError
 from stream.experiment.allowed import allowed_layouts, coded_rules, forbidden
 from stream.experiment.file import Experiment, Layout
 
-_MAX_LISTED = 1_024
-_SAMPLE = 400
-_CHUNK_DRAWS = 100
+_MAX_LISTED = 1_024  # layouts
+_SAMPLE = 400  # layouts that stand for a larger page
+_CHUNK_DRAWS = 100  # that are searched at a time
 _PENALTY = 100.0  # on the weight of a variant that the search should avoid
 
 

@@ -12,9 +12,9 @@ from stream.experiment.arm import Arm
 from stream.records.trials import Trials
 
 
-def holdout_lift(tallies: Trials, dispersion: float) -> HoldoutLift | None:
+def holdout_lift(trials: Trials, dispersion: float) -> HoldoutLift | None:
     """Compares the arms within each period (Mantel and Haenszel), so a changed share or a sale cannot pose as lift."""
-    counts = _by_arm(tallies, tallies.conversions)
+    counts = _by_arm(trials, trials.conversions)
     if not counts.size:
         return None
     shown, won, held, held_won = counts
@@ -30,9 +30,9 @@ def holdout_lift(tallies: Trials, dispersion: float) -> HoldoutLift | None:
     return HoldoutLift(int(shown.sum()), int(won.sum()), int(held.sum()), int(held_won.sum()), lift, earned=earned)
 
 
-def holdout_value_lift(counts: HoldoutLift, tallies: Trials, squares: Floats, dispersion: float) -> HoldoutLift:
+def holdout_value_lift(counts: HoldoutLift, trials: Trials, squares: Floats, dispersion: float) -> HoldoutLift:
     """The same comparison in value. `squares` has each row's sum of squared values."""
-    arms = _by_arm(tallies, tallies.values, np.abs(tallies.values), squares)
+    arms = _by_arm(trials, trials.values, np.abs(trials.values), squares)
     shown, value, size, squared = arms.reshape(2, 4, -1).swapaxes(0, 1)  # each by arm and period
     counts = replace(
         counts, lift=None, earned=None, bandit_value=float(value[0].sum()), holdout_value=float(value[1].sum())
@@ -61,14 +61,14 @@ def holdout_value_lift(counts: HoldoutLift, tallies: Trials, squares: Floats, di
     return replace(counts, lift=Estimate(sign * (ratio - 1), sign * (middle - 1) - half, sign * (middle - 1) + half))
 
 
-def _by_arm(tallies: Trials, *columns: Array) -> Floats:
+def _by_arm(trials: Trials, *columns: Array) -> Floats:
     """Sums of impressions and of each column, for the bandit and then the holdout, in each period that had both."""
-    periods, period = np.unique(tallies.period, return_inverse=True)
+    periods, period = np.unique(trials.period, return_inverse=True)
     sums = np.array(
         [
-            np.bincount(period, column * (tallies.arm == arm), len(periods))
+            np.bincount(period, column * (trials.arm == arm), len(periods))
             for arm in (Arm.BANDIT, Arm.HOLDOUT)
-            for column in (tallies.impressions, *columns)
+            for column in (trials.impressions, *columns)
         ],
         np.float64,
     )

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import cho_factor, cho_solve
 
+from stream.analysis.cell_outcomes import CellOutcomes
 from stream.analysis.design import Design
 from stream.analysis.design_matrix import DesignMatrix
-from stream.analysis.outcomes import Outcomes
 from stream.arrays import Floats, Ints
 
 _MAX_HESSIANS = 60
@@ -58,7 +58,7 @@ class _Position(NamedTuple):
 class Likelihood:
     """Over the weights `free` of a design, numbered afresh; the others are zero."""
 
-    def __init__(self, outcomes: Outcomes, design: Design, free: Ints) -> None:
+    def __init__(self, outcomes: CellOutcomes, design: Design, free: Ints) -> None:
         self.outcomes, self.size = outcomes, len(free)
         self.matrix = DesignMatrix(
             design, free, outcomes.cells.take(outcomes.cell, axis=0), outcomes.period, len(outcomes.starts)

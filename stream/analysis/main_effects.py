@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stream.analysis.cell_outcomes import CellOutcomes
 from stream.analysis.laplace import log_factors
-from stream.analysis.outcomes import Outcomes
 from stream.arrays import Codes, Floats
 from stream.experiment.catalog import Catalog
 from stream.grouping import sums
@@ -17,7 +17,7 @@ _SWEEPS = 3
 _WIDE_SD = np.array([1.0])
 _KEY_SD = np.array([0.0, 0.02, 0.05, 0.12, 0.3, 0.8])  # each key gets the likeliest, so most idle ones get none
 _WALK = 6  # with this variance from end to end, a random walk has a variance of 1 around its mean
-_LONGEST_STEP = 1.0
+_LONGEST_STEP = 1.0  # in probits
 
 
 class MainEffects(NamedTuple):
@@ -28,7 +28,7 @@ class MainEffects(NamedTuple):
     curvature: Floats
 
     @classmethod
-    def of(cls, catalog: Catalog, outcomes: Outcomes) -> "MainEffects":
+    def of(cls, catalog: Catalog, outcomes: CellOutcomes) -> "MainEffects":
         family, impressions, totals = outcomes.family, outcomes.impressions, outcomes.totals
         codes = np.ascontiguousarray(outcomes.cells[outcomes.cell].T)
         scores = family.score(outcomes.by_period(totals) / outcomes.by_period(impressions))[outcomes.period]

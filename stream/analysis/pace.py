@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from stream.analysis.outcomes import DAY_MS
 from stream.analysis.tallies import Tallies
 from stream.arrays import Floats
+from stream.experiment.durations import DAY_MS
 from stream.grouping import sums
 from stream.records.trials import PERIOD_MS
 

@@ -19,7 +19,7 @@ from stream.experiment.spans import Span
 from stream.records.trials import Trials
 
 _PAGE_ROWS = 50_000
-_MANY_REPEATS = 0.02
+_MANY_REPEATS = 0.02  # the share of visits that come after their visitor's first few
 _NO_ROOM = (
     "More context keys change variants' effects than the fit has room for. It has the clearest of them, "
     "so a layout for each context may gain more than the report says."

@@ -8,7 +8,7 @@ from stream.experiment.arm import Arm
 from stream.experiment.file import Layout
 from stream.records.snapshot import Snapshot
 
-_CONTEXTS = 256
+_CONTEXTS = 256  # that a layout's rate is averaged over
 
 
 def provisional(snapshot: Snapshot, leader: Layout | None) -> Provisional | None:
@@ -54,6 +54,5 @@ def _usual_contexts(snapshot: Snapshot) -> Codes:
 def _expected(snapshot: Snapshot, layout: Layout, contexts: Codes) -> tuple[float, float | None]:
     """Its rate and, if the goal has a value, its value for each trial."""
     posterior, active = snapshot.posterior, snapshot.features.active(contexts + snapshot.catalog.encode(layout, None))
-    return float(posterior.rates(active).mean()), float(
-        posterior.value.values(active).mean()
-    ) if posterior.value else None
+    value = float(posterior.value.values(active).mean()) if posterior.value else None
+    return float(posterior.rates(active).mean()), value

@@ -11,36 +11,14 @@ import numpy as np
 
 from stream.analysis.audience import Audience
 from stream.analysis.families import REACH
-from stream.analysis.joint import Draws, Joint
-from stream.arrays import Array, Codes, Flags, Floats, Ints, Singles
+from stream.analysis.joint import Joint, JointDraws
+from stream.analysis.plan_rule import PlanRule, first_match
+from stream.arrays import Array, Codes, Floats, Ints, Singles
 from stream.experiment.features import Group
 from stream.jit import fast_kernel
 
 _CONTEXTS = (1_024, 16_384)  # stand for the audience: more as the data grows, so that its own noise stays the larger
 _CHUNK = 1_000_000  # rates
-
-
-class Rule(NamedTuple):
-    """Of a list of rules, a visitor gets the layout of the first whose context they match. Code 0 matches any value."""
-
-    context: Codes
-    layout: Codes
-    last: Codes  # each key matches the codes from `context` to this one; they differ only for a number's ranges
-
-    @classmethod
-    def for_everyone(cls, layout: Codes) -> "Rule":
-        return cls(0 * layout, layout, 0 * layout)
-
-    def narrowed(self, key: int, first: int, last: int) -> "Rule":
-        """For those of its visitors whose code in this column also lies from `first` to `last`."""
-        own = self._replace(context=self.context.copy(), last=self.last.copy())
-        own.context[key], own.last[key] = max(first, self.context[key]), min(last, self.last[key] or last)
-        return own
-
-    def matches(self, contexts: Codes) -> Flags:
-        named = np.flatnonzero(self.context)
-        own = contexts[:, named]
-        return np.asarray(((self.context[named] <= own) & (own <= self.last[named])).all(axis=1))
 
 
 class Compared(NamedTuple):
@@ -50,11 +28,11 @@ class Compared(NamedTuple):
 
 
 class Rates:
-    def __init__(self, joint: Joint, draws: Draws) -> None:
+    def __init__(self, joint: Joint, draws: JointDraws) -> None:
         design, outcomes, family = joint.design, joint.outcomes, joint.outcomes.family
         self.design, self.family, self.ratio = design, family, family.ratio
-        self.weights, level, base = draws
-        self._level, self.mean = level.astype(np.float32), self.weights.mean(axis=1, keepdims=True)
+        self.weights, base_shift, base = draws
+        self._base_shift, self.mean = base_shift.astype(np.float32), self.weights.mean(axis=1, keepdims=True)
         self._curve = family.curve(base, outcomes.by_period(outcomes.traffic), outcomes.all_traffic).astype(np.float32)
         in_context = np.flatnonzero(design.group_of == Group.VARIANT_CONTEXT)
         self._weight_of = np.full([design.first_level[-1] * bool(len(in_context))] * 2, -1, np.int16)  # by two levels
@@ -71,7 +49,7 @@ class Rates:
     def compared(self, layouts: Codes, audience: Audience | None = None) -> Compared:
         audience = audience or self.audience
         means, (few, shares) = self.means(layouts, audience), audience.few
-        draws, by_context = np.zeros((len(layouts), len(self._level))), np.zeros(len(self._level))
+        draws, by_context = np.zeros((len(layouts), len(self._base_shift))), np.zeros(len(self._base_shift))
         for share, rates in zip(shares, self._draws(layouts, audience.codes[few]), strict=True):
             draws += rates * np.float32(share)
             by_context += rates.max(axis=0) * np.float32(share)
@@ -79,7 +57,7 @@ class Rates:
         by_context = _moved(by_context * self.family.unit, means.max(axis=1), audience)
         return Compared(draws, np.maximum(by_context, draws.max(axis=0)), means)
 
-    def of_rules(self, rules: Sequence[Rule]) -> Floats:
+    def of_rules(self, rules: Sequence[PlanRule]) -> Floats:
         """Draws for serving by these rules."""
         audience, layouts = self.audience, np.array([rule.layout for rule in rules])
         chosen, (few, shares) = first_match(rules, audience.codes), audience.few
@@ -90,7 +68,7 @@ class Rates:
 
     def of_scores(self, scores: Array) -> Floats:
         """Takes draws of a sum of weights along the last axis."""
-        rates = (scores + self._level).astype(np.float32)
+        rates = (scores + self._base_shift).astype(np.float32)
         _look_up(self._curve, rates.reshape(-1))
         return rates * np.float64(self.family.unit)
 
@@ -100,12 +78,12 @@ class Rates:
         return np.concatenate([part[:, :, 0] for part in parts], dtype=np.float64) * self.family.unit
 
     def _draws(self, layouts: Codes, contexts: Codes) -> Iterator[Singles]:
-        for part in self._in_contexts(layouts, contexts, self.weights, self._level):
+        for part in self._in_contexts(layouts, contexts, self.weights, self._base_shift):
             yield from part
 
-    def _in_contexts(self, layouts: Codes, contexts: Codes, weights: Singles, level: Singles) -> Iterator[Singles]:
+    def _in_contexts(self, layouts: Codes, contexts: Codes, weights: Singles, base_shift: Singles) -> Iterator[Singles]:
         """Rates by context, layout and draw, for some contexts at a time."""
-        own = np.tile(level, (len(layouts), 1))
+        own = np.tile(base_shift, (len(layouts), 1))
         _add_weights(self.design.active(layouts).astype(np.int64), weights, own)
         levels = self._levels(layouts)
         variants, place = np.unique(levels, return_inverse=True)
@@ -122,13 +100,6 @@ class Rates:
         used = np.flatnonzero(codes.any(axis=0))
         codes = codes.take(used, axis=1)
         return np.where(codes > 0, self.design.first_level[used] + codes - 1, -1)
-
-
-def first_match(rules: Sequence[Rule], contexts: Codes) -> Ints:
-    chosen = np.zeros(len(contexts), np.int64)
-    for index, rule in reversed(list(enumerate(rules))):
-        chosen[rule.matches(contexts)] = index
-    return chosen
 
 
 def _moved(draws: Floats, means: Floats, audience: Audience) -> Floats:

@@ -18,10 +18,10 @@ from scipy.linalg import cho_solve, solve_triangular
 from scipy.linalg.lapack import dpstrf
 from scipy.special import chdtrc
 
+from stream.analysis.cell_outcomes import CellOutcomes
 from stream.analysis.design import HIGHER, Design
 from stream.analysis.families import Probit
 from stream.analysis.likelihood import Expansion, Likelihood, Point, factorise
-from stream.analysis.outcomes import Outcomes
 from stream.analysis.result import RatioTest
 from stream.analysis.score_test import ScoreTest, Variance
 from stream.analysis.tallies import Tallies
@@ -38,7 +38,7 @@ _TOO_LARGE = RatioTest(None, note="too many combinations to test")
 
 
 def ratio_tests(
-    design: Design, outcomes: Outcomes, tallies: Tallies, guess: Floats, dispersion: float
+    design: Design, outcomes: CellOutcomes, tallies: Tallies, guess: Floats, dispersion: float
 ) -> dict[str, RatioTest]:
     """`guess` is weights near the best fit, which saves steps.
 
@@ -66,7 +66,9 @@ def ratio_tests(
 
 
 class _Tester:
-    def __init__(self, design: Design, outcomes: Outcomes, tallies: Tallies, guess: Floats, dispersion: float) -> None:
+    def __init__(
+        self, design: Design, outcomes: CellOutcomes, tallies: Tallies, guess: Floats, dispersion: float
+    ) -> None:
         self._design, self._outcomes, self._tallies = design, outcomes, tallies
         self._guess, self._dispersion = guess, dispersion
 

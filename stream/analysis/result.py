@@ -7,8 +7,8 @@ import msgspec
 from stream.experiment.file import Layout
 from stream.experiment.shipping import ContextLayout, RuleContext
 
-Decision: TypeAlias = Literal["ship", "ship_by_context", "keep_control", "no_difference", "keep_going", "fix_data"]
-Status: TypeAlias = Literal["holds", "breaks", "unknown"]
+VerdictKind: TypeAlias = Literal["ship", "ship_by_context", "keep_control", "no_difference", "keep_going", "fix_data"]
+GuardrailStatus: TypeAlias = Literal["holds", "breaks", "unknown"]
 
 
 class Estimate(msgspec.Struct, frozen=True):
@@ -33,7 +33,7 @@ class VariantEffect(msgspec.Struct, frozen=True):
     swap: Estimate | None = None  # the best layout with this variant, against the best. None if in it, or not allowed.
 
 
-class ArmCounts(msgspec.Struct, frozen=True):
+class ArmTotals(msgspec.Struct, frozen=True):
     arm: str  # "bandit", "holdout", or "none" for trials that name no arm
     impressions: int
     conversions: int
@@ -109,7 +109,7 @@ class GuardrailCheck(msgspec.Struct, frozen=True):
     metric: str
     at_most: str | None
     at_least: str | None
-    status: Status
+    status: GuardrailStatus
     change: Estimate | None = None
     rate: Estimate | None = None
     control_rate: Estimate | None = None
@@ -223,7 +223,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     experiment: str
     impressions: int
     conversions: int
-    decision: Decision = "keep_going"
+    decision: VerdictKind = "keep_going"
     verdict: str = ""
     wait: Wait | None = None  # while the decision is to keep going
     change: Change | None = None
@@ -244,7 +244,7 @@ class Report(msgspec.Struct, frozen=True, kw_only=True):
     control: Layout | None = None
     lift_over_control: Estimate | None = None  # it holds at every look, as does the gain
     gain_over_control: Estimate | None = None  # in value for each trial
-    arms: list[ArmCounts] = []
+    arms: list[ArmTotals] = []
     holdout_share: float = 0.0  # as the experiment sets it
     holdout: HoldoutLift | None = None
     value: ValueSummary | None = None  # if the goal has a value

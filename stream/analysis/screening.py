@@ -13,13 +13,13 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from stream.analysis.amounts import counted_values
-from stream.analysis.change import in_time_order
+from stream.analysis.cell_outcomes import CellOutcomes
+from stream.analysis.change_test import in_time_order
+from stream.analysis.counted_values import counted_values
 from stream.analysis.design import KeySelection, room_for_values
 from stream.analysis.key_evidence import KeyEvidence, log_mean
 from stream.analysis.key_values import SOME_EVIDENCE, Candidate, KeyValues, fine_column
 from stream.analysis.main_effects import MainEffects
-from stream.analysis.outcomes import Outcomes
 from stream.analysis.survey import Survey
 from stream.arrays import Codes, Floats
 from stream.experiment.catalog import Catalog
@@ -63,8 +63,8 @@ class Screening:
         self._fine = fine = _finely_binned(catalog, survey.sample, texts)
         rows = survey.sample.binned(fine)
         values = counted_values(rows) if experiment.goal.value else None
-        goal = Outcomes.of_values(values.tallies, values.squares) if values else Outcomes.of(rows)
-        others = [Outcomes.of(rows.of_metric(catalog.metrics.index(metric))) for metric in experiment.guardrails]
+        goal = CellOutcomes.of_values(values.trials, values.squares) if values else CellOutcomes.of(rows)
+        others = [CellOutcomes.of(rows.of_metric(catalog.metrics.index(metric))) for metric in experiment.guardrails]
         candidates, effects = dict[int, Candidate](), []
         for outcomes in (goal, *others):
             if len(outcomes.cells):
@@ -104,7 +104,9 @@ def _finely_binned(catalog: Catalog, sample: Trials, texts: Sequence[Column]) ->
     return catalog.with_bins(fine_column(live, own, table.spellings | live.spellings) for live, table, own in known)
 
 
-def _candidates(experiment: Experiment, fine: Catalog, outcomes: Outcomes, fit: MainEffects) -> dict[int, Candidate]:
+def _candidates(
+    experiment: Experiment, fine: Catalog, outcomes: CellOutcomes, fit: MainEffects
+) -> dict[int, Candidate]:
     """For each of today's keys, by its column."""
     order, traffic = np.argsort(in_time_order(outcomes.starts)), outcomes.by_period(outcomes.traffic)
     is_recent = np.empty(len(order), np.bool_)

@@ -5,7 +5,7 @@ A tree repeats itself: "large baskets, and phones" may take it a rule for phones
 
 import numpy as np
 
-from stream.analysis.rates import Rule, first_match
+from stream.analysis.plan_rule import PlanRule, first_match
 from stream.arrays import Codes, Flags, Floats, Ints
 from stream.experiment.catalog import Catalog
 from stream.experiment.shipping import MAX_CONTEXT_RULES
@@ -18,12 +18,12 @@ class RuleList:
         self._catalog, self._contexts, self._layouts, self._earned = catalog, contexts, layouts, earned
         self._places = {layout.tobytes(): place for place, layout in enumerate(layouts)}
 
-    def shortened(self, rules: list[Rule], least: float) -> list[Rule]:
+    def shortened(self, rules: list[PlanRule], least: float) -> list[PlanRule]:
         """Each rule that is left gains more than `least`."""
         rules = self._needed(self._widened(self._needed(rules, least), least / 4), least)
         return self._needed(self._ending_with_the_best(rules), least)
 
-    def _needed(self, rules: list[Rule], least: float) -> list[Rule]:
+    def _needed(self, rules: list[PlanRule], least: float) -> list[PlanRule]:
         """Drops the rule that gains least on the rules below it, again and again. The last always stays."""
         matches, places = np.array([rule.matches(self._contexts) for rule in rules]), self._places_of(rules)
         kept, rows = np.ones(len(rules), np.bool_), np.arange(len(self._contexts))
@@ -40,7 +40,7 @@ class RuleList:
             first[moved], second[moved] = _first_two(matches[:, moved])
         return [rule for rule, is_kept in zip(rules, kept, strict=True) if is_kept]
 
-    def _widened(self, rules: list[Rule], least: float) -> list[Rule]:
+    def _widened(self, rules: list[PlanRule], least: float) -> list[PlanRule]:
         """Without the conditions that gain no more than `least`."""
         rules, places, served = list(rules), self._places_of(rules), first_match(rules, self._contexts)
         for number, rule in enumerate(rules):
@@ -53,13 +53,13 @@ class RuleList:
                     rules[number], served[taken] = wider, number
         return rules
 
-    def _ending_with_the_best(self, rules: list[Rule]) -> list[Rule]:
+    def _ending_with_the_best(self, rules: list[PlanRule]) -> list[PlanRule]:
         """A visitor of whom nothing is known should get the best layout for all traffic.
 
         So the contexts that reach the last rule are named, if they all have some key. Where a plan has numbers or
         texts, gaps are usual and have been weighed, so this is done only if one rule names them all.
         """
-        last, best = rules[-1], Rule.for_everyone(self._layouts[self._earned.sum(axis=0).argmax()])
+        last, best = rules[-1], PlanRule.for_everyone(self._layouts[self._earned.sum(axis=0).argmax()])
         rest = self._contexts[first_match(rules, self._contexts) == len(rules) - 1]
         named = {key: self._catalog.columns[key] for rule in rules for key in np.flatnonzero(rule.context).tolist()}
         ways = []
@@ -73,7 +73,7 @@ class RuleList:
             return rules
         return [*rules[:-1], *way, best]
 
-    def _places_of(self, rules: list[Rule]) -> Ints:
+    def _places_of(self, rules: list[PlanRule]) -> Ints:
         return np.array([self._places[rule.layout.tobytes()] for rule in rules])
 
 

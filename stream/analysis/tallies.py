@@ -11,7 +11,7 @@ from stream.experiment.columns import Column
 from stream.records.trials import Trials
 
 MAX_VISITS = 400_000
-_UNMERGED_ROWS = 2_000_000
+_UNMERGED_ROWS = 2_000_000  # beyond this, the pages that are held are summed
 _HASHES = 2**32
 
 

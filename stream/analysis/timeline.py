@@ -14,12 +14,12 @@ _MAX_POINTS = 48
 _STEP_HOURS = (1, 3, 6, 24, 7 * 24, 28 * 24, 364 * 24, 3640 * 24)
 
 
-def timeline(catalog: Catalog, tallies: Trials, labels: Sequence[str] = ()) -> Timeline | None:
+def timeline(catalog: Catalog, trials: Trials, labels: Sequence[str] = ()) -> Timeline | None:
     """Over the dated periods, or else the labelled ones. None if there are not two of them."""
-    dated = bool((tallies.period > 0).any())
-    kept = tallies.period > 0 if dated else tallies.period < 0
-    tallies = tallies if kept.all() else tallies[kept]
-    periods, period = np.unique(np.abs(tallies.period), return_inverse=True)
+    dated = bool((trials.period > 0).any())
+    kept = trials.period > 0 if dated else trials.period < 0
+    trials = trials if kept.all() else trials[kept]
+    periods, period = np.unique(np.abs(trials.period), return_inverse=True)
     if len(periods) < 2:
         return None
     if dated:
@@ -30,8 +30,8 @@ def timeline(catalog: Catalog, tallies: Trials, labels: Sequence[str] = ()) -> T
     _, first, point_of = np.unique(periods // step, return_index=True, return_inverse=True)
     starts = (periods[first] * (1 if dated else -1)).tolist()
     names = [labels[-1 - start] if labels and not dated else period_text(start) for start in starts]
-    sums = sums_by_point(catalog, tallies, point_of[period], len(first))
-    return timeline_of(catalog, sums, names, dated=dated, with_value=tallies.value is not None)
+    sums = sums_by_point(catalog, trials, point_of[period], len(first))
+    return timeline_of(catalog, sums, names, dated=dated, with_value=trials.value is not None)
 
 
 def sums_by_point(catalog: Catalog, trials: Trials, point: Ints, points: int) -> Floats:

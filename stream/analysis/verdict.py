@@ -2,8 +2,8 @@
 
 from msgspec.structs import replace
 
-from stream.analysis.decision import SHIP_LOSS, Standing, by_the_figures, is_settled, wait
-from stream.analysis.result import ContextPlan, Decision, Estimate, Report
+from stream.analysis.result import ContextPlan, Estimate, Report, VerdictKind
+from stream.analysis.stopping import SHIP_LOSS, Circumstances, by_the_figures, is_settled, wait
 from stream.experiment.durations import format_duration
 from stream.experiment.spans import spoken_time
 
@@ -11,15 +11,15 @@ _WIDEST_LIFT = 4.0  # as from -50% to +350%
 _LIKELY = 0.75  # a layout with this chance of being best is said to lead
 
 
-def judged(report: Report, standing: Standing) -> Report:
+def judged(report: Report, circumstances: Circumstances) -> Report:
     """The report with its decision, verdict and wait."""
     if faults := [check.detail for check in report.health if check.withholds]:
         return replace(report, decision="fix_data", verdict=f"Fix the data first. {' '.join(faults)}")
-    found = by_the_figures(report, standing)
-    decision = "keep_going" if standing.missing_ms or standing.may_be_changing else found
+    found = by_the_figures(report, circumstances)
+    decision = "keep_going" if circumstances.missing_ms or circumstances.may_be_changing else found
     if decision == "keep_going":
-        report = replace(report, wait=wait(report, standing, found))
-        sentences = [_keep_going(report, standing, found)]
+        report = replace(report, wait=wait(report, circumstances, found))
+        sentences = [_keep_going(report, circumstances, found)]
     else:
         sentences = [_advice(report, decision)]
     if change := report.change:
@@ -38,7 +38,7 @@ def judged(report: Report, standing: Standing) -> Report:
     return replace(report, decision=decision, verdict=" ".join(sentences))
 
 
-def _advice(report: Report, decision: Decision) -> str:
+def _advice(report: Report, decision: VerdictKind) -> str:
     plan, lead, most = report.context_plan, report.lift_over_runner_up, f"{report.largest_lift or 0:.1%}"
     if decision == "ship":
         return f"Ship it: {_lead(report)}. {_loss(report, report)}."
@@ -54,7 +54,7 @@ def _advice(report: Report, decision: Decision) -> str:
     return f"No difference: no {layout} beats {reference} by more than {most}. Stop, or try bolder variants."
 
 
-def _keep_going(report: Report, standing: Standing, found: Decision) -> str:
+def _keep_going(report: Report, circumstances: Circumstances, found: VerdictKind) -> str:
     if report.expected_loss is None:
         lack = "no settled impressions" if not report.impressions else "no outcomes that set one layout against another"
         return f"No winner: there are {lack} yet. Keep going."
@@ -68,10 +68,10 @@ def _keep_going(report: Report, standing: Standing, found: Decision) -> str:
         text = f"No winner yet: the data cannot tell the layouts apart.{_still_possible(report)} Keep going."
     else:
         text = f"No winner yet: {_lead(report)}, but the evidence that layouts differ falls short. Keep going."
-    if standing.missing_ms:
-        covered, least = format_duration(standing.covered_ms or 0), format_duration(standing.least_ms)
+    if circumstances.missing_ms:
+        covered, least = format_duration(circumstances.covered_ms or 0), format_duration(circumstances.least_ms)
         text += f" The trials that count cover {covered}, and a verdict needs {least}."
-    elif standing.may_be_changing:
+    elif circumstances.may_be_changing:
         text += " Variants' effects may have changed lately, and more data will tell."
     elif plan or report.winner:
         if (choice.expected_loss or 0) > SHIP_LOSS:

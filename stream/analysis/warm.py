@@ -3,6 +3,7 @@
 import numpy as np
 
 from stream.analysis.analysis import analyse
+from stream.analysis.audience import Audience
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Declared, Experiment
 from stream.experiment.goal import Goal
@@ -28,3 +29,4 @@ def warm_up() -> None:
     analyse(experiment, Catalog.of(experiment), trials)
     plain = Experiment(name="warm", window="1s", slots=slots)
     analyse(plain, Catalog.of(plain), Trials(time_ms, trials.arm, codes[:, :2].copy(), trials.impressions, converted))
+    _ = Audience(codes, np.ones(rows)).few  # only an audience of many contexts needs its kernel

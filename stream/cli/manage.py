@@ -20,7 +20,7 @@ By = Annotated[
     str | None, typer.Option(metavar="NAME", envvar="MVT_BY", help="Who, for `history`. Default: your account.")
 ]
 Yes = Annotated[bool, typer.Option("--yes", "-y", help="Do not ask first.")]
-Choice = Annotated[str, typer.Argument(metavar="SLOT=VARIANT")]
+SlotVariant = Annotated[str, typer.Argument(metavar="SLOT=VARIANT")]
 
 QUEUED_STATUS = 3
 
@@ -122,14 +122,14 @@ def ship(
 
 
 @changes
-def withdraw(name: Name, choice: Choice, settings: Settings, options: "Options") -> list["Result"]:
+def withdraw(name: Name, choice: SlotVariant, settings: Settings, options: "Options") -> list["Result"]:
     """Stop serving a variant, until it is restored."""
     admin = _admin(settings)
     return [admin.withdraw(name, *_layout(admin, name, [choice]).popitem(), **options)]
 
 
 @changes
-def restore(name: Name, choice: Choice, settings: Settings, options: "Options") -> list["Result"]:
+def restore(name: Name, choice: SlotVariant, settings: Settings, options: "Options") -> list["Result"]:
     """Bring back a variant that a person or a guardrail withdrew, or that was demoted."""
     admin = _admin(settings)
     return [admin.restore(name, *_layout(admin, name, [choice]).popitem(), **options)]

@@ -14,8 +14,8 @@ from stream.errors import InputError
 from stream.experiment.file import Experiment
 
 if TYPE_CHECKING:
-    from stream.simulate.comparison import Comparison
-    from stream.simulate.planning import Plan
+    from stream.simulate.comparison import ModelComparison
+    from stream.simulate.planning import DurationPlan
 
 _PLANNING = "--daily-visitors 20000 --base-rate 3% --effect 5%"
 
@@ -48,7 +48,7 @@ def simulate(
     """Compare models on simulated visitors, or with --experiment say how many days yours will take."""
     from stream.simulate import comparison, planning, plots
 
-    result: Comparison | Plan
+    result: ModelComparison | DurationPlan
     if experiment is None:
         if any(given is not None for given in (daily_visitors, base_rate, effect, order_spread, signal_rate)):
             raise InputError("--experiment: missing; planning needs the experiment's file")
@@ -105,7 +105,7 @@ def _table(rows: list[list[str]]) -> str:
     return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
 
 
-def _comparison_text(comparison: "Comparison") -> str:
+def _comparison_text(comparison: "ModelComparison") -> str:
     from stream.simulate.plots import SWEEP_LABELS
 
     parts = [
@@ -121,7 +121,7 @@ def _comparison_text(comparison: "Comparison") -> str:
     return "\n\n".join(parts)
 
 
-def _plan_text(plan: "Plan", base: float, effect: float) -> str:
+def _plan_text(plan: "DurationPlan", base: float, effect: float) -> str:
     def figure(value: float) -> str:
         return f"{value:.3g}" if value < 100 or value > 1e12 else f"{value:,.0f}"
 

@@ -13,7 +13,7 @@ from stream.experiment.actions import Ship
 from stream.experiment.file import Experiment
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS, format_time
-from stream.records.commands import Event
+from stream.records.commands import HistoryLine
 from stream.records.counts import Counts
 from stream.records.reactions import Reactions
 from stream.records.snapshot import Snapshot
@@ -21,7 +21,7 @@ from stream.records.snapshot import Summary as LearnerSummary
 from stream.records.withdrawals import Withdrawal
 from stream.report.numbers import Shown
 from stream.report.plots import COLOURS, Mark, TimePlots, change_marks
-from stream.report.summary import Summary, advice, against_control, summarise
+from stream.report.summary import ReportSummary, advice, against_control, summarise
 
 _NOT_MARKED = ("start with", "ignore the trials")  # the start of the axis, and a band, show these
 _NEW_IMPRESSIONS = 100  # until there are so many, the page shows how the first events are doing
@@ -222,7 +222,7 @@ class View:
         return decision not in ("keep_going", "fix_data") and self.state != "shipped"
 
     @cached_property
-    def summary(self) -> Summary | None:
+    def summary(self) -> ReportSummary | None:
         """Without the remarks that give a command: the console has notices with buttons for those."""
         if self.report is None:
             return None
@@ -308,7 +308,7 @@ class View:
         }
 
 
-def _event(event: Event) -> dict[str, str]:
+def _event(event: HistoryLine) -> dict[str, str]:
     return {"time": format_time(event.time_ms), "by": event.by, "what": event.what, "reason": event.reason}
 
 

@@ -35,7 +35,7 @@ from stream.kafka.cluster import reach
 from stream.kafka.election import has_learner
 from stream.kafka.settings import INPUT_PARTITIONS, Settings
 from stream.records.command_log import ReplayedCommands
-from stream.records.commands import Event
+from stream.records.commands import HistoryLine
 from stream.records.reactions import Reactions
 from stream.records.snapshot import Snapshot
 from stream.records.withdrawals import Withdrawal, all_withdrawn, is_restorable, shipping_notes
@@ -50,7 +50,7 @@ class Standing(NamedTuple):
     definition: Definition  # once its learner has run every command
     version: int
     learner_running: bool  # one that died in the last few seconds may still count
-    history: Sequence[Event] = ()  # as `Admin.history` gives it
+    history: Sequence[HistoryLine] = ()  # as `Admin.history` gives it
 
     @property
     def state(self) -> State:
@@ -101,7 +101,7 @@ class Admin:
         """To pass as `if_version`. It rises with each command, and is 0 if there never was such an experiment."""
         return self._history.experiments().get(name, ReplayedCommands()).version
 
-    def history(self, name: str) -> list[Event]:
+    def history(self, name: str) -> list[HistoryLine]:
         """Every command, and every step that the learner took by itself, oldest first."""
         known = self._history.experiments()
         check_known(name, known)

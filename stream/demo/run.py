@@ -12,7 +12,7 @@ from stream.analysis.analysis import analyse
 from stream.control.advice import serving
 from stream.demo import view
 from stream.demo.crowd import BATCH, Crowd
-from stream.demo.outcome import Outcome, check_counts
+from stream.demo.result import DemoResult, check_counts
 from stream.demo.system import PATIENCE_SECONDS, System
 from stream.demo.worlds import SHOP_FILE, made_up, shop
 from stream.errors import InputError, Unavailable
@@ -26,7 +26,7 @@ _LEAST_RATE = 500  # visitors a second
 _UNREAD_BYTES = 6_000_000  # the embedded broker keeps 5 MiB in each of four partitions, and drops the rest
 
 
-def run_demo(file: Path | None, visitors: int, seed: int, report: Path) -> Outcome:
+def run_demo(file: Path | None, visitors: int, seed: int, report: Path) -> DemoResult:
     console = terminal()
     experiment = scaled(file, console)
     with ExitStack() as stack:
@@ -36,7 +36,7 @@ def run_demo(file: Path | None, visitors: int, seed: int, report: Path) -> Outco
         crowd = Crowd(system.worker, world, seed)
         snapshot = _play(system, crowd, visitors, console)
     check_counts(snapshot, crowd)
-    return Outcome.of(snapshot, crowd, world, _write_report(snapshot, crowd, report, console))
+    return DemoResult.of(snapshot, crowd, world, _write_report(snapshot, crowd, report, console))
 
 
 def terminal() -> Console:

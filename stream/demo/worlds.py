@@ -10,7 +10,7 @@ import numpy as np
 from stream.arrays import Array, Floats
 from stream.experiment.features import Features, Group
 from stream.experiment.file import Experiment, Layout
-from stream.simulate.truth import Orders, Signal, log_normal
+from stream.simulate.truth import OrderValues, Signal, log_normal
 from stream.simulate.worlds import Effects, World, harmless_metrics, true_features
 
 SHOP_FILE = Path(__file__).with_name("shop.toml")
@@ -61,7 +61,7 @@ def shop(experiment: Experiment, seed: int) -> World:
         features,
         step(0.2, purchase),
         signals={"add_to_cart": Signal(step(0.15, cart), _SKIPPED)},
-        orders=Orders(weights(math.log(_ORDER_VALUE), margin), _AMOUNTS),
+        orders=OrderValues(weights(math.log(_ORDER_VALUE), margin), _AMOUNTS),
         others={"page_error": weights(_probit(0.04), errors, Effects(variant=0, pair=0))},
     )
 
@@ -76,7 +76,9 @@ def made_up(experiment: Experiment, seed: int) -> World:
         for name in names
     }
     orders = (
-        Orders(_EFFECTS.weights(features, rng, math.log(_ORDER_VALUE)), _AMOUNTS) if experiment.goal.value else None
+        OrderValues(_EFFECTS.weights(features, rng, math.log(_ORDER_VALUE)), _AMOUNTS)
+        if experiment.goal.value
+        else None
     )
     others = harmless_metrics(experiment, features)
     return World(experiment, features, weights, signals=signals, orders=orders, others=others)

@@ -9,7 +9,7 @@ from stream.arrays import Array, Codes, Flags
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
 
-Rule: TypeAlias = Mapping[int, int]  # the value in each of some columns; a row that has them all is forbidden
+ForbidRule: TypeAlias = Mapping[int, int]  # the value in each of some columns; a row that has them all is forbidden
 
 
 def allowed_layouts(experiment: Experiment, catalog: Catalog) -> Codes:
@@ -21,13 +21,13 @@ def allowed_layouts(experiment: Experiment, catalog: Catalog) -> Codes:
     return allowed_rows(choices, coded_rules(experiment, catalog)).astype(np.uint16)
 
 
-def coded_rules(experiment: Experiment, catalog: Catalog) -> list[Rule]:
+def coded_rules(experiment: Experiment, catalog: Catalog) -> list[ForbidRule]:
     """The experiment's rules over the catalog's columns and codes."""
     rows = (catalog.encode(rule).tolist() for rule in experiment.forbid)
     return [{column: code for column, code in enumerate(row) if code} for row in rows]
 
 
-def allowed_rows(choices: Sequence[Sequence[int]], rules: Sequence[Rule] = (), most: int = 2**24) -> Array:
+def allowed_rows(choices: Sequence[Sequence[int]], rules: Sequence[ForbidRule] = (), most: int = 2**24) -> Array:
     """Every row with one of each column's choices that no rule forbids. The last column changes fastest.
 
     Rows grow a column at a time and are dropped as soon as a rule applies, so heavy rules keep the list short.
@@ -42,7 +42,7 @@ def allowed_rows(choices: Sequence[Sequence[int]], rules: Sequence[Rule] = (), m
     return rows
 
 
-def forbidden(rows: Array, rules: Sequence[Rule]) -> Flags:
+def forbidden(rows: Array, rules: Sequence[ForbidRule]) -> Flags:
     """Which rows break a rule."""
     broken = np.zeros(len(rows), np.bool_)
     for rule in rules:

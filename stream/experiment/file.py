@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import msgspec
 
 from stream.errors import InputError, suggest
-from stream.experiment.durations import parse_duration
+from stream.experiment.durations import DAY_MS, MINUTE_MS, parse_duration
 from stream.experiment.goal import Goal, Guardrail, check_metrics
 
 Layout: TypeAlias = dict[str, str]
@@ -30,9 +30,9 @@ MAX_RULES = 1_000
 MAX_NAME = 300
 MAX_DEFINITION_BYTES = 90_000
 MAX_FILE_BYTES = 1_000_000
-MAX_WINDOW_MS = 90 * 86_400_000
-_USUAL_CLOCK_SKEW_MS = 60_000
-_WEEK_MS = 7 * 86_400_000
+MAX_WINDOW_MS = 90 * DAY_MS
+_USUAL_CLOCK_SKEW_MS = MINUTE_MS
+_WEEK_MS = 7 * DAY_MS
 
 
 def is_name(text: str) -> bool:

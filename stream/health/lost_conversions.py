@@ -23,7 +23,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stream.arrays import Array, Flags, Floats, Ints
-from stream.records.health import LEVELS, Level
+from stream.records.health import SEVERITIES, Severity
 
 _SHARES = np.linspace(0, 0.98, 50)  # the values of f that are tried
 _NEARLY_ALL = 0.9
@@ -54,7 +54,7 @@ class OtherGroups(NamedTuple):
 
 
 class Suspect(NamedTuple):
-    level: Level
+    level: Severity
     variant: int
     share: float  # of the lost conversions, that seem to be its own
 
@@ -88,7 +88,7 @@ def find_suspect(
                 is_doubt = could_overturn and fit.favours_nearly_all
             if is_doubt:
                 suspects.append(Suspect("doubt", variant, fit.share))
-    return max(suspects, key=lambda each: (LEVELS.index(each.level), each.share), default=None)
+    return max(suspects, key=lambda each: (SEVERITIES.index(each.level), each.share), default=None)
 
 
 def _lacking(outcomes: Outcomes, slots: Ints) -> tuple[Floats, Flags]:

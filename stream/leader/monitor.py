@@ -14,7 +14,7 @@ from stream.experiment.arm import Arm
 from stream.experiment.revisions import share_in_force
 from stream.exposition import Sample, families
 from stream.records.counts import Counts
-from stream.records.health import LEVELS
+from stream.records.health import SEVERITIES
 from stream.records.reactions import Reactions, ReactionStep
 
 if TYPE_CHECKING:
@@ -130,7 +130,7 @@ def _of_experiments(leader: "Leader", highest: dict[str, int]) -> Iterator[Sampl
         yield metrics.UNCONVERGED, (name,), counters["unconverged"]
         yield metrics.RELEARNING, (name,), live.has_work
         yield metrics.SET_ASIDE, (name, "model"), live.fault is not None
-        yield from ((metrics.HEALTH, (name, each.check), LEVELS.index(each.level)) for each in live.findings)
+        yield from ((metrics.HEALTH, (name, each.check), SEVERITIES.index(each.level)) for each in live.findings)
         for each in live.guardrails.withdrawn:
             yield metrics.WITHDRAWN, (name, each.slot, each.variant, each.metric), 1
         yield from _of_reactions(name, live.reactions)

@@ -74,7 +74,7 @@ class Counting:
         """Counts for metrics. Relearning can lower a count, which Prometheus would take for a restart from zero."""
         counts, counters = self.counts(trainer.selection.left_out, 0, 0), self._state.counters
         now = {name: getattr(counts, name) for name in ("converted", "unconverted", "unknown", "capped")}
-        now["unconverged"] = trainer.model.unconverged
+        now["unconverged"] = trainer.unconverged
         for arm, (unconverted, converted) in zip(Arm, trainer.by_arm.tolist(), strict=True):
             now |= {f"{arm.name.lower()} unconverted": unconverted, f"{arm.name.lower()} converted": converted}
         for name, count in now.items():

@@ -155,7 +155,7 @@ class FallWatch:
             most_share=min(max(_IN_FLIGHT / max(in_flight, 1), _SHARES[0]), _SHARES[1]),
             cycle=cycle,
             weights=weights,
-            doubts=trainer.model.doubts,
+            doubts=trainer.model.wants_probe,
         )
 
 

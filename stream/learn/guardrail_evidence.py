@@ -16,7 +16,7 @@ from stream.arrays import Codes, Ints
 from stream.experiment.revisions import Definition
 from stream.learn.selection import Selection
 from stream.learn.visitor_cap import VisitorCap
-from stream.model.breaches import Block, Bound, Breaches, bounds_of
+from stream.model.breaches import Bound, Breaches, TrialBlock, bounds_of
 from stream.model.strata import stratified
 from stream.records.pages import Page
 from stream.records.trials import Trials
@@ -111,7 +111,7 @@ def _feed(
     control = catalog.encode(definition.experiment.control_layout or {})
     for start in range(0, len(trials), _BLOCK):
         part = trials[start : start + _BLOCK]
-        block = Block.of(part.with_codes(stratified(catalog, part)))
+        block = TrialBlock.of(part.with_codes(stratified(catalog, part)))
         for each in breaches:
             each.learn(block, catalog, control, (until_ms or {}).get(each.bound))
 

@@ -35,7 +35,7 @@ from stream.learn.selection import counted_trials
 from stream.learn.trial_log import MemoryLog
 from stream.model.partition import MOST_JOINT_WEIGHTS
 from stream.records.checkpoint import GroupState, JoinState
-from stream.records.commands import Event
+from stream.records.commands import HistoryLine
 from stream.records.counts import Counts
 from stream.records.pages import table_pages
 from stream.records.snapshot import Snapshot
@@ -97,7 +97,7 @@ class Learner:
         parts = counted_trials(self._live.log.pages(0), record.ignored, record.outages)
         return Trials.concatenated([Trials.empty(len(self.catalog.columns)), *parts])
 
-    def history(self) -> list[Event]:
+    def history(self) -> list[HistoryLine]:
         """What was asked of it and what it did by itself, each at the watermark of the time."""
         return list(self._history.events)
 
@@ -157,7 +157,7 @@ class Learner:
         history, watermark_ms = self._history.events, self._state.join.watermark_ms
         place = len(history)  # before any step that the command leads to
         if changes := self._pipeline.run(Command(self._name, action), watermark_ms, add_table):
-            history.insert(place, Event(watermark_ms, "caller", "; ".join(changes), reason))
+            history.insert(place, HistoryLine(watermark_ms, "caller", "; ".join(changes), reason))
         return changes
 
     def _catch_up(self) -> None:
@@ -169,11 +169,11 @@ class Learner:
 
 class _History(Host):
     def __init__(self, state: GroupState) -> None:
-        self.events: list[Event] = []
+        self.events: list[HistoryLine] = []
         self._state = state
 
     def took_step(self, name: str, text: str) -> None:
-        self.events.append(Event(self._state.join.watermark_ms, "learner", text))
+        self.events.append(HistoryLine(self._state.join.watermark_ms, "learner", text))
 
 
 def _batches(records: Iterable[bytes | None]) -> Iterator[list[bytes | None]]:

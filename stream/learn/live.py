@@ -221,7 +221,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
             dropped_context=self._state.dropped_context,
             shipped_spans=self.definition.shipped_spans,
             shares=self.definition.shares,
-            unconverged=trainer.model.unconverged,
+            unconverged=trainer.unconverged,
             relearned=self.training.progress,
             set_aside=self.fault,
             capped_values=self.capped_values,
@@ -318,4 +318,4 @@ def _until(spans: tuple[BrokenSpan, ...], last_ms: int) -> list[BrokenSpan]:
 
 
 def _first_converted_ms(open_trials: OpenTrials) -> int:
-    return min(int(trials.time_ms[trials.heard_from].min(initial=MAX_TIME_MS)) for trials in open_trials())
+    return min(int(trials.time_ms[trials.has_goal_event].min(initial=MAX_TIME_MS)) for trials in open_trials())

@@ -68,7 +68,7 @@ class Outages:
             if end_ms:
                 self.ongoing = None
         del self._runs[:-_RUNS_KEPT]
-        converted_ms = trials.time_ms[trials.heard_from]
+        converted_ms = trials.time_ms[trials.has_goal_event]
         for bucket, own_ms in self._by_bucket(converted_ms, _bucket_ms(window_ms, grace_ms)):
             bucket.converted += len(own_ms)
         return spans

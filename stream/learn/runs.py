@@ -49,7 +49,7 @@ class Runs:
         """The runs that these trials end, and then the one that they leave going on."""
         tracker, least_ms = self._tracker, min(window_ms, _LEAST_RUN_MS)
         visitors = np.zeros(len(trials), np.uint32) if trials.visitor is None else trials.visitor
-        delay_ms = np.where(trials.heard_from, 0 if trials.delay_ms is None else trials.delay_ms, -1)
+        delay_ms = np.where(trials.has_goal_event, 0 if trials.delay_ms is None else trials.delay_ms, -1)
         ended = np.empty((np.count_nonzero(delay_ms >= 0), 4), np.int64)
         count = _follow(trials.time_ms, delay_ms, visitors, tracker, self._visitors, least_ms, ended)
         runs = [Stretch(start, end, status, bool(first)) for start, end, status, first in ended[:count].tolist()]

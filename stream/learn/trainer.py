@@ -52,7 +52,13 @@ class Trainer:
         self.context_seen: dict[str, dict[str, int]] = {}
         self.by_arm = np.zeros((len(Arm), 2), np.int64)  # single trials learned from: unconverted, then converted
         self.model = new_model(settings.preset, self.features, goal)
+        self._unconverged_before = 0  # before it was restored
         self._start_delays(window_ms)
+
+    @property
+    def unconverged(self) -> int:
+        """How many fits have stopped at their limit of steps."""
+        return self._unconverged_before + self.model.unconverged
 
     @property
     def most_rows(self) -> int:
@@ -142,7 +148,7 @@ class Trainer:
             context_seen=self.context_seen,
             by_arm=self.by_arm.tolist(),
             left_out=self.selection.left_out,
-            unconverged=self.model.unconverged,
+            unconverged=self.unconverged,
             guardrails=self.guardrails.state(),
             goal=StoredGoal.of(self.goal),
             signal_delays={index: delays.state() for index, delays in self._signal_delays.items()},
@@ -161,7 +167,7 @@ class Trainer:
         )
         trainer.selection = Selection(VisitorCap.restored(state.visitors), state.left_out)
         trainer.model.restore(state.model)
-        trainer.model.unconverged = state.unconverged
+        trainer._unconverged_before = state.unconverged
         trainer.guardrails.restore(state.guardrails)
         trainer.delays.restore(state.delays)
         for index, delays in trainer._signal_delays.items():

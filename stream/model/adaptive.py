@@ -12,20 +12,20 @@ from stream.arrays import Codes, Flags, Packed
 from stream.experiment.features import Features
 from stream.model import probit
 from stream.model.base import Early
-from stream.model.pieces import earliest, most_rows, pieces
-from stream.model.priors import Priors
-from stream.model.regression import Estimate, Regression
+from stream.model.learned_priors import LearnedPriors
+from stream.model.pieces import earliest, most_rows, period_labels, pieces
+from stream.model.regression import Regression, RegressionEstimate
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
 
 PERIOD = 1024  # outcomes that always share a base rate
-_LONGEST_STEP = 8  # periods
+_LONGEST_STEP = 8  # periods; until it is that long, a step is about an eighth of all the periods so far
 
 
 class Adaptive:
     learns_early: ClassVar[bool] = True
 
-    def __init__(self, features: Features, priors: Priors | None = None, room: float = 1.0) -> None:
+    def __init__(self, features: Features, priors: LearnedPriors | None = None, room: float = 1.0) -> None:
         self._features, self._regression = features, Regression(features, probit.fit_levels, priors, room)
         self._codes: Codes = np.zeros((0, len(features.catalog.columns)), np.uint16)
         self._converted: Flags = np.zeros(0, np.bool_)
@@ -35,17 +35,13 @@ class Adaptive:
     def unconverged(self) -> int:
         return self._regression.unconverged
 
-    @unconverged.setter
-    def unconverged(self, count: int) -> None:
-        self._regression.unconverged = count
-
     @property
     def mean_score(self) -> float:
         return self._regression.mean_score
 
     @property
-    def doubts(self) -> bool:
-        return self._regression.doubts
+    def wants_probe(self) -> bool:
+        return self._regression.wants_probe
 
     def learn(self, trials: Trials) -> None:
         self.kept = 1.0
@@ -64,7 +60,7 @@ class Adaptive:
     def posterior(self, early: Early | None = None) -> Posterior:
         return self.estimate(None if early is None else early.cells()).published()
 
-    def estimate(self, cells: Trials | None) -> Estimate:
+    def estimate(self, cells: Trials | None) -> RegressionEstimate:
         """Having also seen these of `Early.cells`."""
         rows = _in_periods(self._codes, self._converted)
         settled = len(rows)
@@ -90,6 +86,6 @@ class Adaptive:
 
 
 def _in_periods(codes: Codes, converted: Flags) -> Trials:
-    """Single trials summed in periods of `PERIOD`. The last period also takes those that are left over."""
-    period = np.minimum(np.arange(len(codes)) // PERIOD, max(len(codes) // PERIOD - 1, 0))
+    """Single trials summed in periods of `PERIOD`."""
+    period = period_labels(len(codes), PERIOD)
     return Trials.counted(period, codes, np.ones(len(codes), np.int64), converted).summed()

@@ -32,16 +32,19 @@ class Early(Protocol):
 class Model(Protocol):
     """Trials must have one column of codes for each column of the model's catalog. Their arms are not used."""
 
-    unconverged: int  # how many fits have stopped at the step limit; not part of `state`
     kept: float  # the share of its evidence that outlived the last call of `learn`; below 1 after a change
+
+    @property
+    def unconverged(self) -> int:
+        """How many of this object's fits have stopped at the step limit. It is not part of `state`."""
 
     @property
     def learns_early(self) -> bool:
         """Whether `posterior` wants trials whose window is open."""
 
     @property
-    def doubts(self) -> bool:
-        """Whether its weights may have changed, so that it wants a probe."""
+    def wants_probe(self) -> bool:
+        """Whether its weights may have changed, and only trials of other layouts can show it."""
 
     def learn(self, trials: Trials) -> None:
         """Takes single settled trials in order. However they are split into calls, the state is the same."""

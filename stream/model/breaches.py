@@ -33,12 +33,12 @@ from stream.records.trials import Trials
 _PERIOD = 256  # trials
 _SIZES = np.array([1.15, 1.5, 2.5, 5.0])  # of a breach, as multiples of the bound; their inverses for a lower bound
 _SIZE_WEIGHTS: Floats = np.array([0.15, 0.25, 0.45, 0.15])
-_SEVERITY = np.minimum(1, np.log(_SIZES) / np.log(2.5)) ** 2
+_SEVERITY = np.minimum(1, np.log(_SIZES) / np.log(2.5)) ** 2  # how much each size counts in `suspicion`
 _FROM_THE_START = 0.8  # the weight of a breach that began with the first trial; later starts share the rest
 _START_SCALE = 8_192  # trials; the weight of later starts falls off over about this many
-_MOST_EVIDENCE = 1e100
+_MOST_EVIDENCE = 1e100  # keeps the products finite
 _MEMORIES = np.array([1_500.0, 30_000.0])  # in trials, of the metric's recent rate and of its usual one
-_SURGE_RATIO, _SURGE_LOG_LIKELIHOOD = 1.7, 6.0
+_SURGE_RATIO, _SURGE_LOG_LIKELIHOOD = 1.7, 6.0  # of the recent rate against the usual one; a surge passes both
 
 
 class Bound(NamedTuple):
@@ -60,7 +60,7 @@ def bounds_of(experiment: Experiment) -> list[Bound]:
     ]
 
 
-class Block(NamedTuple):
+class TrialBlock(NamedTuple):
     """Single trials in order of time, grouped once for all bounds."""
 
     trials: Trials
@@ -69,7 +69,7 @@ class Block(NamedTuple):
     start_ms: Ints  # of each period
 
     @classmethod
-    def of(cls, trials: Trials) -> "Block":
+    def of(cls, trials: Trials) -> "TrialBlock":
         """Trials of one millisecond share a period, so that the order in which they arrived does not matter."""
         first_of_time = np.maximum.accumulate(np.where(np.diff(trials.time_ms, prepend=0), np.arange(len(trials)), 0))
         begins = np.diff(first_of_time // _PERIOD, prepend=-1) > 0
@@ -101,7 +101,7 @@ class Breaches:
                 fresh[same] = self._sums[column][same]
             self._sums[column], self._since_ms[column] = fresh, now
 
-    def learn(self, block: Block, catalog: Catalog, control: Codes, until_ms: int | None = None) -> None:
+    def learn(self, block: TrialBlock, catalog: Catalog, control: Codes, until_ms: int | None = None) -> None:
         """Takes the block's trials that observed the metric, and that are not dated after `until_ms`."""
         events, counted = block.trials.metric_counts(catalog.metrics.index(self.bound.metric))
         if until_ms is not None:
@@ -120,8 +120,8 @@ class Breaches:
             found, exposure = (sums(place, part, size).reshape(-1, len(own)) for part in (cells.events, weighted))
             exposure /= np.exp(fit.effects(column, len(own)))  # the variant's own effect is what is being tested
             scale = fit.unconfounded(column, len(own)) / design_effect
-            counts = block.start_ms[:, None] >= self._since_ms[column]
-            _multiply(own, found, exposure, counts, int(control[column]), scale, start_weights, self.bound.ratio, sizes)
+            heeded = block.start_ms[:, None] >= self._since_ms[column]
+            _multiply(own, found, exposure, heeded, int(control[column]), scale, start_weights, self.bound.ratio, sizes)
 
     def evidence(self, column: int) -> Floats:
         return self._averaged(column, _SIZE_WEIGHTS)
@@ -131,7 +131,10 @@ class Breaches:
         return self._averaged(column, _SIZE_WEIGHTS * _SEVERITY)
 
     def ratio(self, column: int, code: int) -> float:
-        """The variant's rate as a multiple of the control's, since its breach began. The control gets half an event."""
+        """The variant's rate as a multiple of the control's, since its breach began.
+
+        So that it is finite, the control has at least one half event at an even split, which is `evidence / 4`.
+        """
         evidence, own, controls = _SIZE_WEIGHTS @ self._sums[column][code]
         return float(own / max(controls, evidence / 4))
 
@@ -179,7 +182,7 @@ def _multiply(
     own: Floats,
     events: Floats,
     exposure: Floats,
-    counts: Flags,
+    heeded: Flags,
     control: int,
     scale: Floats,
     start_weights: Floats,
@@ -191,7 +194,7 @@ def _multiply(
         controls, control_exposure = events[period, control], exposure[period, control]
         for code in range(1, len(own)):
             found, own_exposure = events[period, code], exposure[period, code]
-            if code == control or not (counts[period, code] and own_exposure > 0):
+            if code == control or not (heeded[period, code] and own_exposure > 0):
                 continue
             share = own_exposure / (own_exposure + control_exposure)
             chance = bound * share / (bound * share + 1 - share)  # that an event is the variant's, on the bound

@@ -17,30 +17,26 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from stream.arrays import Flags, Floats, Packed
+from stream.arrays import Floats, Packed
 from stream.model.units import MARGIN, Units
 from stream.records.counts import CappedValues
 from stream.records.trials import Trials
 
 MOST_CAPPED = 16  # the cap never rests on an order further from the top than this
+# The figures of the rule above.
 _RANK = 3
 _MEDIANS = 20.0
 _STANDARD_ERRORS = 0.5
 _REMEMBERED = 512  # orders that give the median
-_BATCH = 128
+_BATCH = 128  # orders that are put into one unit at a time
 _MOST_BATCHES = 300  # for a whole record; each costs about a millisecond
-_GUESSED_RATE = 0.03
-
-
-def has_order(trials: Trials) -> Flags:
-    """An order is a trial that converted or has a value. One that only lost money has not converted."""
-    found: Flags = (trials.conversions > 0) | (trials.values != 0)
-    return found
+_GUESSED_RATE = 0.03  # see `as_orders`
 
 
 def as_orders(trials: Trials) -> Trials:
     """The same rows, with the number of orders in the place of conversions.
 
+    An order is a trial that converted or has a value, so one that only lost money is an order too.
     A row of a table that has a value and no conversions does not say how many orders lost that money. Their number is
     guessed from its impressions, so that rows of different sizes compare by their value for each trial.
     """
@@ -105,7 +101,7 @@ def capped(trials: Trials) -> tuple[Trials, CappedValues]:
     Give it single trials where there are any: once they are summed, a freak order is harder to see. Rows with no
     order play no part, and may be left out.
     """
-    rows = np.flatnonzero(has_order(trials))
+    rows = np.flatnonzero(trials.has_goal_event)
     rows = rows[np.argsort(trials.time_ms[rows], kind="stable")]
     orders = as_orders(trials[rows])
     units, in_one_unit = in_first_unit(Units.fresh(), orders, max(_BATCH, len(orders) // _MOST_BATCHES))

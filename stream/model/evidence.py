@@ -67,7 +67,7 @@ class Coefficients(NamedTuple):
     root: Floats  # lower triangular, with covariance root.T @ root; empty unless the partition is joint
 
     def holds_under(self, prior: Floats) -> bool:
-        """Whether this other prior would move no mean by much of its error, and few variances by much."""
+        """Whether under this other prior no mean would move by its error, nor a typical variance by a quarter."""
         change = self.variance * (1 / prior - 1 / self.prior)
         moves = self.mean * change / (1 + change) / np.sqrt(self.variance)
         return bool(np.abs(moves).max() < 1 and np.abs(np.log1p(change)).mean() < 0.25)

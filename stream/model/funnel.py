@@ -18,8 +18,8 @@ _GUESS = 0.8  # before any conversion, the signals' correlations with the goal a
 _GUESS_CONVERSIONS = 2.0  # what that guess counts as
 _MOST_CONVERSIONS = 4_000  # past this the counts are halved, so that they follow a change
 _RIDGE = 0.01  # lets two signals be the same event
-_MOST_EXPLAINED = 0.9
-_LINKED = 0.3  # of the highest coefficient
+_MOST_EXPLAINED = 0.9  # of the goal's variance, so that the goal always has some noise of its own
+_LINKED = 0.3  # a signal is `linked` if its coefficient is this share of the highest that it could have
 
 
 class Funnel(NamedTuple):
@@ -51,7 +51,7 @@ class Funnel(NamedTuple):
         # Whole numbers, so that later sums are exact however the trials are split.
         return Funnel(self.counts // 2) if self.conversions > _MOST_CONVERSIONS else self
 
-    def regression(self, goal_rate: float, signal_rates: Floats) -> "Coefficients":
+    def regression(self, goal_rate: float, signal_rates: Floats) -> "FunnelRegression":
         """The rates are those that the models have found, which also know tables and allow for delays."""
         odds = goal_rate / (1 - goal_rate)
         highest = np.exp(-np.abs(np.log(odds * (1 - signal_rates) / signal_rates)) / 2)
@@ -68,10 +68,10 @@ class Funnel(NamedTuple):
         with_goal = (np.sqrt(odds) * surplus / sd + guess) / (conversions + _GUESS_CONVERSIONS)
         partial = np.linalg.solve(among, with_goal)
         shrink = np.sqrt(_MOST_EXPLAINED / max(partial @ with_goal, _MOST_EXPLAINED))
-        return Coefficients(partial * shrink, among, highest)
+        return FunnelRegression(partial * shrink, among, highest)
 
 
-class Coefficients(NamedTuple):
+class FunnelRegression(NamedTuple):
     """Of the regression of a trial's goal on its signals, with each scaled to a variance of 1."""
 
     partial: Floats

@@ -17,6 +17,7 @@ import numpy as np
 
 from stream.arrays import Floats, Ints
 from stream.experiment.features import Features, Group
+from stream.grouping import sums
 from stream.model.linear_algebra import product
 from stream.model.scale_mixture import DENSITIES, SCALES
 
@@ -41,13 +42,12 @@ _SOME, _FEW = 0.4, 0.3  # shares of blocks: "some", and the most that "about one
 # share of what its variants add.
 _PAIR_SHARE, _VARIANT_CONTEXT_SHARE = 0.3, 0.3
 _CONTEXT_SCALE = 3.0  # a context value's own effect, as a multiple of the usual variant's
-_PAGE_LOG_SD, _TERM_LOG_SD = 0.8, 0.45
-_DENSITY_CHANCES = np.array([0.7, 0.24, 0.06])
+_PAGE_LOG_SD, _TERM_LOG_SD = 0.8, 0.45  # of a page's scale about the usual one, and of a term's about its block's
+_DENSITY_CHANCES = np.array([0.7, 0.24, 0.06])  # of each of `DENSITIES`
 _SPARSE_GROWTH = 0.25  # effects that are rarer are larger: their scale is divided by this power of the density
 _SAME_DENSITY = 0.85  # the chance that a term takes its group's, and does not draw one of its own
-_DEGREES_OF_FREEDOM = 5
-_FAR_ABOVE = 3.0
-_LOWEST_LOG = -300.0
+_DEGREES_OF_FREEDOM, _FAR_ABOVE = 5, 3.0  # see `_near`
+_LOWEST_LOG = -300.0  # so that no likelihood underflows to zero
 
 
 class Hierarchy:
@@ -147,4 +147,4 @@ def _sums(labels: Ints, rows: Floats, count: int) -> Floats:
     """The sum of the rows that have each label."""
     width = rows.shape[1]
     cells = (labels[:, None] * width + np.arange(width)).ravel()
-    return np.bincount(cells, rows.ravel(), count * width).astype(np.float64).reshape(count, width)
+    return sums(cells, rows.ravel(), count * width).reshape(count, width)

@@ -49,13 +49,13 @@ class LargeOrders(NamedTuple):
         variances: Floats = self.squares / np.maximum(self.orders, 1) ** 2
         return variances
 
-    def doubts(self, features: Features, magnitude: float) -> Floats:
+    def extra_sds(self, features: Features, magnitude: float) -> Floats:
         """The standard deviation to add to each weight's draws, in mean magnitudes. It is bounded."""
         is_variant = features.group_of == Group.VARIANT
         unseen = _UNSEEN * np.sqrt(sums(features.term_of, self.orders).max() + 1) / is_variant.sum()
         large = np.hypot(unseen, np.sqrt(self.squares) / magnitude)
-        doubts: Floats = _WIDENING * is_variant * large / (self.orders + large)
-        return doubts
+        sds: Floats = _WIDENING * is_variant * large / (self.orders + large)
+        return sds
 
     def moved(self, places: Ints, size: int) -> "LargeOrders":
         """Over a later revision's weights."""

@@ -16,7 +16,8 @@ from stream.jit import fast_kernel
 from stream.model.probit import fit_levels
 from stream.records.trials import Trials
 
-Likelihood: TypeAlias = Callable[[Floats, Floats, Floats, Ints, Floats, Floats], tuple[Floats, Floats]]  # `fit_levels`
+# `probit.fit_levels` or `gaussian.fit_levels`: all that a fit needs of a likelihood.
+FitLevels: TypeAlias = Callable[[Floats, Floats, Floats, Ints, Floats, Floats], tuple[Floats, Floats]]
 
 NEW_LEVEL_PRECISION = 0.05  # of a new level's prior, which is only there to keep the level finite
 # A jump of this many standard errors in the base rate starts a new run. A needless split loses little, unless the
@@ -58,7 +59,7 @@ class Level(NamedTuple):
         return Level(self.usage * share, self.total * share)
 
 
-class Runs(NamedTuple):
+class LevelRuns(NamedTuple):
     """Which rows share a level. Run r is rows `bounds[r]` up to `bounds[r + 1]`."""
 
     bounds: Ints
@@ -72,7 +73,7 @@ class Observations:
     shares its level with the earlier trials that `before` describes.
     """
 
-    def __init__(self, features: Features, rows: Trials, likelihood: Likelihood = fit_levels) -> None:
+    def __init__(self, features: Features, rows: Trials, likelihood: FitLevels = fit_levels) -> None:
         rows = rows[np.argsort(rows.time_ms, kind="stable")]
         self.size, self.likelihood = features.size, likelihood
         self.trials, self.successes = rows.impressions.astype(np.float64), rows.conversions.astype(np.float64)
@@ -85,7 +86,7 @@ class Observations:
         self.before = Level.unknown(self.size)
         self.guess = 0.0  # where the search for a new level starts
 
-    def join_periods(self, weights: Floats, known: Floats, before: Level, count_own_information: bool) -> Runs:
+    def join_periods(self, weights: Floats, known: Floats, before: Level, count_own_information: bool) -> LevelRuns:
         """Joins each period to the run before it, unless its base rate has moved after allowing for its layouts.
 
         `known` is the information behind each of `weights`. If a period showed other layouts than the run, and their
@@ -106,9 +107,9 @@ class Observations:
                 usage, run_slope = np.zeros(self.size), 0.0
                 starts.append(period)
             usage, run_slope = usage + own, run_slope + slopes[period]
-        return self._joined(Runs(self.bounds[np.unique([0, *starts, len(sums)])], starts[:1] != [0]), before)
+        return self._joined(LevelRuns(self.bounds[np.unique([0, *starts, len(sums)])], starts[:1] != [0]), before)
 
-    def join_as(self, runs: Runs, weights: Floats, before: Level) -> None:
+    def join_as(self, runs: LevelRuns, weights: Floats, before: Level) -> None:
         """Takes the runs that `join_periods` found for another outcome of the same rows."""
         self.guess, _, _ = self._at_one_level(weights, before.at(weights), NEW_LEVEL_PRECISION)
         self._joined(runs, before)
@@ -128,7 +129,7 @@ class Observations:
         """For each run and weight, the sum of `values` over the rows that have it on. Column 0 sums all rows."""
         return _sums(self.active, values, self.bounds, self.size)
 
-    def _joined(self, runs: Runs, before: Level) -> Runs:
+    def _joined(self, runs: LevelRuns, before: Level) -> LevelRuns:
         self.bounds, self.before = runs.bounds, before if runs.continued else Level.unknown(self.size, self.guess)
         return runs
 

@@ -17,12 +17,12 @@ from stream.model.quadratic import Quadratic
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
 
-_ROWS = 8192
+_ROWS = 8192  # coded at a time, which bounds the memory
 
 
 class Paper:
     learns_early: ClassVar[bool] = False
-    doubts: ClassVar[bool] = False
+    wants_probe: ClassVar[bool] = False
 
     def __init__(self, features: Features) -> None:
         self.unconverged, self.kept = 0, 1.0

@@ -1,9 +1,10 @@
-"""Cutting a table into pieces that a model can fit in bounded time and memory."""
+"""Cutting trials into periods, and into pieces that a model can fit in bounded time and memory."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
+from stream.arrays import Ints
 from stream.experiment.features import Features
 from stream.hashing import hash_rows
 from stream.records.trials import Trials
@@ -16,6 +17,12 @@ _MOST_ROWS = 250_000
 def most_rows(features: Features) -> int:
     """How many rows one fit may take."""
     return min(_MOST_ROWS, _MOST_ENTRIES // len(features.terms))
+
+
+def period_labels(rows: int, size: int) -> Ints:
+    """Each row's period, with `size` rows in each. The last period also takes those that are left over."""
+    labels: Ints = np.minimum(np.arange(rows) // size, max(rows // size - 1, 0))
+    return labels
 
 
 def earliest(features: Features, trials: Trials) -> Trials:

@@ -8,6 +8,8 @@ from stream.arrays import Array, Flags, Floats, Ints
 from stream.jit import kernel
 
 _FAR = 30.0  # beyond this φ and Φ underflow, and their ratio's series is good to six digits
+_LEVEL_TOLERANCE = 0.03  # in probits; callers allow for the slope that is left
+_MOST_LEVEL_STEPS = 50
 
 
 @kernel
@@ -63,13 +65,13 @@ def fit_levels(
     slope, curvature = np.empty(len(scores)), np.empty(len(scores))
     for run in range(len(levels)):
         start, precision, limit, step = levels[run], precisions[run], 1.0, 0.0
-        for attempt in range(50):
+        for attempt in range(_MOST_LEVEL_STEPS):
             gradient, information = precision * (start - levels[run]), precision
             for row in range(bounds[run], bounds[run + 1]):
                 slope[row], curvature[row] = _derivatives(scores[row] + levels[run], trials[row], successes[row])
                 gradient += slope[row]
                 information += curvature[row]
-            if abs(gradient) < 0.03 * information or attempt == 49:
+            if abs(gradient) < _LEVEL_TOLERANCE * information or attempt == _MOST_LEVEL_STEPS - 1:
                 break
             if gradient * step < 0:  # overshot
                 limit /= 2

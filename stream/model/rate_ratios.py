@@ -45,9 +45,8 @@ class RateRatios:
         parts: tuple[Array, ...] = cells.period, design, cells.trials, cells.events
         self._effects, self._precision = _maximise(size, *(part[informative] for part in parts))
         self._covariance = np.linalg.inv(self._precision)
-        self.score: Floats = np.append(self._effects, 0)[design] @ np.ones(
-            design.shape[1]
-        )  # each cell's log rate, less its period's
+        # Each cell's log rate, less its period's.
+        self.score: Floats = np.append(self._effects, 0)[design] @ np.ones(design.shape[1])
 
     def effects(self, column: int, codes: int) -> Floats:
         """The log rate ratio of each of the column's first so many codes."""

@@ -10,14 +10,15 @@ import numpy as np
 
 from stream.arrays import Array, Floats, Packed
 from stream.experiment.features import Features, Group
-from stream.model.change import ChangeDetector
+from stream.grouping import sums
+from stream.model.change_detector import ChangeDetector
 from stream.model.evidence import STREAM_TOLERANCE, TABLE_TOLERANCE, Evidence, Fit, absorb
 from stream.model.exploration import PAIR_WIDTH, widths
 from stream.model.information import Information
+from stream.model.learned_priors import LearnedPriors
 from stream.model.linear_algebra import column_squares
-from stream.model.observations import Level, Likelihood, Observations, Runs
+from stream.model.observations import FitLevels, Level, LevelRuns, Observations
 from stream.model.partition import WeightBlocks
-from stream.model.priors import Priors
 from stream.model.quadratic import Quadratic
 from stream.model.spread import context_width, independent_variances, joint_factor
 from stream.records.posterior import Posterior
@@ -46,7 +47,7 @@ class Belief(NamedTuple):
         return self._replace(evidence=evidence, recent=recent, overall=overall, seen=self.seen * kept).rounded()
 
 
-class Estimate(NamedTuple):
+class RegressionEstimate(NamedTuple):
     """All that goes into a snapshot."""
 
     belief: Belief
@@ -58,7 +59,7 @@ class Estimate(NamedTuple):
         """log10 of the information per weight."""
         return float(np.log10(1 + self.belief.seen / len(self.fit.mean)))
 
-    def widened(self, variances: Floats) -> "Estimate":
+    def widened(self, variances: Floats) -> "RegressionEstimate":
         """With these added to the prior's."""
         if not variances.any():
             return self
@@ -86,17 +87,17 @@ class Regression:
     def __init__(
         self,
         features: Features,
-        likelihood: Likelihood,
-        priors: Priors | None = None,
+        likelihood: FitLevels,
+        priors: LearnedPriors | None = None,
         room: float = 1.0,
         *,
-        doubts_falls: bool = False,
+        probes_falls: bool = False,
     ) -> None:
-        """`room` is as for `Partition.of`. With `doubts_falls`, a fall of the base level is a cause for doubt."""
-        self._doubts_falls = doubts_falls
+        """`room` is as for `WeightBlocks.of`. With `probes_falls`, a fall of the base level also asks for a probe."""
+        self._probes_falls = probes_falls
         size, self.unconverged, self._room = features.size, 0, room
         self.periods = 0  # learned from since the start or the last change
-        self._features, self._likelihood, self._priors = features, likelihood, priors or Priors(features)
+        self._features, self._likelihood, self._priors = features, likelihood, priors or LearnedPriors(features)
         evidence, prior = Evidence.none(WeightBlocks.of(features, room)), self._priors.start()
         zeros, unknown = np.zeros(size), Level.unknown(size)
         self._belief = Belief(evidence, prior, zeros, zeros, unknown, unknown, 0.0)
@@ -108,17 +109,16 @@ class Regression:
         return self._belief.overall.mean_score
 
     @property
-    def doubts(self) -> bool:
-        """Whether the weights may have changed, and only trials of other layouts can show it."""
+    def wants_probe(self) -> bool:
         return self._detector.probing > 0
 
-    def runs(self, rows: Trials, *, of_table: bool = False) -> Runs:
+    def runs(self, rows: Trials, *, of_table: bool = False) -> LevelRuns:
         """Which of these rows share a level. The other methods work this out unless they are given it."""
         old, observations = self._belief, Observations(self._features, rows, self._likelihood)
         before = Level.unknown(self._features.size) if of_table else old.recent
         return observations.join_periods(old.mean, old.evidence.diagonal, before, count_own_information=of_table)
 
-    def step(self, rows: Trials, periods: int, runs: Runs | None = None) -> float:
+    def step(self, rows: Trials, periods: int, runs: LevelRuns | None = None) -> float:
         """Takes the next settled rows, which count as this many periods.
 
         Returns the share of the earlier evidence that it kept, which is 1 unless it noticed a change.
@@ -127,7 +127,7 @@ class Regression:
         old = self._belief
         belief, fit, quadratic = self._updated(old, rows, runs, STREAM_TOLERANCE, count_own_information=False)
         tested = np.isin(self._features.group_of, [Group.VARIANT, Group.VARIANT_CONTEXT])
-        self._detector, kept = self._detector.after(quadratic, fit, tested, self.periods > _WARM_UP, self._doubts_falls)
+        self._detector, kept = self._detector.after(quadratic, fit, tested, self.periods > _WARM_UP, self._probes_falls)
         if kept < 1:  # the weights have changed, so take the step again from less evidence
             self.periods = int(self.periods * kept)
             faded = old.faded(kept, Level.unknown(len(old.mean), quadratic.observations.guess))
@@ -141,18 +141,18 @@ class Regression:
         self._belief = old.faded(kept, Level.unknown(size, old.recent.at(old.mean)))
         self._detector, self.periods = ChangeDetector.fresh(size), int(self.periods * kept)
 
-    def fold(self, rows: Trials, runs: Runs | None = None) -> None:
+    def fold(self, rows: Trials, runs: LevelRuns | None = None) -> None:
         """Takes rows of a table. A past test shares no level with live traffic, before it or after."""
         apart = self._belief._replace(recent=Level.unknown(self._features.size))
         belief, _, _ = self._updated(apart, rows, runs, TABLE_TOLERANCE, count_own_information=True)
         self._belief = belief._replace(recent=self._belief.recent).rounded()
 
-    def estimate(self, rows: Trials, runs: Runs | None = None, *, some_open: bool = False) -> Estimate:
+    def estimate(self, rows: Trials, runs: LevelRuns | None = None, *, some_open: bool = False) -> RegressionEstimate:
         """Having also seen these rows, which it does not keep."""
         if not len(rows):
-            return Estimate(self._belief, Fit.of(self._belief.evidence, self._belief.prior))
+            return RegressionEstimate(self._belief, Fit.of(self._belief.evidence, self._belief.prior))
         belief, fit, _ = self._updated(self._belief, rows, runs, STREAM_TOLERANCE, count_own_information=some_open)
-        return Estimate(belief, fit)
+        return RegressionEstimate(belief, fit)
 
     def rescaled(self, factor: float) -> "Regression":
         """A copy that has learned from outcomes `factor` times as large. Only for the Gaussian likelihood."""
@@ -171,7 +171,7 @@ class Regression:
         places, old = features.places_of(self._features), self._belief
 
         def moved(values: Floats) -> Floats:
-            return np.bincount(places, values, features.size).astype(np.float64)
+            return sums(places, values, features.size)
 
         self._features, self._priors = features, self._priors.grown(features, moved(old.mean))
         prior = self._priors.start()
@@ -190,7 +190,7 @@ class Regression:
             "vectors": np.array(vectors),
             "own": self._priors.own,
             "numbers": np.array([recent.total, overall.total, seen, self.periods, detector.probing]),
-            "watch": np.array([detector.sums, detector.levels, detector.floors]),
+            "watch": np.array([detector.cusums, detector.levels, detector.floors]),
         }
         if not np.array_equal(coefficients, mean):
             arrays["coefficients"] = coefficients
@@ -207,12 +207,12 @@ class Regression:
         levels = Level(recent, recent_total), Level(overall, overall_total)
         self._belief = Belief(evidence, prior, coefficients, mean, *levels, seen)
         self._priors = self._priors.with_own(state["own"].unpack(np.float64))
-        sums, smoothed, floors = state["watch"].unpack(np.float64)
-        self._detector = ChangeDetector(errors, error_information, sums, smoothed, floors, int(probing))
+        cusums, smoothed, floors = state["watch"].unpack(np.float64)
+        self._detector = ChangeDetector(errors, error_information, cusums, smoothed, floors, int(probing))
         self.periods = int(periods)
 
     def _updated(
-        self, old: Belief, rows: Trials, runs: Runs | None, tolerance: float, *, count_own_information: bool
+        self, old: Belief, rows: Trials, runs: LevelRuns | None, tolerance: float, *, count_own_information: bool
     ) -> tuple[Belief, Fit, Quadratic]:
         observations = Observations(self._features, rows, self._likelihood)
         if runs is None:

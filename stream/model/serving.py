@@ -13,6 +13,7 @@ from stream.records.posterior import Posterior
 from stream.records.reactions import Fall
 
 _NEW_WEIGHT_SD = 0.1
+_BIAS_RANGE = -4, 2  # probits; keeps the base rate off 0 and 1, so that a share of it has a probit
 _STOPPED = -3.0  # probits; so far down that no other weight makes up for it
 
 
@@ -21,7 +22,7 @@ def lowered(posterior: Posterior, features: Features, demoted: Sequence[Fall]) -
     if not demoted:
         return posterior
     columns = features.catalog.columns
-    bias = float(np.clip(posterior.rate_weights[0], -4, 2))
+    bias = float(np.clip(posterior.rate_weights[0], *_BIAS_RANGE))
     probits, logs = np.zeros((2, features.size), np.float32)
     for fall in demoted:
         names = {fall.name: fall.value} | dict([fall.context] if fall.context else [])

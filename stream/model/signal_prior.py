@@ -31,9 +31,7 @@ _FUNNEL_RESIDUAL, _FREE_RESIDUAL = 0.2, 0.75
 _ROUNDING = 1e-9  # the share of its prior variance that a weight keeps in any case
 
 
-class PlainEvidence(NamedTuple):
-    """About the coefficients."""
-
+class CoefficientEvidence(NamedTuple):
     information: Floats
     shift: Floats
 
@@ -42,17 +40,19 @@ class PlainEvidence(NamedTuple):
         return self.information.ndim == 2
 
 
-def plain(fit: Fit) -> tuple[PlainEvidence, Coefficients]:
+def by_coefficient(fit: Fit) -> tuple[CoefficientEvidence, Coefficients]:
     """On a large page the coefficients are taken as independent, with evidence that gives them the same mean."""
     information, coefficients = fit.covariance.information(), fit.coefficients
     if information.ndim == 2:
         basis = fit.evidence.information.partition.basis
-        return PlainEvidence(information, basis.transposed_times(fit.evidence.shift)), coefficients
+        return CoefficientEvidence(information, basis.transposed_times(fit.evidence.shift)), coefficients
     precision = information + 1 / coefficients.prior
-    return PlainEvidence(information, precision * coefficients.mean), coefficients._replace(variance=1 / precision)
+    return CoefficientEvidence(information, precision * coefficients.mean), coefficients._replace(
+        variance=1 / precision
+    )
 
 
-class Signal(NamedTuple):
+class SignalFit(NamedTuple):
     fit: Coefficients  # of the signal's own weights
     slope: float  # what a plain funnel implies
     highest_slope: float  # the same, if it were the only signal and everyone who converts sent it
@@ -60,22 +60,28 @@ class Signal(NamedTuple):
 
 
 def informed_fit(
-    evidence: PlainEvidence, goal: Coefficients, signals: Sequence[Signal], doubt_scale: float, foretold: Flags
+    evidence: CoefficientEvidence,
+    goal: Coefficients,
+    signals: Sequence[SignalFit],
+    covariance_scale: float,
+    foretold: Flags,
 ) -> Coefficients:
     """`foretold` marks the weights that signals may speak for. The others keep the goal's own prior.
 
     The covariance of Σ slope·(signal's weights) is found as if each signal had trials of its own, and then multiplied
-    by `doubt_scale`.
+    by `covariance_scale`.
     """
     # At a signal's posterior mean its log-likelihood still has the gradient mean / prior. That is chance error, and
     # a known part of it is in the goal's evidence too.
     shared = sum(signal.shared_error * signal.fit.mean / signal.fit.prior for signal in signals)
     evidence = evidence._replace(shift=evidence.shift - shared)
     effects = np.array([signal.fit.mean * foretold for signal in signals])
-    doubt = np.zeros_like(evidence.information)
+    uncertainty = np.zeros_like(evidence.information)
     for signal in signals:
-        doubt += doubt_scale * signal.slope**2 * _covariance(signal.fit, foretold)
-    fits = [_GivenSlopes(evidence, doubt, goal.prior * np.where(foretold, share, 1), effects) for share in _RESIDUALS]
+        uncertainty += covariance_scale * signal.slope**2 * _covariance(signal.fit, foretold)
+    fits = [
+        _GivenSlopes(evidence, uncertainty, goal.prior * np.where(foretold, share, 1), effects) for share in _RESIDUALS
+    ]
 
     hypotheses = list(_hypotheses(signals, _implied_share(goal, signals, effects, foretold)))
     slopes = [[fit.slopes(each.mean, each.sd) for each in hypotheses] for fit in fits]
@@ -87,7 +93,7 @@ def informed_fit(
     means, spreads = zip(*map(_GivenSlopes.averaged, fits, slopes, log_chances), strict=True)
     by_residual = chances.sum(axis=1)
     mean: Floats = np.einsum("i,ij->j", by_residual, np.array(means))
-    covariance = np.zeros_like(doubt)
+    covariance = np.zeros_like(uncertainty)
     for chance, fit, own_mean, spread in zip(by_residual, fits, means, spreads, strict=True):
         covariance += chance * (fit.covariance + _gram(np.vstack([own_mean - mean, spread]), evidence.joint))
     if not evidence.joint:
@@ -103,14 +109,14 @@ class _Hypothesis(NamedTuple):
     log_chances: Floats  # of it with each of `_RESIDUALS`, before the goal's evidence
 
 
-def _hypotheses(signals: Sequence[Signal], implied: float) -> Iterator[_Hypothesis]:
+def _hypotheses(signals: Sequence[SignalFit], implied: float) -> Iterator[_Hypothesis]:
     """No slope is free, or one is, or all are."""
     slopes, count = np.array([signal.slope for signal in signals]), len(signals)
     # A signal may foretell the goal though it is other visitors who send it, so its funnel's slope may be too small.
     size = np.maximum(np.abs(slopes), np.array([signal.highest_slope for signal in signals]) / np.sqrt(count))
     yield _Hypothesis(slopes, _FUNNEL_SD * size, np.log(_FUNNEL_CHANCE) + _residual_prior(implied, _FUNNEL_RESIDUAL))
     residual = _residual_prior(implied, _FREE_RESIDUAL)
-    shares = (slopes**2 + _ROUNDING) / (slopes**2 + _ROUNDING).sum()  # doubt goes to the signals that are relied on
+    shares = (slopes**2 + _ROUNDING) / (slopes**2 + _ROUNDING).sum()  # the signals most relied on get most
     for free, share in [(np.ones(count), 1), *zip(np.eye(count), shares, strict=True)]:
         log_chances = np.log((1 - _FUNNEL_CHANCE) * share / 2) + residual
         yield _Hypothesis(slopes * (1 - free), np.where(free, _FREE_SD, _FUNNEL_SD) * size, log_chances)
@@ -129,8 +135,11 @@ def _residual_prior(implied: float, guess: float) -> Floats:
     return logs
 
 
-def _implied_share(goal: Coefficients, signals: Sequence[Signal], effects: Floats, foretold: Flags) -> float:
-    """The variance of the effects that a funnel implies, as a share of the goal's prior. It starts at a tenth."""
+def _implied_share(goal: Coefficients, signals: Sequence[SignalFit], effects: Floats, foretold: Flags) -> float:
+    """The variance of the effects that a funnel implies, as a share of the goal's prior.
+
+    The two constants make it a tenth before any evidence, and count as half a well-measured weight.
+    """
     slopes = np.array([signal.slope for signal in signals])
     squares = (np.einsum("i,ij->j", slopes, effects) ** 2 / goal.prior).sum()
     measured = [(1 - signal.fit.variance / signal.fit.prior)[foretold].sum() for signal in signals]
@@ -146,17 +155,17 @@ class _Slopes(NamedTuple):
 
 
 class _GivenSlopes:
-    """The goal's posterior under the prior N(slopes @ effects, doubt + diag(residual)), for any slopes."""
+    """The goal's posterior under the prior N(slopes @ effects, uncertainty + diag(residual)), for any slopes."""
 
-    def __init__(self, evidence: PlainEvidence, doubt: Floats, residual: Floats, effects: Floats) -> None:
+    def __init__(self, evidence: CoefficientEvidence, uncertainty: Floats, residual: Floats, effects: Floats) -> None:
         if evidence.joint:
-            inverse = inverse_root(doubt, residual)
-            root = inverse_root(evidence.information + gram(inverse), _ROUNDING / (doubt.diagonal() + residual))
+            inverse = inverse_root(uncertainty, residual)
+            root = inverse_root(evidence.information + gram(inverse), _ROUNDING / (uncertainty.diagonal() + residual))
             self.covariance = gram(root)
             log_narrowing = np.log(root.diagonal() * inverse.diagonal()).sum()
         else:
-            self.covariance = 1 / (evidence.information + 1 / (doubt + residual))
-            log_narrowing = np.log(self.covariance / (doubt + residual)).sum() / 2
+            self.covariance = 1 / (evidence.information + 1 / (uncertainty + residual))
+            log_narrowing = np.log(self.covariance / (uncertainty + residual)).sum() / 2
         informed = _times(effects, evidence.information)
         # The mean is `_mean` + slopes @ `_left`. That is the part of the effects which the evidence leaves open.
         self._mean = _times(evidence.shift[None], self.covariance)[0]

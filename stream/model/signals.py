@@ -16,8 +16,8 @@ from stream.model.adaptive import PERIOD, Adaptive
 from stream.model.base import Early
 from stream.model.funnel import Funnel
 from stream.model.pieces import pieces
-from stream.model.regression import Estimate
-from stream.model.signal_prior import Signal, informed_fit, plain
+from stream.model.regression import RegressionEstimate
+from stream.model.signal_prior import SignalFit, by_coefficient, informed_fit
 from stream.model.state import part_of, under
 from stream.records.posterior import Posterior, normal_cdf
 from stream.records.trials import Trials
@@ -42,13 +42,9 @@ class WithSignals:
     def unconverged(self) -> int:
         return sum(model.unconverged for model in (self._goal, *self._signals))
 
-    @unconverged.setter
-    def unconverged(self, count: int) -> None:
-        self._goal.unconverged += count - self.unconverged
-
     @property
-    def doubts(self) -> bool:
-        return any(model.doubts for model in (self._goal, *compress(self._signals, self._linked())))
+    def wants_probe(self) -> bool:
+        return any(model.wants_probe for model in (self._goal, *compress(self._signals, self._linked())))
 
     def learn(self, trials: Trials) -> None:
         start, self.kept = 0, 1.0
@@ -91,17 +87,20 @@ class WithSignals:
         trials = np.array([estimate.belief.seen for estimate in (goal, *signals)]) * errors**2
         shared = np.minimum(trials[0] / np.maximum(trials[1:], 1), 1)
         parts = found.partial * ratios, found.highest * ratios, found.partial / ratios * shared
-        evidence, alone = plain(goal.fit)
+        evidence, alone = by_coefficient(goal.fit)
         informed = informed_fit(
             evidence,
             alone,
-            [Signal(plain(estimate.fit)[1], *numbers) for estimate, *numbers in zip(signals, *parts, strict=True)],
+            [
+                SignalFit(by_coefficient(estimate.fit)[1], *numbers)
+                for estimate, *numbers in zip(signals, *parts, strict=True)
+            ],
             found.overlap / (1 - found.explained(shared)),
             # A kind of visitor who clicks much and buys little says nothing about what variants do.
             foretold=~np.isin(self._features.group_of, [Group.BIAS, Group.CONTEXT]),
         )
         fit = goal.fit.with_coefficients(informed)
-        return Estimate(goal.belief, fit, informed.variance / alone.variance).published()
+        return RegressionEstimate(goal.belief, fit, informed.variance / alone.variance).published()
 
     def grow(self, features: Features) -> None:
         self._features = features

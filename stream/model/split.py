@@ -80,5 +80,5 @@ class Split(NamedTuple):
         return Split(knee, float(np.arcsinh(each / knee).mean()), float((each / knee).mean()))
 
     def _slope(self) -> float:
-        """While all amounts have been alike it is the exact slope at that amount."""
+        """Of an amount on its asinh. While all have been alike, the small terms give the exact slope there."""
         return (self.log_amount + 1e-3 * math.hypot(1, self.magnitude)) / (self.log_log + 1e-3)

@@ -11,8 +11,10 @@ from stream.arrays import Array, Codes, Floats
 from stream.experiment.catalog import Catalog
 from stream.records.trials import Trials
 
-_FEW_KEYS, _MOST_KEYS = 2, 6
-_MOST_VARIANTS, _MOST_CUTS, _MOST_VALUES = 16, 7, 16
+_FEW_KEYS = 2  # so many listed keys are taken as they are
+_MOST_KEYS = 6  # that get strata
+_MOST_VARIANTS = 16  # whose shares are looked at
+_MOST_CUTS, _MOST_VALUES = 7, 16  # for a number, and for any other key
 _LEAST_TRIALS = 32  # on each side of a comparison
 _STANDS_OUT = 20.0  # a squared z-score; the best of a block's many cuts seldom reaches it by chance
 

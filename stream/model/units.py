@@ -41,7 +41,7 @@ class _Orders(NamedTuple):
     @classmethod
     def of(cls, orders: Trials) -> "_Orders":
         orders = orders[orders.values != 0]
-        time_ms = orders.time_ms if orders.delay_ms is None else orders.time_ms + orders.delay_ms
+        time_ms = orders.conversion_ms
         logs = np.log10(np.abs(orders.values)) - np.log10(orders.conversions)
         return cls(time_ms, orders.codes, np.minimum(orders.conversions, _MOST_VOTES), logs, np.zeros_like(time_ms))
 
@@ -120,7 +120,7 @@ def _powers(window: _Orders, recent: _Orders) -> Ints:
 def _stretch(window: _Orders, bounds: Ints, recent: _Orders, side: int, centre: float) -> tuple[slice, int] | None:
     """The clearest stretch on one side of the usual amount, and by how many powers of ten it is off."""
     far = side * (window.logs - window.powers - centre) > _FAR
-    # The stretch in which far orders most outnumber the rest. A tie goes to the longer one.
+    # The stretch in which far orders most outnumber the rest. Those count a little less, so a tie goes to the longer.
     lead = np.concatenate([[0], np.cumsum(np.where(far, 1.0, -0.9) * window.votes)])[bounds]
     end = int((lead - np.minimum.accumulate(lead)).argmax())
     stretch = slice(bounds[lead[: end + 1].argmin()], bounds[end])

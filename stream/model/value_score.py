@@ -18,7 +18,7 @@ from stream.arrays import Codes, Floats, Ints
 from stream.experiment.features import Features, Group
 from stream.grouping import group_rows
 from stream.model import gaussian
-from stream.model.amounts import AmountEstimate
+from stream.model.amount_model import AmountEstimate
 from stream.model.evidence import TABLE_TOLERANCE, Evidence, with_quadratic
 from stream.model.linear_algebra import gram, upper_factor
 from stream.model.observations import Observations

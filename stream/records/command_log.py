@@ -12,7 +12,7 @@ from typing import NamedTuple
 from stream.errors import InputError, NewerFormat
 from stream.experiment.actions import CONTROLS, version_after
 from stream.experiment.revisions import Definition, carry_out
-from stream.records.commands import STEP_KEY, TALLIES_KEY, Event, Queued, Step, experiment_of
+from stream.records.commands import STEP_KEY, TALLIES_KEY, HistoryLine, Queued, Step, experiment_of
 
 
 class Place(NamedTuple):
@@ -28,7 +28,7 @@ class ReplayedCommands:
 
     definition: Definition | None = None
     version: int = 0  # see `version_after`
-    history: list[Event] = field(default_factory=list)
+    history: list[HistoryLine] = field(default_factory=list)
     refusals: dict[str, InputError] = field(default_factory=dict)  # by command id
     last_control: tuple[Place, Definition] | None = None  # the latest of `CONTROLS`, and the definition that it left
     last_places: dict[type, Place] = field(default_factory=dict)  # of each kind of action that changed anything
@@ -80,7 +80,7 @@ class CommandLog:
             if isinstance(record, Step):
                 # A leader that dies before its commit repeats itself.
                 if not found.history or found.history[-1].what != record.text:
-                    found.history.append(Event(place.time_ms, "learner", record.text))
+                    found.history.append(HistoryLine(place.time_ms, "learner", record.text))
                 continue
             try:
                 command = Queued.from_bytes(record).command
@@ -94,7 +94,7 @@ class CommandLog:
                 found.refusals[command.id] = error.with_traceback(None)
                 continue
             if changes:
-                found.history.append(Event(place.time_ms, command.by, "; ".join(changes), command.reason))
+                found.history.append(HistoryLine(place.time_ms, command.by, "; ".join(changes), command.reason))
             if command.id not in refused:
                 found.definition = definition
                 if changes:

@@ -208,7 +208,7 @@ class Step(msgspec.Struct, frozen=True):
         return read("step", data, cls)
 
 
-class Event(NamedTuple):
+class HistoryLine(NamedTuple):
     """A line of an experiment's history."""
 
     time_ms: int

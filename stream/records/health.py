@@ -20,13 +20,13 @@ Check: TypeAlias = Literal[
 ]
 # A warning cannot change the verdict, and a fault can. A doubt is something that could change it, and that the data
 # cannot yet tell from a harmless cause. It withholds the verdict only once there is one to withhold.
-Level: TypeAlias = Literal["ok", "warning", "doubt", "fault"]
-LEVELS: tuple[Level, ...] = ("ok", "warning", "doubt", "fault")
+Severity: TypeAlias = Literal["ok", "warning", "doubt", "fault"]
+SEVERITIES: tuple[Severity, ...] = ("ok", "warning", "doubt", "fault")
 
 
 class Finding(msgspec.Struct, frozen=True):
     check: str
-    level: Level
+    level: Severity
     detail: str  # what was seen and, unless it is ok, what to do
 
     @property

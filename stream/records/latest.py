@@ -28,7 +28,7 @@ class Skip(NamedTuple):
     detail: str
 
 
-class Changes(NamedTuple, Generic[T]):
+class SnapshotChanges(NamedTuple, Generic[T]):
     latest: dict[str, tuple[Origin, T | None]]  # by experiment; None says that it was deleted
     skipped: Counter[Skip]
 
@@ -45,7 +45,7 @@ class LatestSnapshots(Generic[T]):
         self._held: defaultdict[str, list[tuple[Origin, bytes]]] = defaultdict(list)
         self._held_bytes: Counter[str] = Counter()
         self._total_bytes = 0
-        self._changes: Changes[T] = Changes({}, Counter())
+        self._changes: SnapshotChanges[T] = SnapshotChanges({}, Counter())
 
     def add(self, record: bytes | None) -> None:
         record = record or b""
@@ -61,11 +61,11 @@ class LatestSnapshots(Generic[T]):
             ((largest, _),) = self._held_bytes.most_common(1)
             self._choose(largest)
 
-    def take(self) -> Changes[T]:
+    def take(self) -> SnapshotChanges[T]:
         """What has changed since the last call."""
         for name in list(self._held):
             self._choose(name)
-        changes, self._changes = self._changes, Changes({}, Counter())
+        changes, self._changes = self._changes, SnapshotChanges({}, Counter())
         return changes
 
     def _choose(self, name: str) -> None:
@@ -105,7 +105,7 @@ def _by_origin(one: Origin, other: Origin) -> int:
     return one.follows(other) - other.follows(one)
 
 
-def latest_snapshots(records: Iterable[bytes | None]) -> Changes[Snapshot]:
+def latest_snapshots(records: Iterable[bytes | None]) -> SnapshotChanges[Snapshot]:
     """For a reader that goes through the topic once."""
     snapshots = LatestSnapshots(lambda snapshot: snapshot)
     for record in records:

@@ -127,6 +127,7 @@ def scores(weights: Singles, active: Array) -> Floats:
 
 
 def normal_cdf(probits: Floats) -> Floats:
+    """Not SciPy's, which a worker or a `Client` would have to import for this alone."""
     return np.array([math.erfc(-t / math.sqrt(2)) / 2 for t in probits.tolist()])
 
 

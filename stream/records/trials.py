@@ -1,7 +1,6 @@
 """Trials: the one table type of the join, the models, the analysis and CSV files."""
 
 from collections.abc import Sequence
-from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any
 
@@ -14,10 +13,12 @@ from stream.experiment.actions import Import
 from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
 from stream.experiment.columns import Column
+from stream.experiment.durations import HOUR_MS
+from stream.experiment.spans import format_second
 from stream.grouping import group_rows
 from stream.hashing import hash_rows
 
-PERIOD_MS = 3_600_000
+PERIOD_MS = HOUR_MS
 UNDATED = "undated"
 _OF_SINGLE_TRIALS = ("visitor", "delay_ms", "snapshot", "propensity", "metric_delay_ms")
 
@@ -158,9 +159,14 @@ class Trials(msgspec.Struct, frozen=True, eq=False, dict=True):
         return np.zeros(len(self)) if self.value is None else self.value
 
     @property
-    def heard_from(self) -> Flags:
-        """Which rows had any event of the goal. An order that lost money is no conversion, but shows that they come."""
+    def has_goal_event(self) -> Flags:
+        """Which rows converted or have a value. An order that only lost money is no conversion, but counts here."""
         return self.conversions > 0 if self.value is None else (self.conversions > 0) | (self.value != 0)
+
+    @property
+    def conversion_ms(self) -> Ints:
+        """When each trial converted. A row with no delay has its own time."""
+        return self.time_ms if self.delay_ms is None else self.time_ms + self.delay_ms
 
     def with_codes(self, codes: Codes) -> "Trials":
         return msgspec.structs.replace(self, codes=codes)
@@ -223,4 +229,4 @@ def period_text(period: int) -> str:
     """How a period is written in tables and reports."""
     if period <= 0:
         return f"period {-period}" if period else UNDATED
-    return datetime.fromtimestamp(period / 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+    return format_second(period)

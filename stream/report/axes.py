@@ -6,13 +6,13 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from stream.analysis.result import Estimate
+from stream.experiment.durations import DAY_MS, HOUR_MS, MINUTE_MS
 
-_MINUTE, _HOUR, _DAY = 60_000, 3_600_000, 86_400_000
 _TIME_STEPS_MS = (
     *(seconds * 1000 for seconds in (1, 5, 15, 30)),
-    *(minutes * _MINUTE for minutes in (1, 2, 5, 10, 15, 30)),
-    *(hours * _HOUR for hours in (1, 2, 3, 6, 12)),
-    *(days * _DAY for days in (1, 2, 4, 7, 14, 28, 56, 91, 182, 365, 730)),
+    *(minutes * MINUTE_MS for minutes in (1, 2, 5, 10, 15, 30)),
+    *(hours * HOUR_MS for hours in (1, 2, 3, 6, 12)),
+    *(days * DAY_MS for days in (1, 2, 4, 7, 14, 28, 56, 91, 182, 365, 730)),
 )
 _MOST_TICKS = 4  # what fits on a phone
 _LONGEST_LABEL = 12
@@ -64,11 +64,11 @@ def time_ticks(scale: Scale) -> list[Tick]:
 
 def _time_label(time_ms: int, step_ms: int) -> str:
     moment = datetime.fromtimestamp(time_ms / 1000, UTC)
-    if step_ms >= 91 * _DAY:
+    if step_ms >= 91 * DAY_MS:
         return f"{moment:%b %Y}"
-    if time_ms % _DAY == 0:
+    if time_ms % DAY_MS == 0:
         return f"{moment.day} {moment:%b}"
-    return f"{moment:%H:%M:%S}" if step_ms < _MINUTE else f"{moment:%H:%M}"
+    return f"{moment:%H:%M:%S}" if step_ms < MINUTE_MS else f"{moment:%H:%M}"
 
 
 def _multiples(scale: Scale, step: int) -> range:

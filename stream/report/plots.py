@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from stream.analysis.result import DelayCurve, Report, Timeline
 from stream.analysis.verdict import percent
-from stream.experiment.durations import format_duration
+from stream.experiment.durations import DAY_MS, HOUR_MS, MINUTE_MS, format_duration
 from stream.experiment.spans import spoken_time
 from stream.report.axes import Scale, Tick, label_ticks, time_ticks, value_axis
 from stream.report.numbers import amount, counted
@@ -19,7 +19,7 @@ MarkKind: TypeAlias = Literal["edit", "step", "change", "ignored", "open"]
 
 COLOURS = 9  # in style.css; the last is grey
 _NEAREST_PINS = 5.0  # in percent of the width; marks that are nearer share a pin
-_DELAY_TICKS_MS = (10, 100, 1_000, 10_000, 60_000, 600_000, 3_600_000, 21_600_000, 86_400_000, 604_800_000)
+_DELAY_TICKS_MS = (10, 100, 1_000, 10_000, MINUTE_MS, 10 * MINUTE_MS, HOUR_MS, 6 * HOUR_MS, DAY_MS, 7 * DAY_MS)
 
 
 class Mark(NamedTuple):

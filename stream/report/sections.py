@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
-from stream.analysis.amounts import ASSUMED_SPREAD
-from stream.analysis.decision import CLEAR_P
+from stream.analysis.counted_values import ASSUMED_SPREAD
 from stream.analysis.result import DelayCurve, GuardrailCheck, Provisional, RatioTest, Report, VariantEffect
+from stream.analysis.stopping import CLEAR_P
 from stream.analysis.verdict import percent
 from stream.experiment.durations import format_duration
 from stream.experiment.file import Layout

@@ -40,7 +40,7 @@ class Remark(NamedTuple):
     tone: str = ""  # "bad" or "unsure"
 
 
-class Summary(NamedTuple):
+class ReportSummary(NamedTuple):
     totals: str
     headline: str  # the verdict's first words; `reason` is the rest of it
     reason: str
@@ -50,7 +50,7 @@ class Summary(NamedTuple):
     remarks: list[Remark]
 
 
-def summarise(report: Report) -> Summary:
+def summarise(report: Report) -> ReportSummary:
     """Faulty data can make the wrong layout look a sure winner, so with `fix_data` it gives no layout or figure."""
     headline = re.split(r"(?<=[:.]) ", report.verdict)[0]
     reason = report.verdict.removeprefix(headline)
@@ -58,7 +58,7 @@ def summarise(report: Report) -> Summary:
     remarks = [*_failed_checks(report), *_state(report), *_change(report), *(_leader(report) if sound else ())]
     layouts, figures = (_layouts(report), _figures(report)) if sound else ([], [])
     figures.sort(key=lambda figure: figure.lacking)
-    return Summary(_totals(report), headline, reason, layouts, _action(report), figures, remarks)
+    return ReportSummary(_totals(report), headline, reason, layouts, _action(report), figures, remarks)
 
 
 def advice(report: Report) -> Ship | None:

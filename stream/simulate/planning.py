@@ -13,15 +13,15 @@ from scipy.special import ndtr
 from stream.arrays import Floats
 from stream.errors import InputError
 from stream.experiment.catalog import Catalog
+from stream.experiment.durations import DAY_MS
 from stream.experiment.features import Features
 from stream.experiment.file import Experiment
 from stream.simulate.players import Product
 from stream.simulate.run import Track, Traffic, batches
-from stream.simulate.truth import Orders, Signal, log_normal
+from stream.simulate.truth import OrderValues, Signal, log_normal
 from stream.simulate.worlds import World, harmless_metrics
 
 POWER, ALPHA = 0.8, 0.05
-_DAY_MS = 86_400_000
 _SIMULATED = 300_000  # an A/B test of the largest slot needs at most this many visitors, or the effect is enlarged
 _LARGEST_LIFT = 0.5  # in probits, for an enlarged effect
 _HORIZON = 16  # times that test's visitors
@@ -39,7 +39,7 @@ class Assumptions(NamedTuple):
     signal_rate: float | None = None  # the share of visitors who send the first signal
 
 
-class Plan(msgspec.Struct):
+class DurationPlan(msgspec.Struct):
     layouts: int
     days: float | None  # until `POWER` of the runs name the best layout; None if they had not by `horizon_days`
     visitors: int | None
@@ -69,7 +69,7 @@ def visitors_per_layout(base: float, effect: float, alpha: float = ALPHA, spread
     return ((-_probit(alpha / 2) * null + _probit(POWER) * true) / (lifted - base)) ** 2
 
 
-def plan(experiment: Experiment, assumptions: Assumptions, seeds: range, track: Track) -> Plan:
+def plan(experiment: Experiment, assumptions: Assumptions, seeds: range, track: Track) -> DurationPlan:
     """Simulates pages on which one variant of each slot beats the others by the effect, and nothing else matters."""
     assumptions = _completed(assumptions, experiment)
     daily_visitors, base, effect, spread, signal_rate = assumptions
@@ -94,10 +94,10 @@ def plan(experiment: Experiment, assumptions: Assumptions, seeds: range, track: 
     needed = _first_lasting(curve)
 
     def days(visitors: float) -> float:
-        return visitors / daily_visitors + experiment.window_ms / _DAY_MS
+        return visitors / daily_visitors + experiment.window_ms / DAY_MS
 
     ab_test = layouts * math.ceil(ab_visitors(effect))
-    return Plan(
+    return DurationPlan(
         layouts=layouts,
         days=None if needed is None else days(needed * scale),
         visitors=None if needed is None else round(needed * scale),
@@ -161,7 +161,7 @@ def _world(experiment: Experiment, assumptions: Assumptions, lift: float, seed: 
     ratio = NormalDist().cdf(_probit(base) + lift) / base
     if assumptions.order_spread is not None:
         ratio = math.sqrt(ratio)
-        orders = Orders(weights(0.0, math.log(ratio)), log_normal(assumptions.order_spread))
+        orders = OrderValues(weights(0.0, math.log(ratio)), log_normal(assumptions.order_spread))
     steps = [_probit(base)]
     if first := assumptions.signal_rate:
         steps = [_probit(first), *[_probit((base / first) ** (1 / len(names)))] * len(names)]

@@ -7,8 +7,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import NullLocator, PercentFormatter, StrMethodFormatter
 
-from stream.simulate.comparison import Comparison, Series
-from stream.simulate.planning import POWER, Plan
+from stream.simulate.comparison import Curves, ModelComparison
+from stream.simulate.planning import POWER, DurationPlan
 
 _COLOURS = ("#3b6fb6", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#9aa3ad")
 REGRET = "regret, as a share of random's"
@@ -19,7 +19,7 @@ SWEEP_LABELS = {
 }
 
 
-def plot_comparison(comparison: Comparison, folder: Path) -> list[Path]:
+def plot_comparison(comparison: ModelComparison, folder: Path) -> list[Path]:
     figure = Figure((6.4, 4), layout="constrained")
     draw(figure.subplots(), comparison.over_time, "visitors", REGRET + ", in each batch", log=True).legend(fontsize=8)
     paths = [save(figure, folder / "regret-over-time.png")]
@@ -39,7 +39,7 @@ def plot_comparison(comparison: Comparison, folder: Path) -> list[Path]:
     return [*paths, save(figure, folder / "hill-climbing.png")]
 
 
-def plot_plan(plan: Plan, folder: Path) -> list[Path]:
+def plot_plan(plan: DurationPlan, folder: Path) -> list[Path]:
     figure = Figure((6.4, 3.6), layout="constrained")
     axes = figure.subplots()
     axes.plot(*np.array(plan.curve).T, color=_COLOURS[0])
@@ -50,7 +50,7 @@ def plot_plan(plan: Plan, folder: Path) -> list[Path]:
     return [save(figure, folder / "plan.png")]
 
 
-def draw(axes: Axes, series: Series, x_label: str, y_label: str, *, log: bool) -> Axes:
+def draw(axes: Axes, series: Curves, x_label: str, y_label: str, *, log: bool) -> Axes:
     """Lines with a band of one standard error."""
     for (name, line), colour in zip(series.lines.items(), _COLOURS, strict=False):
         mean, error = np.array([(point.mean, point.error or 0) for point in line]).T

@@ -8,14 +8,14 @@ import numpy as np
 from stream.arrays import Floats
 
 Link: TypeAlias = Callable[[Floats], Floats]  # from a score to a chance
-Amounts: TypeAlias = Callable[[np.random.Generator, int], Floats]  # draws that many amounts whose mean is 1
+DrawAmounts: TypeAlias = Callable[[np.random.Generator, int], Floats]  # draws that many amounts whose mean is 1
 
 
-class Orders(NamedTuple):
+class OrderValues(NamedTuple):
     """An order is worth exp(score) on average."""
 
     weights: Floats
-    amounts: Amounts
+    amounts: DrawAmounts
 
 
 class Signal(NamedTuple):
@@ -25,7 +25,7 @@ class Signal(NamedTuple):
     skipped: float = 0.0  # the share of buyers who send no event for it
 
 
-def log_normal(variation: float) -> Amounts:
+def log_normal(variation: float) -> DrawAmounts:
     """Amounts whose standard deviation is `variation` times their mean."""
     sigma = float(np.sqrt(np.log1p(variation**2)))
     return lambda rng, count: rng.lognormal(-(sigma**2) / 2, sigma, count)

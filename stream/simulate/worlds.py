@@ -15,7 +15,7 @@ from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features, Group
 from stream.experiment.file import Declared, Experiment, Layout
 from stream.simulate.contexts import with_true_bins
-from stream.simulate.truth import Link, Orders, Signal
+from stream.simulate.truth import Link, OrderValues, Signal
 
 _MOST_LAYOUTS = 8_192  # a larger page is sampled, and its best is found by a long search
 _MOST_CONTEXTS = 64
@@ -59,7 +59,7 @@ class World:
         *,
         link: Link = ndtr,
         signals: Mapping[str, Signal] | None = None,
-        orders: Orders | None = None,
+        orders: OrderValues | None = None,
         others: Mapping[str, Floats] | None = None,
     ) -> None:
         self.experiment, self.features, self.weights, self.link = experiment, features, weights, link

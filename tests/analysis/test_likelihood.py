@@ -4,9 +4,9 @@ from msgspec.structs import replace
 from scipy.special import erfcx, log_ndtr
 
 from stream.analysis import factors
+from stream.analysis.cell_outcomes import CellOutcomes
 from stream.analysis.design import Design
 from stream.analysis.likelihood import Likelihood
-from stream.analysis.outcomes import Outcomes
 from stream.analysis.probit_likelihood import log_likelihood
 from stream.experiment.catalog import Catalog
 from stream.simulate.worlds import page
@@ -33,7 +33,7 @@ def test_products_equal_those_of_the_dense_matrix(seed):
     catalog = Catalog.of(replace(page(*rng.integers(2, 4, rng.integers(1, 6)).tolist()), context=context))
     rows, design = (40, 600, 9_000)[seed % 3], Design.largest(catalog, 0)
     codes = np.column_stack([rng.integers(rng.integers(2), size + 1, rows) for size in design.sizes]).astype(np.uint16)
-    outcomes = Outcomes.of(tally(rng, codes, 20, base=0.3, period=-rng.integers(1, 9, rows)))
+    outcomes = CellOutcomes.of(tally(rng, codes, 20, base=0.3, period=-rng.integers(1, 9, rows)))
     free = rng.permutation(design.size)[: rng.integers(design.size + 1) if seed % 2 else None]
     x, matrix = dense(design, outcomes.cells[outcomes.cell])[:, free], Likelihood(outcomes, design, free).matrix
     weights, values = rng.normal(size=len(free)), rng.normal(size=len(x))
@@ -52,7 +52,7 @@ def test_products_equal_those_of_the_dense_matrix(seed):
 def test_the_hessian_is_that_of_the_mode_when_one_effect_is_large(resumed):
     experiment = page(6, 2, devices=2)
     cells, design = every_cell(experiment), Design.largest(Catalog.of(experiment), 0)
-    outcomes = Outcomes.of(tally(np.random.default_rng(0), cells, 5_000, 2.5 * (cells[:, 0] == 1), base=0.005))
+    outcomes = CellOutcomes.of(tally(np.random.default_rng(0), cells, 5_000, 2.5 * (cells[:, 0] == 1), base=0.005))
     likelihood, precision = Likelihood(outcomes, design, np.arange(design.size)), np.full(design.size, 0.5)
     start = likelihood.start(np.zeros(design.size))
 

@@ -6,7 +6,7 @@ from scipy.stats import norm
 from stream.decide.policy import Policy
 from stream.experiment.catalog import Catalog
 from stream.model.adaptive import Adaptive
-from stream.model.priors import Priors
+from stream.model.learned_priors import LearnedPriors
 from stream.records.snapshot import Origin, Snapshot
 from stream.records.trials import Trials
 from tests.bench.family_pages import SPARSE_SHARE
@@ -32,7 +32,7 @@ class ModelAlone:
         self._model.learn(Trials.counted(visits.time_ms, codes, np.ones(count, np.int64), visits.converted))
 
 
-class TruePriors(Priors):
+class TruePriors(LearnedPriors):
     """Told which terms matter, the size of each one's effects, and the share of its weights that have one."""
 
     def __init__(self, page):

@@ -17,7 +17,7 @@ from scipy.special import expit, logit
 from stream.experiment.goal import Goal
 from stream.simulate.players import Product
 from stream.simulate.run import Traffic
-from stream.simulate.truth import Orders, Signal, log_normal
+from stream.simulate.truth import OrderValues, Signal, log_normal
 from stream.simulate.worlds import Effects, World, page, true_features
 from tests.bench.regret_worlds import HOUR_MS, SHOP, delayed
 
@@ -52,7 +52,7 @@ def value_world(name, seed, amounts=LOG_NORMAL, variants=SHOP, base=0.03, mean_v
         discounts = features.term_of == 2  # the second slot's variants
         rate[discounts] += np.resize([0, 0.08, 0.15], variants[1])
         value[discounts] += np.resize(np.log([1, 0.85, 0.7]), variants[1])
-    return World(experiment, features, rate, link=expit, orders=Orders(value, amounts))
+    return World(experiment, features, rate, link=expit, orders=OrderValues(value, amounts))
 
 
 def signal_world(name, seed, skipped=0.0, variants=SHOP, rates=(0.15, 0.067), window="1s"):

@@ -14,8 +14,8 @@ from msgspec.structs import replace
 from threadpoolctl import threadpool_limits
 
 from stream.analysis.analysis import since_last_change
-from stream.analysis.decision import CONVINCING_BAYES_FACTOR
 from stream.analysis.fits import Fits
+from stream.analysis.stopping import CONVINCING_BAYES_FACTOR
 from stream.analysis.tallies import Tallies
 from stream.experiment.file import Experiment
 from stream.experiment.goal import Goal

@@ -14,7 +14,7 @@ from stream.console.traffic import TrafficTimeline
 from stream.console.view import View
 from stream.control.admin import Standing
 from stream.experiment.revisions import Definition
-from stream.records.commands import Event
+from stream.records.commands import HistoryLine
 from stream.records.reactions import Fall, LayoutProbe, Reactions
 from stream.records.snapshot import TrialRecord
 from stream.records.trials import Trials
@@ -38,9 +38,9 @@ def view_of(history=(), ignored=(), shipped=None, **changes):
 
 def test_edits_the_learners_steps_and_ignored_spans_are_marked_on_the_traffic():
     history = [
-        Event(START_MS + 1, "operator", "start with title (2)"),
-        Event(START_MS + 2 * DAY_MS, "operator", "add variant title=new"),
-        Event(START_MS + 4 * DAY_MS, "learner", "withdrawn: title=new"),
+        HistoryLine(START_MS + 1, "operator", "start with title (2)"),
+        HistoryLine(START_MS + 2 * DAY_MS, "operator", "add variant title=new"),
+        HistoryLine(START_MS + 4 * DAY_MS, "learner", "withdrawn: title=new"),
     ]
     view = view_of(history, ignored=((START_MS + 6 * DAY_MS, START_MS + 7 * DAY_MS),))
     marks = [(mark["kind"], mark["by"], bool(mark["to"])) for mark in view.whole()["marks"]]

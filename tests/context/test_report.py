@@ -10,8 +10,8 @@ from stream.analysis.analysis import analyse
 from stream.analysis.audience import Audience
 from stream.analysis.context_plan import plan_rules
 from stream.analysis.design import Design
+from stream.analysis.plan_rule import first_match
 from stream.analysis.prepared import prepare
-from stream.analysis.rates import first_match
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Group
 from stream.experiment.goal import Guardrail

@@ -11,7 +11,7 @@ from stream import Learner, Policy, Snapshot
 from stream.analysis.analysis import analyse
 from stream.experiment.file import Holdout
 from stream.experiment.goal import Goal, Guardrail
-from stream.simulate.truth import Orders, Signal, log_normal
+from stream.simulate.truth import OrderValues, Signal, log_normal
 from stream.simulate.worlds import World, page, true_features
 from tests.support.breaking_site import DAY, HOUR, MINUTE, START, Site
 from tests.support.events import LAYOUT, T0, conversion, experiment, impression
@@ -26,7 +26,7 @@ def world(window="24h", devices=0, effects=(0.2, 0, -0.05, 0.15, 0), **fields):
     features, goal = true_features(own), own.goal
     weights, flat = np.zeros((2, features.size))
     weights[:6] = -1.6 + 0.9 * bool(goal.signals), *effects
-    orders = Orders(np.r_[4.0, flat[1:]], log_normal(0.5)) if goal.value else None
+    orders = OrderValues(np.r_[4.0, flat[1:]], log_normal(0.5)) if goal.value else None
     signals = {name: Signal(np.r_[-0.6, flat[1:]], 0.0) for name in goal.signals}
     others = dict.fromkeys(own.guardrails, np.r_[-2.0, flat[1:]])
     return World(own, features, weights, orders=orders, signals=signals, others=others)

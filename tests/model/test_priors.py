@@ -11,7 +11,7 @@ from stream.experiment.features import Features, Group
 from stream.experiment.file import Experiment
 from stream.model.adaptive import Adaptive
 from stream.model.hierarchy import Hierarchy
-from stream.model.priors import VARIANT_SD, Priors
+from stream.model.learned_priors import VARIANT_SD, LearnedPriors
 from stream.model.scale_mixture import DENSITIES, FALL, SCALES, TAIL, ScaleLikelihoods
 from stream.records.trials import Trials
 from stream.simulate.run import Traffic, play
@@ -101,7 +101,7 @@ def test_more_keys_do_not_widen_the_prior_of_a_layouts_score():
     def added_by_keys(count):
         features = features_of((2, 3, 2), (3,) * count)
         firsts = features.terms[:, 0]
-        return Priors(features).start()[firsts][features.group_of[firsts] == Group.VARIANT_CONTEXT].sum()
+        return LearnedPriors(features).start()[firsts][features.group_of[firsts] == Group.VARIANT_CONTEXT].sum()
 
     assert added_by_keys(20) < 1.5 * added_by_keys(1)
 

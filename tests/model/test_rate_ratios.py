@@ -5,7 +5,7 @@ import pytest
 import statsmodels.api as sm
 
 from stream.experiment.catalog import Catalog
-from stream.model.breaches import Block, Breaches, bounds_of
+from stream.model.breaches import Breaches, TrialBlock, bounds_of
 from stream.model.rate_ratios import Cells, RateRatios
 from stream.records.trials import Trials
 from tests.support.guarded_site import START_MS, Page
@@ -39,7 +39,7 @@ def test_on_the_bound_evidence_reaches_twenty_in_under_one_run_of_twenty():
         breaches.count_from({column: np.zeros(5, np.int64) for column in range(3)})
         for _ in range(8):
             codes = rng.integers(1, 5, (2_000, 3))
-            block = Block.of(trials(codes, rng.random(2_000) < 0.02 * 1.2 ** (codes > 1).sum(axis=1)))
+            block = TrialBlock.of(trials(codes, rng.random(2_000) < 0.02 * 1.2 ** (codes > 1).sum(axis=1)))
             breaches.learn(block, catalog, catalog.encode(experiment.control))
             seen.append([breaches.evidence(column)[2:] for column in range(3)])
         highest += np.max(seen, axis=0).ravel().tolist()
@@ -52,6 +52,6 @@ def test_a_harmful_variant_is_found_among_more_than_can_have_an_effect_each():
     shown = np.where(rng.random(8_000) < 0.5, rng.choice([1, 300], 8_000), rng.integers(1, 401, 8_000))
     codes = np.column_stack([shown, rng.integers(1, 3, 8_000)])
     breaches.count_from({0: np.zeros(401, np.int64)})
-    block = Block.of(trials(codes, rng.random(8_000) < np.where(shown == 300, 0.15, 0.05)))
+    block = TrialBlock.of(trials(codes, rng.random(8_000) < np.where(shown == 300, 0.15, 0.05)))
     breaches.learn(block, catalog, catalog.encode(experiment.control))
     assert np.flatnonzero(breaches.evidence(0) > 400 * 20).tolist() == [300]

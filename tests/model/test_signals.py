@@ -16,7 +16,7 @@ from stream.experiment.file import ModelSettings
 from stream.experiment.goal import Goal
 from stream.model.funnel import Funnel
 from stream.model.presets import new_model
-from stream.model.signal_prior import PlainEvidence, _GivenSlopes
+from stream.model.signal_prior import CoefficientEvidence, _GivenSlopes
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
 from stream.simulate.worlds import page
@@ -180,7 +180,7 @@ def test_each_hypothesis_agrees_with_the_textbook_formulas(joint):
     given = (information, doubt) if joint else (information.diagonal(), doubt.diagonal())
     for _ in range(3):
         residual, mean, sd = rng.random(5), rng.normal(size=2), rng.random(2)
-        fit = _GivenSlopes(PlainEvidence(given[0], information @ estimate), given[1], residual, effects)
+        fit = _GivenSlopes(CoefficientEvidence(given[0], information @ estimate), given[1], residual, effects)
         slopes = fit.slopes(mean, sd)
         found, rows = fit.averaged([slopes], np.zeros(1))
         prior = doubt + np.diag(residual) + effects.T @ np.diag(sd**2) @ effects

@@ -15,7 +15,7 @@ from stream.experiment.file import Holdout
 from stream.learn.visitor_cap import DAILY_WEIGHT
 from stream.records.trials import PERIOD_MS, Trials
 from stream.simulate.responses import react
-from stream.simulate.truth import Orders, log_normal
+from stream.simulate.truth import OrderValues, log_normal
 from stream.simulate.worlds import World, true_features
 from tests.support.tables import DAY_MS, START_MS
 
@@ -110,7 +110,7 @@ class BanditDays:
         weights[large] += rng.uniform(0.15, 0.35, len(large)) * np.where(rng.random(len(large)) < 0.75, 1, -1)
         orders = None
         if self.experiment.goal.value:
-            orders = Orders(effects.weights(features, rng, np.log(50)), log_normal(scene.variation))
+            orders = OrderValues(effects.weights(features, rng, np.log(50)), log_normal(scene.variation))
         return World(self.experiment, features, weights, orders=orders)
 
     def _people(self, count, sd):

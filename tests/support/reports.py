@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from stream.analysis.result import (
-    ArmCounts,
+    ArmTotals,
     Change,
     ContextPlan,
     ContextRule,
@@ -49,7 +49,7 @@ SHIP = Report(
     largest_lift=0.031,
     lift_over_control=Estimate(0.284, 0.17, 0.41),
     lift_over_median=Estimate(0.15, 0.1, 0.2),
-    arms=[ArmCounts("bandit", 190_000, 8_350), ArmCounts("holdout", 10_000, 350)],
+    arms=[ArmTotals("bandit", 190_000, 8_350), ArmTotals("holdout", 10_000, 350)],
     holdout=HoldoutLift(190_000, 8_350, 10_000, 350, Estimate(0.256, 0.07, 0.47), earned=Estimate(1_700, 546, 2_670)),
     guardrails=[ERRORS],
     unseen=[("image", "video")],

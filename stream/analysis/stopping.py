@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from scipy.special import expit
 
-from stream.analysis.outcomes import DAY_MS
-from stream.analysis.result import ContextPlan, Decision, Estimate, GuardrailCheck, Report, Wait
+from stream.analysis.result import ContextPlan, Estimate, GuardrailCheck, Report, VerdictKind, Wait
+from stream.experiment.durations import DAY_MS
 from stream.experiment.goal import Guardrail
 
 CONVINCING_BAYES_FACTOR = 20  # equal layouts reach it, at any look, in at most 5% of experiments
@@ -19,7 +19,7 @@ _NEARLY = 0.99  # a week's last trial comes a little before the week ends
 _MOST_GROWTH = 100  # beyond this many times the data, no wait is given
 
 
-class Standing(NamedTuple):
+class Circumstances(NamedTuple):
     """What the decision needs besides the report's own figures."""
 
     covered_ms: int | None  # by the trials or, if the winner changed, by those since; None if they have no dates
@@ -35,7 +35,7 @@ class Standing(NamedTuple):
         return 0 if enough else self.least_ms - (self.covered_ms or 0)
 
 
-def by_the_figures(report: Report, standing: Standing) -> Decision:
+def by_the_figures(report: Report, circumstances: Circumstances) -> VerdictKind:
     plan = report.context_plan
     if report.expected_loss is None:
         return "keep_going"
@@ -44,27 +44,27 @@ def by_the_figures(report: Report, standing: Standing) -> Decision:
     if plan and _is_ready(plan):
         return "ship_by_context"
     beaten = plan or (report.lift_over_control and report.lift_over_control.low > 0)
-    if beaten or _left_to_gain(report, standing) > 1:
+    if beaten or _left_to_gain(report, circumstances) > 1:
         return "keep_going"
     if report.control and (report.layouts_differ or report.passed_over or report.ruled_out):
         return "keep_control"
     return "keep_going" if report.layouts_differ else "no_difference"
 
 
-def _left_to_gain(report: Report, standing: Standing) -> float:
+def _left_to_gain(report: Report, circumstances: Circumstances) -> float:
     """At most 1 once keeping the control, or any layout, is expected to lose little and cannot lose much."""
-    if standing.loss_of_reference is None or report.largest_lift is None or report.log10_bayes_factor is None:
+    if circumstances.loss_of_reference is None or report.largest_lift is None or report.log10_bayes_factor is None:
         return math.inf
     # The figures take it that layouts differ. Before the experiment, that was as likely as not.
     chance_of_differences = float(expit(report.log10_bayes_factor * math.log(10)))
     # The best of many layouts lies further from the rest, by about the root of the log of their number.
     of_two, most = _LIFT_WORTH_FINDING
-    worth_finding = min(of_two * math.sqrt(math.log2(max(standing.layouts, 2))), most)
+    worth_finding = min(of_two * math.sqrt(math.log2(max(circumstances.layouts, 2))), most)
     largest = report.largest_lift
     if report.lift_over_runner_up and not report.layouts_differ:
         # Otherwise one unlucky start of a better variant would end the experiment as "no difference".
         largest = max(largest, report.lift_over_runner_up.high)
-    return max(standing.loss_of_reference * chance_of_differences / SHIP_LOSS, largest / worth_finding)
+    return max(circumstances.loss_of_reference * chance_of_differences / SHIP_LOSS, largest / worth_finding)
 
 
 def _is_ready(choice: Report | ContextPlan) -> bool:
@@ -76,18 +76,18 @@ def is_settled(choice: Report | ContextPlan) -> bool:
     return beats_control and choice.expected_loss is not None and choice.expected_loss <= SHIP_LOSS
 
 
-def wait(report: Report, standing: Standing, found: Decision) -> Wait:
-    growth = 1.0 if found != "keep_going" else _growth(report, standing)
+def wait(report: Report, circumstances: Circumstances, found: VerdictKind) -> Wait:
+    growth = 1.0 if found != "keep_going" else _growth(report, circumstances)
     if growth > _MOST_GROWTH:
         return Wait(None, None)
     impressions = (growth - 1) * (report.change.impressions if report.change else report.impressions)
-    if not (daily := standing.daily_impressions):
+    if not (daily := circumstances.daily_impressions):
         return Wait(math.ceil(impressions), None)
-    days = max(impressions / daily, standing.missing_ms / DAY_MS, float(standing.may_be_changing))
+    days = max(impressions / daily, circumstances.missing_ms / DAY_MS, float(circumstances.may_be_changing))
     return Wait(math.ceil(days * daily), days)
 
 
-def _growth(report: Report, standing: Standing) -> float:
+def _growth(report: Report, circumstances: Circumstances) -> float:
     """How many times the data would bring the nearer verdict, if the estimates stayed where they are.
 
     An interval narrows with the root of the data, and an expected loss falls in proportion to it.
@@ -100,7 +100,7 @@ def _growth(report: Report, standing: Standing) -> float:
         needs.append(_growth_to_clear(choice.lift_over_control, 0.0))
     if not report.layouts_differ and report.lift_over_median:
         needs.append(3 * _growth_to_clear(report.lift_over_median, 0.0))  # its interval is for one look
-    return max(1.1, min(max(needs), _left_to_gain(report, standing) ** 2))
+    return max(1.1, min(max(needs), _left_to_gain(report, circumstances) ** 2))
 
 
 def _growth_for_guardrail(check: GuardrailCheck) -> float:

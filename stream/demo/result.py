@@ -14,7 +14,7 @@ from stream.simulate.worlds import World
 _BAR = 30
 
 
-class Outcome(msgspec.Struct, kw_only=True):
+class DemoResult(msgspec.Struct, kw_only=True):
     """Rates and values are the true ones. A value is for each visitor, and None unless the goal has one."""
 
     visitors: int
@@ -40,7 +40,7 @@ class Outcome(msgspec.Struct, kw_only=True):
     withdrawn: list[dict[str, str]]  # each with its slot, variant and metric
 
     @classmethod
-    def of(cls, snapshot: Snapshot, crowd: Crowd, world: World, report: str | None) -> "Outcome":
+    def of(cls, snapshot: Snapshot, crowd: Crowd, world: World, report: str | None) -> "DemoResult":
         def rate(layout: Layout) -> float:
             return float(world.rates(world.in_every_context(layout)).mean())
 

@@ -18,9 +18,9 @@ from stream.experiment.features import Features
 from stream.model import gaussian
 from stream.model.capping import MOST_CAPPED, Cap, in_first_unit
 from stream.model.large_orders import LargeOrders
-from stream.model.observations import Runs
-from stream.model.pieces import most_rows
-from stream.model.priors import Priors
+from stream.model.learned_priors import LearnedPriors
+from stream.model.observations import LevelRuns
+from stream.model.pieces import most_rows, period_labels
 from stream.model.regression import Regression
 from stream.model.split import Split
 from stream.model.state import part_of, under
@@ -50,16 +50,18 @@ class AmountEstimate(NamedTuple):
 class _Batch(NamedTuple):
     body: Trials
     tail: Trials
-    runs: Runs | None  # found from the bodies, where one large order does not look like a move of the base amount
+    runs: LevelRuns | None  # found from the bodies, where one large order does not look like a move of the base amount
 
 
-class Amounts:
+class AmountModel:
     """Takes orders as `capping.as_orders` gives them: rows with at least one order, counted in `conversions`."""
 
     def __init__(self, features: Features) -> None:
         self._features = features
-        self._body = Regression(features, gaussian.fit_levels, Priors(features, _BODY_SD), _ROOM, doubts_falls=True)
-        self._tail = Regression(features, gaussian.fit_levels, Priors(features, _TAIL_SD), _ROOM)
+        self._body = Regression(
+            features, gaussian.fit_levels, LearnedPriors(features, _BODY_SD), _ROOM, probes_falls=True
+        )
+        self._tail = Regression(features, gaussian.fit_levels, LearnedPriors(features, _TAIL_SD), _ROOM)
         self._large = LargeOrders.none(features.size)
         self._units, self._cap, self._split = Units.fresh(), Cap.fresh(), Split()
         self._waiting = Trials.empty(len(features.catalog.columns))
@@ -74,15 +76,15 @@ class Amounts:
         return self._body.unconverged + self._tail.unconverged
 
     @property
-    def doubts(self) -> bool:
-        return self._body.doubts or self._tail.doubts
+    def wants_probe(self) -> bool:
+        return self._body.wants_probe or self._tail.wants_probe
 
     def learn(self, orders: Trials) -> None:
         self.kept = 1.0
         waiting = Trials.concatenated([self._waiting, _slim(orders)])
         while len(waiting) >= (step := self._step()) + MARGIN:
             self._units, values = self._units.after(waiting[:step], waiting[step : step + MARGIN])
-            batch = self._prepared(waiting[:step], values, _periods(step))
+            batch = self._prepared(waiting[:step], values, period_labels(step, _SAME_LEVEL))
             if (kept := self._body.step(batch.body, step // _SHORTEST_STEP, batch.runs)) < 1:
                 self._tail.forget(kept)  # it is too noisy to notice the same change as soon
             self.kept *= kept * self._tail.step(batch.tail, step // _SHORTEST_STEP, batch.runs)
@@ -104,13 +106,13 @@ class Amounts:
         if len(orders):
             orders = orders[np.argsort(orders.time_ms, kind="stable")]
             own._units, values = in_first_unit(self._units, orders)
-            batch = own._prepared(orders, values, _periods(len(orders)))
+            batch = own._prepared(orders, values, period_labels(len(orders), _SAME_LEVEL))
         split, currency = own._split, own._units.to_commonest
         body = own._body.estimate(batch.body, batch.runs)
         tail = own._tail.estimate(batch.tail, batch.runs).widened(own._large.prior_variances() / split.sds[1] ** 2)
         parts = list(map(Posterior.scaled, (body.published(), tail.published()), split.sds / (split.magnitude or 1)))
         capped = CappedValues(len(own._held) + own._capped_sums, own._cap.limit * currency or None, own._units.rescaled)
-        return AmountEstimate([*parts, own._doubts()], split.magnitude * split.knee * currency, capped)
+        return AmountEstimate([*parts, own._extra_spread()], split.magnitude * split.knee * currency, capped)
 
     def grow(self, features: Features) -> None:
         self._large = self._large.moved(features.places_of(self._features), features.size)
@@ -146,19 +148,22 @@ class Amounts:
         self._waiting, self._held = _unpacked(part_of(state, "waiting")), _unpacked(part_of(state, "held"))
         self._held_learned = state["held_learned"].unpack(np.float64)
 
-    def _doubts(self) -> Posterior:
+    def _extra_spread(self) -> Posterior:
         """More spread for the draws. Orders that are still capped count here as far as today's cap allows."""
         magnitude, held = self._split.magnitude or 1, self._held
         tails = np.minimum(np.abs(held.values), self._cap.limit) / (self._split.knee or 1)
         large = self._large.after(self._features, held.codes, np.zeros(len(held), np.int64), tails, magnitude)
-        sd = large.doubts(self._features, magnitude).astype(np.float32)
+        sd = large.extra_sds(self._features, magnitude).astype(np.float32)
         return Posterior(np.zeros_like(sd), sd)
 
     def _step(self) -> int:
-        """Steps grow to 256 orders, and in a long experiment to 2,048, so that a busy one takes few of them."""
+        """How many orders the next step takes. Steps grow, so that a busy experiment takes few of them.
+
+        A step is an eighth of the orders so far until it has 256. Later it is a 128th of them, until it has 2,048.
+        """
         age = min(self._body.periods, self._tail.periods)
-        longest = min(64, max(8, age // 128), most_rows(self._features) // _SHORTEST_STEP)
-        return _SHORTEST_STEP * min(1 + age // 8, longest)
+        periods = min(1 + age // 8, max(8, age // 128), 64)
+        return _SHORTEST_STEP * min(periods, most_rows(self._features) // _SHORTEST_STEP)
 
     def _prepared(self, orders: Trials, values: Floats, periods: Ints, *, of_table: bool = False) -> _Batch:
         """Caps and splits the values, and moves both regressions to their new scales. Changes no part in place."""
@@ -182,16 +187,10 @@ class Amounts:
         return _Batch(body, tail, self._body.runs(body, of_table=of_table))
 
 
-def _periods(orders: int) -> Ints:
-    """Labels for this many orders in a row. The last period also takes those that are left over."""
-    periods: Ints = np.minimum(np.arange(orders) // _SAME_LEVEL, max(orders // _SAME_LEVEL - 1, 0))
-    return periods
-
-
 def _slim(orders: Trials) -> Trials:
     """With only the columns that are needed here, and with each order dated by its conversion."""
-    time_ms = orders.time_ms if orders.delay_ms is None else orders.time_ms + orders.delay_ms
-    return replace(Trials.counted(time_ms, orders.codes, orders.conversions, orders.conversions), value=orders.values)
+    rows = Trials.counted(orders.conversion_ms, orders.codes, orders.conversions, orders.conversions)
+    return replace(rows, value=orders.values)
 
 
 def _packed(orders: Trials) -> dict[str, Packed]:

@@ -36,7 +36,7 @@ _ENOUGH_CONTRAST = 8.0  # no probe is needed if one step alone measures the effe
 class ChangeDetector(NamedTuple):
     errors: Floats  # the decayed sum of recent steps' gradients
     information: Floats  # the same sum of their information, for each weight
-    sums: Floats  # the CUSUM of each alternative
+    cusums: Floats  # the CUSUM of each alternative
     levels: Floats  # the base rate's moving averages, in probits; 0 before the first step
     floors: Floats  # the lowest that each has been lately
     probing: int  # steps left of a probe
@@ -46,7 +46,7 @@ class ChangeDetector(NamedTuple):
         return cls(np.zeros(size), np.zeros(size), np.zeros(2), np.zeros(2), np.full(2, np.inf), 0)
 
     def after(
-        self, step: Quadratic, fit: Fit, tested: Flags, mature: bool, doubts_falls: bool
+        self, step: Quadratic, fit: Fit, tested: Flags, mature: bool, probes_falls: bool
     ) -> tuple["ChangeDetector", float]:
         """The detector after one more step, and the share of the evidence to keep, which is 1 unless it alarms.
 
@@ -59,9 +59,9 @@ class ChangeDetector(NamedTuple):
         suggested = tested * self.errors / (self.information + _CHANGE_SD**-2)
         corrections = _DAMPING * suggested, -_DAMPING * step.weights
         gains = [(correction * errors).sum() - step.square(correction) / 2 for correction in corrections]
-        sums = np.maximum(self.sums + gains, 0)
-        if sums.max() > _ALARM:
-            surprise = fit.evidence.square(corrections[sums.argmax()])
+        cusums = np.maximum(self.cusums + gains, 0)
+        if cusums.max() > _ALARM:
+            surprise = fit.evidence.square(corrections[cusums.argmax()])
             return ChangeDetector.fresh(len(errors)), _KEPT / max(surprise, 2 * _KEPT)
 
         started = np.isfinite(self.floors)
@@ -70,7 +70,7 @@ class ChangeDetector(NamedTuple):
         fell = started & (levels < self.floors - _FALL * error)
         risen = self.floors * (1 - _FLOOR_DECAY) + levels * _FLOOR_DECAY
         floors = np.where(started, np.minimum(levels + error, risen), levels - error)
-        suspect = mature and ((doubts_falls and fell.any()) or self.sums.max() < _PROBE_AT <= sums.max())
+        suspect = mature and ((probes_falls and fell.any()) or self.cusums.max() < _PROBE_AT <= cusums.max())
         probing = _PROBE_STEPS if suspect and step.square(step.weights) < _ENOUGH_CONTRAST else max(self.probing - 1, 0)
         recent = self.errors * _DECAY + errors, self.information * _DECAY + step.diagonal()
-        return ChangeDetector(*recent, sums, levels, floors if mature else self.floors, probing), 1.0
+        return ChangeDetector(*recent, cusums, levels, floors if mature else self.floors, probing), 1.0

@@ -10,28 +10,29 @@ import numpy as np
 from scipy.special import expit, softmax
 
 from stream.analysis.change_evidence import ChangeEvidence
-from stream.analysis.joint import Draws, Joint
-from stream.analysis.outcomes import DAY_MS
+from stream.analysis.joint import Joint, JointDraws
 from stream.arrays import Ints
+from stream.experiment.durations import DAY_MS
 
 _CONVINCING_BAYES_FACTOR = 30.0
 _USUAL_DOUBT = 0.45  # data can seldom rule out a change on its last day
-_MAX_TIMES = 40
+_MAX_TIMES = 40  # at which a change is tried
 _WEEK = 7  # days
 _SURE = 0.95  # that the trials which are kept came after the change
-_KINDS_DRAWN = 20
+_KINDS_DRAWN = 20  # a kind of change is a time, a set of weights and a size
 
 
-class Changes:
+class ChangeTest:
     def __init__(self, joint: Joint, labels_in_order: bool) -> None:
         self._joint, self._order = joint, np.argsort(in_time_order(joint.outcomes.starts))
         self._times = times = joint.outcomes.starts[self._order]
-        self._able = able = np.flatnonzero((times[1:] > 0) | (labels_in_order and times[-1] < 0)) + 1
-        self._cuts = _evenly(able)
-        days = (times[-1] - times[able[0]]) // DAY_MS if len(able) else 0
+        # A change can come before any dated period, or labelled one if their order is known.
+        self._possible = possible = np.flatnonzero((times[1:] > 0) | (labels_in_order and times[-1] < 0)) + 1
+        self._cuts = _evenly(possible)
+        days = (times[-1] - times[possible[0]]) // DAY_MS if len(possible) else 0
         if days >= 3:
             back = np.arange(1, days + 2, -(-days // _MAX_TIMES))
-            self._cuts = np.intersect1d(np.searchsorted(times, times[-1] - back * DAY_MS, "right"), able)
+            self._cuts = np.intersect1d(np.searchsorted(times, times[-1] - back * DAY_MS, "right"), possible)
         self._evidence = ChangeEvidence(joint, self._order, self._cuts) if len(self._cuts) else None
         if self._evidence and _WEEK <= days <= _MAX_TIMES and self._is_weekly(self._evidence):
             self._evidence = None
@@ -56,7 +57,7 @@ class Changes:
         if self._evidence is None or self.log_bayes_factor < math.log(_CONVINCING_BAYES_FACTOR):
             return None
         edges = np.r_[0, self._cuts, len(self._times)][_last_likely(self._evidence) :]
-        fine = _evenly(self._able[(edges[0] < self._able) & (self._able < edges[2])])
+        fine = _evenly(self._possible[(edges[0] < self._possible) & (self._possible < edges[2])])
         return int(self._times[fine[_last_likely(ChangeEvidence(self._joint, self._order, fine))]])
 
     @property
@@ -64,20 +65,20 @@ class Changes:
         """How far a change is allowed for: its chance at even prior odds, less the doubt that always remains."""
         return max(0.0, (float(expit(self.log_bayes_factor)) - _USUAL_DOUBT) / (1 - _USUAL_DOUBT))
 
-    def draws(self) -> Draws:
+    def draws(self) -> JointDraws:
         """The fit's draws of what holds now: in the share `chance` of them, effects have changed."""
         draws, rng = self._joint.draws, np.random.default_rng(0)
-        each = round(self.chance * len(draws.level)) // _KINDS_DRAWN
+        each = round(self.chance * len(draws.base_shift)) // _KINDS_DRAWN
         if self._evidence is None or not each:
             return draws
-        weights, level = draws.weights.copy(), draws.level.copy()
+        weights, base_shift = draws.weights.copy(), draws.base_shift.copy()
         cumulative = np.cumsum(softmax(self._evidence.log_weights.ravel()))
         kinds = np.searchsorted(cumulative, (np.arange(_KINDS_DRAWN) + 0.5) / _KINDS_DRAWN)
-        for kind, chosen in zip(kinds.tolist(), rng.choice(len(level), (_KINDS_DRAWN, each), False), strict=True):
-            to_weights, to_level = self._evidence.draws(kind, each, rng)
+        for kind, chosen in zip(kinds.tolist(), rng.choice(len(base_shift), (_KINDS_DRAWN, each), False), strict=True):
+            to_weights, to_bases = self._evidence.draws(kind, each, rng)
             weights[:, chosen] += to_weights
-            level[chosen] += to_level
-        return Draws(weights, level, draws.base)
+            base_shift[chosen] += to_bases
+        return JointDraws(weights, base_shift, draws.base)
 
 
 def in_time_order(periods: Ints) -> Ints:

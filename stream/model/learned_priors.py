@@ -13,16 +13,16 @@ from stream.experiment.features import Features, Group
 from stream.model.evidence import Coefficients
 from stream.model.hierarchy import Hierarchy
 from stream.model.scale_mixture import ScaleLikelihoods
-from stream.model.shared_effects import held_up
+from stream.model.shared_effects import raised_together
 
 VARIANT_SD = 0.05  # the usual size of a variant's effect, in probits: an eighth more conversions at a rate of 3%
-_LEAST_LEAD = 0.1
+_LEAST_LEAD = 0.1  # in probits; see `grown`
 _OWN_STEP = 0.6  # the share of the way that a weight's variance moves by itself
 _LONGEST_STEP = 2.5  # in the log of a variance
 _PRIOR_CURVATURE = 1.0  # how firmly the hierarchy holds a scale, in well-measured weights
 
 
-class Priors:
+class LearnedPriors:
     """A weight with a positive entry in `own` keeps that variance, and says nothing about the others."""
 
     def __init__(self, features: Features, variant_sd: float = VARIANT_SD) -> None:
@@ -39,14 +39,14 @@ class Priors:
         information = np.maximum(1 / fit.variance - 1 / fit.prior, 0) * (self.own == 0)
         learned = self._given(information, fit.mean / fit.variance * (information > 0))
         step = self._damped(np.log(learned / fit.prior), information * fit.variance)
-        return np.where(self.own > 0, self.own, held_up(fit.prior * np.exp(step), fit, self._features.group_of))
+        return np.where(self.own > 0, self.own, raised_together(fit.prior * np.exp(step), fit, self._features.group_of))
 
-    def with_own(self, own: Floats) -> "Priors":
+    def with_own(self, own: Floats) -> "LearnedPriors":
         priors = copy.copy(self)
         priors.own = own
         return priors
 
-    def grown(self, features: Features, mean: Floats) -> "Priors":
+    def grown(self, features: Features, mean: Floats) -> "LearnedPriors":
         """For a later revision, over whose weights `mean` is given.
 
         Under its slot's prior a new variant would hardly ever beat a leader that is known to be good. So it gets
@@ -58,7 +58,7 @@ class Priors:
         lead = np.array([highest[(first == column) | (second == column)].sum() for column in first])
         own = (2 * np.maximum(lead, _LEAST_LEAD))[features.term_of] ** 2 * (features.group_of == Group.VARIANT)
         own[places] = self.own
-        return Priors(features, self._variant_sd).with_own(own)
+        return LearnedPriors(features, self._variant_sd).with_own(own)
 
     def _given(self, information: Floats, shift: Floats) -> Floats:
         likelihoods = ScaleLikelihoods.of(self._bounds, information, shift)

@@ -10,15 +10,16 @@ import numpy as np
 
 from stream.analysis.intervals import at_every_look, estimate, every_look_bounds
 from stream.analysis.layouts import Layouts
-from stream.analysis.rates import Rates, Rule
-from stream.analysis.result import GuardrailCheck, RuledOut, Status
+from stream.analysis.plan_rule import PlanRule
+from stream.analysis.rates import Rates
+from stream.analysis.result import GuardrailCheck, GuardrailStatus, RuledOut
 from stream.arrays import Codes, Flags, Floats
 from stream.experiment.file import Experiment
 from stream.experiment.goal import Guardrail
 from stream.records.withdrawals import Withdrawal
 
 
-class Guardrails:
+class GuardrailEstimates:
     """`ruled_out` lists the variants that were withdrawn, or that break a guardrail when swapped into the control.
 
     `avoided` marks the same variants among the design's levels. `rates` lacks a metric that has no outcomes to compare.
@@ -48,7 +49,7 @@ class Guardrails:
         suspect = self._layouts.having(layouts, self.avoided) & ~holds.all(axis=0)
         return np.asarray(~(breaks.any(axis=0) | suspect | self._layouts.having(layouts, self._withdrawn)))
 
-    def checks(self, rules: Sequence[Rule]) -> list[GuardrailCheck]:
+    def checks(self, rules: Sequence[PlanRule]) -> list[GuardrailCheck]:
         """Of serving by these rules."""
         found, is_control = [], all((rule.layout == self._control).all() for rule in rules)
         for metric, bounds in self._bounds.items():
@@ -58,7 +59,7 @@ class Guardrails:
                 figures = [at_every_look(own / control - 1), estimate(own), estimate(control)]
                 if not is_control:
                     held, broken = (each[0] for each in _against(bounds, own[None] / control))
-            status: Status = "holds" if held else "breaks" if broken else "unknown"
+            status: GuardrailStatus = "holds" if held else "breaks" if broken else "unknown"
             found.append(GuardrailCheck(metric, bounds.at_most, bounds.at_least, status, *figures))
         return found
 

@@ -15,11 +15,11 @@ from stream.health.falls import NONE_SILENT
 from stream.health.imbalance import MAX_PERIODS
 from stream.health.periods import Periods
 from stream.health.traffic import ASSUMED_REPEATS, ArmCounts, holdout_share
-from stream.records.health import LEVELS, Finding
+from stream.records.health import SEVERITIES, Finding
 from stream.records.snapshot import Summary
 from stream.records.trials import PERIOD_MS, Trials
 
-_DUE_CONVERSIONS = 30
+_DUE_CONVERSIONS = 30  # a gap is reported if so many were expected in it
 
 
 def health_checks(
@@ -30,7 +30,7 @@ def health_checks(
     silent = [each for each in findings if each.check == NONE_SILENT.check]  # the learner's, from open trials too
     silent.append(_silent_variant(experiment, prepared.catalog, prepared.tallies, live is not None))
     findings = [each for each in findings if each not in silent]
-    findings.append(max(silent, key=lambda each: LEVELS.index(each.level)))
+    findings.append(max(silent, key=lambda each: SEVERITIES.index(each.level)))
     has_verdict = report.winner or report.decision != "keep_going"
     return [HealthCheck(each.check, each.ok, each.detail, each.withholds(has_verdict=has_verdict)) for each in findings]
 
@@ -92,7 +92,7 @@ def _repeats(visits: Trials) -> float:
 def _no_conversions(tallies: Tallies, periods: Ints, period: Ints) -> Finding:
     rows = tallies.rows
     shown = np.bincount(period, rows.impressions, len(periods))
-    silent = np.bincount(period, rows.heard_from, len(periods)) == 0
+    silent = np.bincount(period, rows.has_goal_event, len(periods)) == 0
     rate = rows.conversions.sum() / max(shown.sum(), 1)
     when = Periods(periods, _ends(periods), labels=tallies.labels).when
     spans = [when(run) for run in _runs(silent) if rate * shown[run].sum() >= _DUE_CONVERSIONS]
@@ -103,7 +103,7 @@ def _silent_variant(experiment: Experiment, catalog: Catalog, tallies: Tallies, 
     """Conversions that are lost for one variant alone would pass for a change of winner."""
     rows, most = tallies.rows, (float(_DUE_CONVERSIONS), "", slice(0))
     periods, period = _in_order(rows)
-    heard = np.maximum(rows.conversions, rows.heard_from)
+    heard = np.maximum(rows.conversions, rows.has_goal_event)
     all_shown, all_heard = (sums(period, each, len(periods)) for each in (rows.impressions, heard))
     for column, codes in zip(catalog.columns, catalog.padded(rows.codes).T, strict=True):
         if column.name not in experiment.slots:

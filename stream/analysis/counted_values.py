@@ -22,13 +22,13 @@ _SWEEPS = 8
 
 
 class CountedValues(NamedTuple):
-    tallies: Trials  # with values in one unit, and capped
+    trials: Trials  # with values in one unit, and capped
     squares: Floats
     summary: ValueSummary
 
 
-def counted_values(tallies: Trials) -> CountedValues:
-    counted, changed = capped(tallies)
+def counted_values(trials: Trials) -> CountedValues:
+    counted, changed = capped(trials)
     rows = np.flatnonzero(counted.values)
     orders, squares = as_orders(counted[rows]), counted.values**2
     is_sum, assumed = orders.conversions > 1, False
@@ -36,7 +36,7 @@ def counted_values(tallies: Trials) -> CountedValues:
         estimated, assumed = _squares_of_sums(orders)
         squares[rows[is_sum]] = estimated[is_sum]
     summary = ValueSummary(
-        total=float(tallies.values.sum()),
+        total=float(trials.values.sum()),
         counted=float(counted.values.sum()),
         cap=changed.cap,
         capped=changed.orders,

@@ -49,7 +49,7 @@ _LIKELIEST_LARGE = 0.05  # the odds for any one
 _LARGEST_BLOCK = 400
 
 
-class Setting(NamedTuple):
+class GridPoint(NamedTuple):
     """One prior. Each field has an entry for each of `GROUPS`."""
 
     scales: tuple[int, ...]  # an index into its scales
@@ -64,7 +64,7 @@ class LargeEffects(NamedTuple):
     log_odds: float  # in the prior, against none standing out
 
 
-class Priors:
+class PriorGrid:
     """Weights with a positive `fixed` keep that standard deviation in every setting."""
 
     def __init__(self, design: Design, retired: Flags, shrink_variants: bool) -> None:
@@ -92,11 +92,11 @@ class Priors:
         self.odds_of_large *= np.exp(-design.log_choices)
         self._log_choices = sum(design.selection.log_choices.values())
 
-    def first_guess(self) -> Setting:
+    def first_guess(self) -> GridPoint:
         scales = (min(index, len(own) - 1) for index, own in zip(_FIRST_GUESS, self._scales, strict=True))
-        return Setting(tuple(scales), (False,) * len(GROUPS))
+        return GridPoint(tuple(scales), (False,) * len(GROUPS))
 
-    def sd(self, setting: Setting) -> Floats:
+    def sd(self, setting: GridPoint) -> Floats:
         variance = self.fixed**2
         for place, (index, large) in enumerate(zip(*setting, strict=True)):
             variance[self.members[place]] = self._scales[place][index] ** 2
@@ -104,30 +104,30 @@ class Priors:
                 variance[self.large[place].weights] += self.large[place].variances
         return np.asarray(np.sqrt(variance))
 
-    def precision(self, setting: Setting) -> Floats:
+    def precision(self, setting: GridPoint) -> Floats:
         return np.maximum(self.sd(setting), 1e-6) ** -2.0
 
-    def log_mass(self, setting: Setting) -> float:
+    def log_mass(self, setting: GridPoint) -> float:
         """Up to a constant."""
         return self._log_mass_of_scales(setting, _FOR_ESTIMATES) + self._log_odds_of_large(setting)
 
-    def log_mass_for_testing(self, setting: Setting) -> float:
+    def log_mass_for_testing(self, setting: GridPoint) -> float:
         """Over all scales and all sets of large effects, these masses add up to 1 at most."""
         of_scales = self._log_mass_of_scales(setting, _FOR_TESTING)
         if not any(setting.large):
             return of_scales + math.log(1 - _TESTING_LARGE)
         return of_scales + math.log(_TESTING_LARGE / self._odds_of_all_sets) + self._log_odds_of_large(setting)
 
-    def _log_mass_of_scales(self, setting: Setting, masses: Masses) -> float:
+    def _log_mass_of_scales(self, setting: GridPoint, masses: Masses) -> float:
         chance = 1.0
         for mass, scales, index in zip(masses.values(), self._scales, setting.scales, strict=True):
             chance *= mass[index] / sum(mass[: len(scales)])
         return math.log(chance) - self._log_choices * bool(setting.scales[GROUPS.index(Group.VARIANT_CONTEXT)])
 
-    def _log_odds_of_large(self, setting: Setting) -> float:
+    def _log_odds_of_large(self, setting: GridPoint) -> float:
         return sum(self.large[place].log_odds for place, large in enumerate(setting.large) if large)
 
-    def neighbours(self, setting: Setting) -> list[Setting]:
+    def neighbours(self, setting: GridPoint) -> list[GridPoint]:
         near = []
         for place, (index, large) in enumerate(zip(*setting, strict=True)):
             others = sorted({0 if place else index, index - 1, index + 1} - {index})
@@ -151,10 +151,10 @@ class Priors:
                     yield block, share * _odds(GROUPS[place], len(ways) * len(sets))
 
 
-def changed(setting: Setting, place: int, scale: int, large: bool) -> Setting:
+def changed(setting: GridPoint, place: int, scale: int, large: bool) -> GridPoint:
     scales, flags = list(setting.scales), list(setting.large)
     scales[place], flags[place] = scale, large
-    return Setting(tuple(scales), tuple(flags))
+    return GridPoint(tuple(scales), tuple(flags))
 
 
 def _odds(group: int, among: int) -> float:

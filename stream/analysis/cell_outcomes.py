@@ -6,15 +6,15 @@ import numpy as np
 
 from stream.analysis.families import Probit, Sinh
 from stream.arrays import Array, Codes, Flags, Floats, Ints
+from stream.experiment.durations import DAY_MS
 from stream.grouping import group_rows, sums
 from stream.records.trials import Trials
 
-DAY_MS = 86_400_000
 MAX_PERIODS = 1_000
 MIN_PERIOD_CONVERSIONS = 10  # expected, so that joining does not look at a period's own outcomes
 
 
-class Outcomes(NamedTuple):
+class CellOutcomes(NamedTuple):
     """One row for each period and cell. Periods that cannot set one layout against another are left out."""
 
     family: Probit | Sinh
@@ -31,28 +31,29 @@ class Outcomes(NamedTuple):
     all_traffic: int  # with that of the periods left out
 
     @classmethod
-    def of(cls, tallies: Trials) -> "Outcomes":
+    def of(cls, trials: Trials) -> "CellOutcomes":
         """For the rate. It leaves out periods in which nobody or everybody converted."""
-        total = int(tallies.impressions.sum())
-        rarer = min(tallies.conversions, tallies.impressions - tallies.conversions, key=np.sum)
-        period, starts = _joined_periods(tallies, rarer)
-        impressions, conversions = np.bincount(period, tallies.impressions), np.bincount(period, tallies.conversions)
+        total = int(trials.impressions.sum())
+        rarer = min(trials.conversions, trials.impressions - trials.conversions, key=np.sum)
+        period, starts = _joined_periods(trials, rarer)
+        impressions, conversions = np.bincount(period, trials.impressions), np.bincount(period, trials.conversions)
         varied = (conversions > 0) & (conversions < impressions)
-        rows, (shown, won) = _summed(tallies, period, starts, varied, tallies.impressions, tallies.conversions)
-        family = Probit(float(tallies.conversions.sum() - won.sum()))
+        rows, (shown, won) = _summed(trials, period, starts, varied, trials.impressions, trials.conversions)
+        family = Probit(float(trials.conversions.sum() - won.sum()))
         return cls(family, *rows, shown, shown, won, won, float(min(won.sum(), shown.sum() - won.sum())), total)
 
     @classmethod
-    def of_values(cls, tallies: Trials, squares: Floats) -> "Outcomes":
+    def of_values(cls, trials: Trials, squares: Floats) -> "CellOutcomes":
         """`squares` has each row's sum of squared values. It leaves out periods with no value at all."""
-        value, total = tallies.values, max(int(tallies.impressions.sum()), 1)
-        events = np.maximum(tallies.conversions, 1) * (value != 0)
-        period, starts = _joined_periods(tallies, events)
+        value, total = trials.values, max(int(trials.impressions.sum()), 1)
+        events = np.maximum(trials.conversions, 1) * (value != 0)
+        period, starts = _joined_periods(trials, events)
         gains, losses = value.clip(0).sum() / total, -value.clip(None, 0).sum() / total
-        # Effects multiply if values have one sign, and add if gains and losses are of a size.
+        # Effects multiply if values have one sign, and add if gains and losses are of a size. So the unit is small
+        # beside the mean in the first case, and large in the second; see `Sinh`.
         unit = float(max(3 * np.sqrt(gains) * np.sqrt(losses), 0.02 * (gains + losses))) or 1.0
-        columns = tallies.impressions, value / unit, squares / unit / unit
-        rows, (shown, totals, squared) = _summed(tallies, period, starts, np.bincount(period, value != 0) > 0, *columns)
+        columns = trials.impressions, value / unit, squares / unit / unit
+        rows, (shown, totals, squared) = _summed(trials, period, starts, np.bincount(period, value != 0) > 0, *columns)
         plain = cls(Sinh(unit), *rows, shown, shown, totals, squared, float(events.sum()), total)
         dispersion = _dispersion_of_values(plain) if len(shown) else 1.0
         return plain._replace(impressions=shown / dispersion, totals=totals / dispersion, squares=squared / dispersion)
@@ -72,13 +73,13 @@ def _days(periods: Ints) -> Ints:
     return np.unique(np.where(periods > 0, periods // DAY_MS, periods), return_inverse=True)[1]
 
 
-def _joined_periods(tallies: Trials, events: Array) -> tuple[Ints, Ints]:
+def _joined_periods(trials: Trials, events: Array) -> tuple[Ints, Ints]:
     """Joins quiet periods to their neighbours, though never dated, labelled and undated ones to each other.
 
     Returns each row's joined period, and where each of those starts. `events` has each row's rarer outcomes.
     """
-    periods, period = np.unique(tallies.period, return_inverse=True)
-    sizes = sums(period, tallies.impressions)
+    periods, period = np.unique(trials.period, return_inverse=True)
+    sizes = sums(period, trials.impressions)
     least = MIN_PERIOD_CONVERSIONS / max(events.sum() / max(sizes.sum(), 1), 1e-12)
     # On a day with a much lower rate, periods of the usual size would often be empty, and so be left out.
     day = _days(periods)
@@ -95,10 +96,10 @@ def _joined_periods(tallies: Trials, events: Array) -> tuple[Ints, Ints]:
 
 
 def _summed(
-    tallies: Trials, period: Ints, starts: Ints, kept: Flags, *columns: Array
+    trials: Trials, period: Ints, starts: Ints, kept: Flags, *columns: Array
 ) -> tuple[tuple[Codes, Ints, Ints, Ints], list[Floats]]:
     """The `cells`, `starts`, `cell` and `period` of the periods that are kept, and each column's sums."""
-    codes = tallies.codes
+    codes = trials.codes
     if not kept.all():
         rows = kept[period]
         codes, period, columns = codes[rows], (np.cumsum(kept) - 1)[period[rows]], tuple(c[rows] for c in columns)
@@ -107,7 +108,7 @@ def _summed(
     return (codes[one_of_cell], starts[kept], cell[one_of_row], period[one_of_row]), [sums(row, c) for c in columns]
 
 
-def _dispersion_of_values(outcomes: Outcomes) -> Floats:
+def _dispersion_of_values(outcomes: CellOutcomes) -> Floats:
     """For each row, the variance of a trial's value over what the family expects at that mean.
 
     It is measured for the whole table and for each variant, context value and day, and a row gets the largest that
