@@ -1,6 +1,6 @@
 """How often the health checks withhold a verdict, looking daily: on healthy sites, and on sites with a fault.
 
-python -m tests.bench.health [healthy runs] [runs of each fault]
+python -m tests.bench.health [healthy runs] [runs of each fault] [first seed]
 """
 
 import sys
@@ -72,14 +72,14 @@ def faulty_run(experiment, habits, faults, lift_b, seed):
     return next((day + 1 for day in range(DAYS) if withheld(site.run(1))), None) or site.report().decision
 
 
-def main(healthy=300, faulty=20):
-    runs = {seed: checks for seed in range(1000, 1000 + healthy) if (checks := healthy_run(seed))}
+def main(healthy=300, faulty=20, first_seed=30_000):
+    runs = {seed: checks for seed in range(first_seed, first_seed + healthy) if (checks := healthy_run(seed))}
     print(
         f"Healthy: withheld in {len(runs)} of {healthy}", dict(Counter(c for own in runs.values() for c in own)), runs
     )
     print("\n| Fault | Caught | Median day | Missed, and given a verdict |\n|---|---|---|---|")
     for name, case in FAULTS.items() if faulty else ():
-        ends = [faulty_run(*case, seed) for seed in range(faulty)]
+        ends = [faulty_run(*case, seed) for seed in range(first_seed, first_seed + faulty)]
         days = [end for end in ends if isinstance(end, int)]
         misled = faulty - len(days) - ends.count("keep_going")
         print(f"| {name} | {len(days)} of {faulty} | {np.median(days) if days else ''} | {misled} |", flush=True)

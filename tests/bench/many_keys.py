@@ -1,4 +1,4 @@
-"""What context keys that do not matter cost: python -m tests.bench.many_keys [--seeds N]
+"""What context keys that do not matter cost: python -m tests.bench.many_keys [--seeds N] [--first-seed N]
 
 "Shop" is played with 20 keys, of which one or none matters, and with that one key alone or with none.
 """
@@ -49,7 +49,9 @@ def regrets(name, keys, seeds):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, default=100)
-    seeds, rows = range(FIRST_SEED, FIRST_SEED + parser.parse_args().seeds), []
+    parser.add_argument("--first-seed", type=int, default=FIRST_SEED)
+    given = parser.parse_args()
+    seeds, rows = range(given.first_seed, given.first_seed + given.seeds), []
     for case, name in CASES.items():
         many, few = (regrets(name, keys, seeds) for keys in (KEYS, 0))
         rows.append([case, Average.of(many), Average.of(few), ratio(many, few)])

@@ -1,12 +1,16 @@
 """Holds reports against the truth, on traffic that the bandit allocated.
 
-python -m tests.bench.report_calibration [RUNS [FIRST_SEED [part of a case's name ...]]]
+python -m tests.bench.report_calibration [part of a case's name ...] [--runs N] [--first-seed N] [--results FILE]
+
+Each run is appended to the results file, and one that is there already is not made again. Delete the file after a
+change to the product.
 """
 
+import argparse
 import itertools
-import sys
-import time
+import json
 from datetime import datetime
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +24,7 @@ from stream.analysis.tallies import Tallies
 from stream.experiment.file import Experiment
 from stream.experiment.goal import Goal
 from stream.simulate.worlds import Effects, page
+from tests.bench.regret import table
 from tests.support.bandit_days import BanditDays, Scene
 
 DAYS, LOOKS = 14, (3, 7, 10, 14)
@@ -155,18 +160,42 @@ def averaged(rows):
     return {name: np.nanmean([row[name] for row in rows]) for name in rows[0]}
 
 
-def main(runs=300, first_seed=1_000, *wanted):
-    seeds = range(int(first_seed), int(first_seed) + int(runs))
-    for name, case in CASES.items():
-        if wanted and not any(part in name for part in wanted):
-            continue
-        for title, trial in (("no real differences", with_no_differences), ("real differences", with_differences)):
-            if trial is with_differences or not case.scene.change_day:  # which would be the steady case again
-                found = averaged([trial(case, seed) for seed in seeds])
-                print(f"{name}, {title}, {len(seeds)} runs; {time.process_time():.0f} CPU seconds so far")
-                print(*(f"  {share:7.2%}  {measure}" for measure, share in found.items()), sep="\n", flush=True)
+def run(name, seed):
+    case = CASES[name]
+    found = {"Real differences": with_differences(case, seed)}
+    if not case.scene.change_day:  # which would be the steady case again
+        found["No real differences"] = with_no_differences(case, seed)
+    return {kind: {measure: float(value) for measure, value in row.items()} for kind, row in found.items()}
+
+
+def print_table(kind, runs):
+    found = {name: [each[kind] for each in own] for name, own in runs.items() if kind in own[0]}
+    if found:
+        rows = [[name, len(own), *map("{:.1%}".format, averaged(own).values())] for name, own in found.items()]
+        table([kind, "Runs", *next(iter(found.values()))[0]], rows)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cases", nargs="*", default=[""])
+    parser.add_argument("--runs", type=int, default=100)
+    parser.add_argument("--first-seed", type=int, default=30_000, help="the default played no part in the design")
+    parser.add_argument("--results", type=Path)
+    given = parser.parse_args()
+    lines = given.results.read_text().splitlines() if given.results and given.results.exists() else []
+    done = {(name, seed): found for name, seed, found in map(json.loads, lines)}
+    names = [name for name in CASES if any(part in name for part in given.cases)]
+    seeds = range(given.first_seed, given.first_seed + given.runs)
+    for seed, name in itertools.product(seeds, names):
+        if (name, seed) not in done:
+            done[name, seed] = run(name, seed)
+            if given.results:
+                with given.results.open("a") as file:
+                    print(json.dumps([name, seed, done[name, seed]]), file=file)
+    for kind in ("No real differences", "Real differences"):
+        print_table(kind, {name: [done[name, seed] for seed in seeds] for name in names})
 
 
 if __name__ == "__main__":
     with threadpool_limits(1):
-        main(*sys.argv[1:])
+        main()
