@@ -92,6 +92,7 @@ def analyse(
         least_ms=least_ms,
         may_be_changing=now.changes is not None and now.changes.chance > 0.5,
         loss_of_reference=comparison.loss_of_reference,
+        unproven_plan=comparison.unproven_plan,
         daily_impressions=daily_impressions(whole.tallies),
         layouts=math.prod(map(len, experiment.slots.values())),
     )

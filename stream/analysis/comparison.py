@@ -27,7 +27,7 @@ from stream.analysis.result import (
     RuledOut,
 )
 from stream.analysis.stopping import CLEAR_P, CONVINCING_BAYES_FACTOR
-from stream.arrays import Floats
+from stream.arrays import Codes, Floats
 from stream.experiment.shipping import describe_context
 from stream.grouping import sums
 from stream.records.trials import Trials
@@ -70,6 +70,12 @@ class Comparison:
         """What keeping the control is expected to lose or, with no control, an average layout."""
         return self._loss(self._reference) if self._joint else None
 
+    @property
+    def unproven_plan(self) -> ContextPlan | None:
+        """A layout for each context, if that seems to gain but has yet to show it."""
+        plan = self._plan if self._joint else None
+        return plan if plan and plan.gain.low <= 0 < plan.gain.value and not _broken(plan) else None
+
     def reported(self, report: Report, rows: Trials) -> Report:
         """The report with all that follows from the comparison. `rows` give the raw counts."""
         slots = self._fits.experiment.slots
@@ -85,21 +91,20 @@ class Comparison:
         draws, ratio, index = self._compared.draws, self._rates.ratio, self._ranked[0]
         own, typical, winners = draws[index], draws[: len(self.layouts.typical)], draws.argmax(axis=0)
         median = np.median(typical, axis=0)
-        differ = self._joint.log_bayes_factor >= math.log(CONVINCING_BAYES_FACTOR)
         others = self._ranked[(self._contenders[self._ranked] != self.best).any(axis=1)]
-        candidates, means = self._contenders[self._advisable], self._compared.means[:, self._advisable]
+        differ, (candidates, means) = self._layouts_differ, self._candidates
         lift, gain = self._over_control(own)
-        catalog, audience = self._fits.design.catalog, self._declared_audience()
-        plan = self._plan(plan_rules(catalog, audience, candidates, means), own) if differ else None
+        plan = self._plan if self._plan and self._plan.gain.low > 0 else None
         notes = self._notes(own, median, self._reference)
-        if plan and (broken := " and ".join(each.metric for each in plan.guardrails if each.status == "breaks")):
+        if plan and (broken := _broken(plan)):
             plan, self._compared = None, self._compared._replace(by_context=draws.max(axis=0))
             notes.append(f"A layout for each context would do better on the goal, but break the guardrail on {broken}.")
         largest = estimate(ratio(self._compared.by_context, self._reference) - 1)
         planned = {key for rule in (plan.rules if plan else ()) for key in rule.context}
         by_context = self._effects.by_context(self.best, candidates, means, rows, planned)
         matter = planned | {each.key for each in by_context if differ and each.gain.low > 0}
-        keys = [ContextKey(key, key in matter, key in catalog.context_columns) for key in self._fits.experiment.context]
+        fitted = self._fits.design.catalog.context_columns
+        keys = [ContextKey(key, key in matter, key in fitted) for key in self._fits.experiment.context]
         return replace(
             report,
             layouts_differ=differ,
@@ -125,6 +130,15 @@ class Comparison:
 
     def pairs(self, report: Report) -> list[PairEffect]:
         return self._effects.pairs(report.interactions_p_value is not None and report.interactions_p_value < CLEAR_P)
+
+    @property
+    def _layouts_differ(self) -> bool:
+        return self._joint is not None and self._joint.log_bayes_factor >= math.log(CONVINCING_BAYES_FACTOR)
+
+    @cached_property
+    def _candidates(self) -> tuple[Codes, Floats]:
+        """The layouts that may be advised, and their `Rates.means`."""
+        return self._contenders[self._advisable], self._compared.means[:, self._advisable]
 
     @cached_property
     def _of_rate(self) -> Rates | None:
@@ -163,13 +177,16 @@ class Comparison:
                 own[own == len(column.edges) + 1] = 0
         return Audience(codes, audience.impressions)
 
-    def _plan(self, rules: list[PlanRule], of_best: Floats) -> ContextPlan | None:
+    @cached_property
+    def _plan(self) -> ContextPlan | None:
+        """Whether or not its gain is clear. None if one layout seems best for everyone."""
+        if not self._layouts_differ:
+            return None
+        rules = plan_rules(self._fits.design.catalog, self._declared_audience(), *self._candidates)
         if len(rules) == 1:
             return None
         draws, audience = self._rates.of_rules(rules), self._rates.audience
-        gain = at_every_look(self._rates.ratio(draws, of_best) - 1)
-        if gain.low <= 0:
-            return None
+        gain = at_every_look(self._rates.ratio(draws, self._compared.draws[self._ranked[0]]) - 1)
         shares = sums(first_match(rules, audience.codes), audience.impressions, len(rules))
         contexts = (named_context(self._fits.design.catalog, rule) for rule in rules)
         named = [
@@ -196,3 +213,8 @@ class Comparison:
                 f"Some layouts' value is near zero, so changes from it are shares of {family.least_size:.3g} a trial."
             ]
         return []
+
+
+def _broken(plan: ContextPlan) -> str:
+    """The metrics whose guardrails it breaks, in words."""
+    return " and ".join(each.metric for each in plan.guardrails if each.status == "breaks")

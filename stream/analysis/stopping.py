@@ -26,6 +26,7 @@ class Circumstances(NamedTuple):
     least_ms: int
     may_be_changing: bool
     loss_of_reference: float | None  # from keeping the control or, with no control, an average layout
+    unproven_plan: ContextPlan | None  # one that seems to gain, and is not in the report until that is clear
     daily_impressions: float | None
     layouts: int
 
@@ -88,19 +89,26 @@ def wait(report: Report, circumstances: Circumstances, found: VerdictKind) -> Wa
 
 
 def _growth(report: Report, circumstances: Circumstances) -> float:
-    """How many times the data would bring the nearer verdict, if the estimates stayed where they are.
+    """How many times the data would bring the nearest verdict, if the estimates stayed where they are.
 
     An interval narrows with the root of the data, and an expected loss falls in proportion to it.
     """
-    choice = report.context_plan or report
+    ways = [_growth_to_ship(report, report.context_plan or report), _left_to_gain(report, circumstances) ** 2]
+    # Where contexts differ, more data does not shrink what one layout for all loses. It proves the plan instead.
+    if plan := circumstances.unproven_plan:
+        ways.append(max(_growth_to_ship(report, plan), _growth_to_clear(plan.gain, 0.0)))
+    return max(1.1, min(ways))
+
+
+def _growth_to_ship(report: Report, choice: Report | ContextPlan) -> float:
     if choice.expected_loss is None:
         return math.inf
     needs = [choice.expected_loss / SHIP_LOSS, *map(_growth_for_guardrail, choice.guardrails)]
-    if choice.lift_over_control and (report.best != report.control or report.context_plan):
+    if choice.lift_over_control and (report.best != report.control or choice is not report):
         needs.append(_growth_to_clear(choice.lift_over_control, 0.0))
     if not report.layouts_differ and report.lift_over_median:
         needs.append(3 * _growth_to_clear(report.lift_over_median, 0.0))  # its interval is for one look
-    return max(1.1, min(max(needs), _left_to_gain(report, circumstances) ** 2))
+    return max(needs)
 
 
 def _growth_for_guardrail(check: GuardrailCheck) -> float:

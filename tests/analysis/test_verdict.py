@@ -203,6 +203,16 @@ def test_a_large_lead_on_little_data_is_called_large_and_unproven():
     assert report_on(PAIR, exactly(BOTH, 2_000 + report.wait.impressions // 2, [0.03, 0.046])).decision == "ship"
 
 
+@pytest.mark.parametrize(("rates", "each"), [([0.05, 0.03, 0.02, 0.05], 1_000), ([0.03, 0.03, 0.07, 0.02], 2_500)])
+def test_the_wait_is_for_a_plan_that_is_not_yet_proven(rates, each):
+    experiment = page(2, devices=2)
+    early = report_on(experiment, exactly(every_cell(experiment), each, rates))
+    assert (early.decision, early.context_plan) == ("keep_going", None)
+    sooner, later = (each + round(share * early.wait.impressions / 4) for share in (0.4, 1.5))
+    assert report_on(experiment, exactly(every_cell(experiment), sooner, rates)).decision == "keep_going"
+    assert report_on(experiment, exactly(every_cell(experiment), later, rates)).decision == "ship_by_context"
+
+
 def test_todays_page_is_kept_if_it_is_the_best(rng):
     experiment = edited(page(2, 2), control={"slot0": "v0", "slot1": "v0"})
     cells = every_cell(experiment)
