@@ -12,6 +12,7 @@ import msgspec
 import numpy as np
 
 from stream.control.admin import Admin
+from tests.bench.pages import contexts
 from tests.support.broker import Broker
 from tests.support.processes import Site
 from tests.support.traffic import admin, now, producer
@@ -58,24 +59,35 @@ def events(experiments, count, from_ms, to_ms, rng, reloads=1):
         )
         times = (from_ms + (first + np.arange(size)) * (to_ms - from_ms) // count).tolist()
         names = rng.choice([each.name for each in experiments], size).tolist()
-        layouts, contexts = (
-            zip(*(rng.choice(values, size).tolist() for values in table.values()), strict=True)
-            if table
-            else [()] * size
-            for table in (page.slots, page.context)
-        )
+        layouts = zip(*(rng.choice(values, size).tolist() for values in page.slots.values()), strict=True)
+        keys = zip(*contexts(page, rng, size).values(), strict=True) if page.context else [()] * size
         shown, converted = [], []
-        for row, (id, time, name, layout, context) in enumerate(zip(ids, times, names, layouts, contexts, strict=True)):
+        for row, (id, time, name, layout, context) in enumerate(zip(ids, times, names, layouts, keys, strict=True)):
             visitor = visitors[row] if visitors else f"visitor-{id[:12]}"
             event = {"id": id, "experiment": name, "time": time, "visitor": visitor}
             event["layout"] = dict(zip(page.slots, layout, strict=True))
             if context:
                 event["context"] = dict(zip(page.context, context, strict=True))
             shown.append((id, encode(event)))
-            if row % 33 == 0:
+            if page.goal.value:
+                converted += [(id, encode(each)) for each in _shopping(row, id, visitor, time, to_ms, rng)]
+            elif row % 33 == 0:
                 key = {"impression": id} if page.attribution == "impression" else {"visitor": visitor}
                 converted.append((id, encode(key | {"time": min(to_ms, time + int(rng.integers(60_000)))})))
         yield shown, converted
+
+
+def _shopping(row, id, visitor, time, to_ms, rng):
+    """The shop's other events: 10% add to the cart, 3% buy, a third of those after logging in, and 1% get an error."""
+    if row % 100 == 7:
+        yield {"visitor": visitor, "time": time, "metric": "page_error"}
+    if row % 11 == 0 or row % 100 == 1:
+        yield {"visitor": visitor, "time": min(to_ms, time + int(rng.integers(20_000))), "metric": "add_to_cart"}
+    if row % 33 == 0:
+        time, buyer = min(to_ms, time + int(rng.integers(20_000, 60_000))), visitor if row % 99 else f"user-{id[:12]}"
+        if buyer != visitor:
+            yield {"visitor": buyer, "alias": visitor, "time": time}
+        yield {"visitor": buyer, "time": time, "metric": "purchase", "value": round(rng.lognormal(4, 0.7), 2), "id": id}
 
 
 def fill(site, experiments, count, span_ms, reloads=1):

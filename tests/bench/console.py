@@ -5,22 +5,22 @@ load is all that the console's process used meanwhile, so it includes following 
 """
 
 import os
-import re
 import shutil
 import statistics
 import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
+import msgspec
 import numpy as np
 from playwright.sync_api import sync_playwright
 
 from tests.bench.backlog import broker_address, events, installed
 from tests.bench.pages import page
+from tests.bench.usage import cpu_seconds, peak_mb
 from tests.support.processes import until
 from tests.support.traffic import now, producer, send
 
@@ -47,8 +47,8 @@ PAGES = {
 
 def fill(site, count):
     """In order of time, so that no event is late."""
-    context = {key: VALUES[kind] for key, kind in KEYS.items()}
-    keyed = SimpleNamespace(name=KEYED.name, slots=KEYED.slots, context=context, attribution=KEYED.attribution)
+    listed = {key: VALUES[kind] for key, kind in KEYS.items()}
+    keyed = SimpleNamespace(**msgspec.structs.asdict(KEYED) | {"context": listed})
     end_ms, rng = now(), np.random.default_rng(0)
     for experiments, size, first_day, last_day in (
         (SMALL, 200_000, 14, 12),
@@ -68,38 +68,30 @@ def keep_sending(site, stop):
         sender.poll(0)
 
 
-def cpu_seconds(pid):
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK")
-
-
-def peak_mb(pid):
-    return int(re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
-
-
-def time_loads(client, pid, titles):
+def time_loads(console, pages):
+    pid, client = console.process.pid, httpx.Client(base_url=console.url, timeout=60, trust_env=False)
     print("| Page | Median ms | Slowest ms | CPU ms | kB |\n" + "|---" * 5 + "|")
-    for title in titles:
+    for title, path in pages.items():
         times_ms, before = [], cpu_seconds(pid)
         for _ in range(LOADS):
             start = time.perf_counter()
-            response = client.get(PAGES[title]).raise_for_status()
+            response = client.get(path).raise_for_status()
             times_ms.append(1000 * (time.perf_counter() - start))
         cpu_ms = 1000 * (cpu_seconds(pid) - before) / LOADS
         figures = statistics.median(times_ms), max(times_ms), cpu_ms, response.num_bytes_downloaded / 1000
         print(f"| {title} | " + " | ".join(f"{figure:.0f}" for figure in figures) + " |", flush=True)
 
 
-def time_browser(url):
+def time_browser(console, pages):
     print("\n| In Chromium | Median ms until loaded | Chromium's CPU ms |\n|---|---|---|")
     with sync_playwright() as playwright:
         tab = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-gpu"]).new_page()
         tools = tab.context.new_cdp_session(tab)
         tools.send("Performance.enable", {"timeDomain": "threadTicks"})
-        for title, path in PAGES.items():
+        for title, path in pages.items():
             loads = []
             for _ in range(0 if path.startswith("/api") else BROWSER_LOADS):
-                tab.goto(url + path)
+                tab.goto(console.url + path)
                 wall_ms = tab.evaluate("performance.getEntriesByType('navigation')[0].loadEventStart")
                 metrics = {each["name"]: each["value"] for each in tools.send("Performance.getMetrics")["metrics"]}
                 loads.append((wall_ms, 1000 * metrics["TaskDuration"]))
@@ -112,7 +104,7 @@ def measure(console):
     until(lambda: console.get("/api/experiments/large").status_code == 200, 300, console.log)
     start = time.perf_counter()
     print("While the trials are first read:\n")
-    time_loads(client, pid, ["The large experiment", "All 100 experiments"])
+    time_loads(console, {title: PAGES[title] for title in ("The large experiment", "All 100 experiments")})
     report = until(lambda: time.sleep(1) or client.get("/api/experiments/large").json()["report"], 900)
     analyst = int(subprocess.check_output(["pgrep", "-P", str(pid)]))
     took = f"{time.perf_counter() - start:.0f} s, and {cpu_seconds(analyst):.0f} s of the analysis process's CPU"
@@ -122,8 +114,8 @@ def measure(console):
     )
     print(f"All had one after {time.perf_counter() - start:.0f} s, and {cpu_seconds(analyst):.0f} s of CPU.\n")
     print("While the reports are kept current:\n")
-    time_loads(client, pid, PAGES)
-    time_browser(console.url)
+    time_loads(console, PAGES)
+    time_browser(console, PAGES)
     print(f"\nThe machine's load average was {os.getloadavg()[0]:.1f}, on {os.cpu_count()} cores.")
     time.sleep(15)  # until no page counts as open
     before = cpu_seconds(pid) + cpu_seconds(analyst)
