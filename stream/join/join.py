@@ -19,7 +19,7 @@ W is an experiment's window, G its grace and S its clock skew.
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import pairwise
-from typing import Literal, TypeAlias
+from typing import Literal
 
 import numpy as np
 
@@ -32,6 +32,7 @@ from stream.join.departures import trials_at
 from stream.join.floods import SpareRows
 from stream.join.journal import Journal
 from stream.join.matching import match
+from stream.join.open_trials import OpenIndex
 from stream.join.orders import Orders
 from stream.join.reloads import Arrivals, arrivals
 from stream.join.rows import (
@@ -70,12 +71,9 @@ from stream.records.journal import WAS_CONVERTED, Entry
 from stream.records.trials import Trials
 from stream.records.visitors import VisitorEntry
 
-_CHUNK = 250_000  # rows handled at once, so that temporary arrays stay small beside the table
 _UNMATCHED_SAMPLE = 50_000  # of those that expire at once, summed over the experiments that look at them
 _AS_ARRIVED = np.array([GONE, OPEN, OPEN, OPEN, SETTLED, WAITING, WAITING, LATE, WAITING], np.uint8)  # by state
 _KEYS_AT_ONCE = 100_000
-
-OpenTrials: TypeAlias = Callable[[], Iterator[Trials]]
 
 
 class Join:
@@ -221,20 +219,10 @@ class Join:
             unconverted, converted = unconverted + self._census[lane, OPEN], converted + self._census[lane, CONVERTED]
         return int(unconverted + converted), int(converted)
 
-    def open_trials(self) -> dict[int, OpenTrials]:
-        """For each experiment, a way to go through its open trials. Void after the next change to the join."""
+    def open_index(self) -> OpenIndex:
+        """For reading open trials. It costs nothing until it is used."""
         self._refresh()
-        counts = self._census[: max(self._lanes.in_use, default=0) + 1, OPEN : CONVERTED + 1].sum(axis=1)
-        starts = np.concatenate([[0], np.cumsum(counts)])
-        found = self._table.open_by_lane(starts)
-
-        def chunks(number: int) -> Iterator[Trials]:
-            for lane in self._lanes.of(number):
-                for start in range(starts[lane], starts[lane + 1], _CHUNK):
-                    places = found[start : min(start + _CHUNK, starts[lane + 1])]
-                    yield trials_at(self._table, places, self._lanes, lane)
-
-        return {number: partial(chunks, number) for number in self._state.timings}
+        return OpenIndex(self._table, self._lanes, self._census[:, OPEN : CONVERTED + 1])
 
     def journal_needs(self) -> tuple[int, int]:
         """Bounds on the watermark until which anything journalled so far is needed, whatever it said at the time."""

@@ -1,7 +1,8 @@
 """The join's memory: one packed row for each impression or conversion in play, found by key or by due time.
 
 Rows lie in order of arrival. Each hash bucket is a chain through `link`, and each block of rows knows when its
-first is due. A row that is finished with is only marked; space is reclaimed when the table fills.
+first is due, and the dates of its impressions. A row that is finished with is only marked; space is reclaimed when
+the table fills.
 """
 
 from typing import Any, NamedTuple, TypeVar
@@ -106,7 +107,7 @@ class Rows:
             self.sides = Sides(*(_filled(own, first, new) for own, new in zip(self.sides, sides, strict=True)))
             self.metric_delays[first : self.size] = 0
         shared = np.zeros(len(rows), np.bool_)
-        _link(self.rows, first, self.size, self._heads, self._due, self.hold, shared)
+        _link(self.rows, first, self.size, self._heads, self._due, self._dates, self.hold, shared)
         return rows["key"][shared]
 
     def make_room_for_outcomes(self, metrics: int, valued: bool) -> None:
@@ -139,11 +140,14 @@ class Rows:
         trials, unmatched = _expire(self.rows, self.size, blocks, self._due, self.hold, watermark_ms, census, found)
         return found[:trials], found[len(found) - unmatched :]
 
-    def open_by_lane(self, starts: Ints) -> Array:
-        """The open trials, with each lane's beginning at its entry in `starts`, whose last is the total."""
-        found = np.empty(starts[-1], np.int32)
-        _list_open(self.rows, self.size, starts.copy(), found)
-        return found
+    def blocks_dated(self, from_ms: int, to_ms: int) -> Flags:
+        """Which blocks may have an impression in this span, both ends included."""
+        blocks: Flags = (self._dates[0] <= to_ms) & (self._dates[1] >= from_ms)
+        return blocks
+
+    def span_ms(self) -> tuple[int, int]:
+        """No impression is dated outside this."""
+        return int(self._dates[0].min()), int(self._dates[1].max())
 
     def rebuild(self, room: int = 0) -> None:
         sides = [*self.sides, self.metric_delays]
@@ -159,7 +163,8 @@ class Rows:
         self._heads = self._due = np.zeros(0, np.int64)  # frees the old ones first
         self._heads = np.full(capacity, -1, np.int32)
         self._due = np.full(capacity // BLOCK + 1, NEVER)
-        _link(self.rows, 0, self.size, self._heads, self._due, self.hold, np.zeros(0, np.bool_))
+        self._dates = np.array([self._due, -self._due])  # each block's earliest impression, and its latest
+        _link(self.rows, 0, self.size, self._heads, self._due, self._dates, self.hold, np.zeros(0, np.bool_))
 
 
 def _filled(table: Array, first: int, values: Array) -> Array:
@@ -192,7 +197,7 @@ def bucket_of(key: np.uint64, buckets: int) -> int:
 
 
 @kernel
-def _link(rows: Array, first: int, end: int, heads: Array, due: Ints, hold: Ints, shared: Flags) -> None:
+def _link(rows: Array, first: int, end: int, heads: Array, due: Ints, dates: Ints, hold: Ints, shared: Flags) -> None:
     # Two passes, so that the cache misses of different rows overlap.
     for at in range(first, end):
         row = rows[at]
@@ -201,6 +206,9 @@ def _link(rows: Array, first: int, end: int, heads: Array, due: Ints, hold: Ints
         heads[bucket] = at
         until = time_of(row["stamp"]) + hold[lane_of(row["stamp"]), row["state"]]
         due[at // BLOCK] = min(due[at // BLOCK], until)
+        if row["state"] < SETTLED:
+            dates[0, at // BLOCK] = min(dates[0, at // BLOCK], time_of(row["stamp"]))
+            dates[1, at // BLOCK] = max(dates[1, at // BLOCK], time_of(row["stamp"]))
     for index in range(len(shared)):
         row = rows[first + index]
         other = row["link"]
@@ -260,15 +268,6 @@ def _expire(
             row["state"] = GONE
         due[block] = earliest
     return count, unmatched
-
-
-@kernel
-def _list_open(rows: Array, size: int, next_place: Ints, found: Array) -> None:
-    for at in range(size):
-        lane = lane_of(rows[at]["stamp"])
-        if OPEN <= rows[at]["state"] <= CONVERTED and lane < OUTSIDE:
-            found[next_place[lane]] = at
-            next_place[lane] += 1
 
 
 @kernel

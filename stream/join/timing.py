@@ -55,6 +55,12 @@ class Lanes:
     def of(self, number: int) -> list[int]:
         return [window.lane for window in self._state.timings[number].windows]
 
+    def numbers(self, lanes: int) -> Ints:
+        """The experiment of each of the first so many lanes, or 0 if it is not in use."""
+        numbers = np.zeros(lanes, np.int64)
+        numbers[self.in_use] = self.rules[self.in_use, EXPERIMENT]
+        return numbers
+
     def start(self, rules: Rules) -> int:
         number = self._new_lane()
         windows = [Window(number, 0, rules.window_ms)]
@@ -127,6 +133,9 @@ class Lanes:
         """The time of the earliest trial that can still be open under an experiment's present window."""
         timing = self._state.timings[number]
         return self._state.watermark_ms - timing.windows[-1].window_ms - timing.grace_ms
+
+    def earliest_open_ms(self, lanes: list[int]) -> int:
+        return self._state.watermark_ms - int(self.hold[lanes, OPEN].max())
 
     def until_ms(self, rows: Array) -> Ints:
         """The watermark beyond which each row is no longer kept."""

@@ -7,7 +7,7 @@ Trials in an outage count here. An outage hides events from a variant and the co
 broken that nobody buys looks like one. Imported tables do not count: they say nothing of the page as it is served now.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -55,12 +55,19 @@ class GuardrailEvidence:
             self._breaches = {each.bound: each for each in breaches}
             self._waiting = [waiting[np.arange(whole, len(waiting))]]
 
-    def look(self, open_trials: Iterable[Trials], watermark_ms: int, definition: Definition, at_each_end: int) -> Look:
-        """Changes nothing. `open_trials` may come in any order."""
+    def look(
+        self, both_ends: Callable[[int], Iterable[Trials]], watermark_ms: int, definition: Definition, at_each_end: int
+    ) -> Look:
+        """Changes nothing. `both_ends` gives so many of the oldest open trials and of the newest, in any order.
+
+        The oldest have told the most, and the newest show what has just broken. Those between count when they settle.
+        """
         catalog, breaches = definition.catalog, self._current(definition)
         nothing = Trials.empty(len(catalog.columns))
         at_each_end = min(at_each_end, _MOST_WORK // (len(breaches) * len(catalog.columns) ** 2) // 2)
-        settled, young = Trials.concatenated([nothing, *self._waiting]), _both_ends(open_trials, at_each_end, nothing)
+        settled = Trials.concatenated([nothing, *self._waiting])
+        young = Trials.concatenated([nothing, *both_ends(at_each_end)])
+        young = young[np.argsort(young.time_ms, kind="stable")]
         young = self._selection.copy().select(Page(young, ()), definition.ignored, ())
         settled_until_ms, until_ms = int(settled.time_ms.max(initial=0)), {}
         for bound in (each.bound for each in breaches if not each.bound.upper):
@@ -126,23 +133,6 @@ def _needed(trials: Trials) -> Trials:
         observed=trials.observed,
         readings=trials.readings,
     )
-
-
-def _both_ends(chunks: Iterable[Trials], at_each_end: int, kept: Trials) -> Trials:
-    """The oldest and the newest trials, in order of time.
-
-    The oldest have told the most, and the newest show what has just broken. Those between count when they settle.
-    """
-    skip_from_ms = skip_to_ms = 0
-    for chunk in chunks:
-        outside = (chunk.time_ms <= skip_from_ms) | (chunk.time_ms >= skip_to_ms)
-        kept = Trials.concatenated([kept, chunk if outside.all() else chunk[outside]])
-        order = np.argsort(kept.time_ms, kind="stable")
-        if len(order) > 2 * at_each_end:
-            order = np.r_[order[:at_each_end], order[-at_each_end:]]
-            skip_from_ms, skip_to_ms = kept.time_ms[order[at_each_end - 1 : at_each_end + 1]].tolist()
-        kept = kept[order]
-    return kept
 
 
 def _complete_at_ms(trials: Trials) -> int | None:

@@ -26,7 +26,7 @@ _CONTROL_PER_SUSPICION = 0.4  # the control's trials for each of a variant's, wh
 _MOST_CONTROL = 2.0  # the same, at any suspicion
 _CONTROL_IN_SURGE = 0.5  # and at the least, while a metric surges on the whole page
 
-# A look costs about one unit for each open trial, and one more for each trial and bound that it tests.
+# A look costs about one unit for each open trial that it takes, and one more for each trial and bound that it tests.
 _CHEAP_LOOK = 40_000
 _COST_PER_NEWS = 400  # a trial that opens or settles is one piece of news
 _NEWS_IN_EVENT = 5
@@ -90,7 +90,8 @@ class Guardrails:
             return False
         settled = counts.converted + counts.unconverted + counts.unknown
         news = counts.open + 2 * settled + _NEWS_IN_EVENT * counts.matched
-        cost = counts.open + len(experiment.guardrails) * (_WAITING + min(counts.open, 2 * OPEN_AT_EACH_END))
+        taken = min(counts.open, 2 * OPEN_AT_EACH_END)
+        cost = taken + len(experiment.guardrails) * (_WAITING + taken)
         little_news = self._looked_at is not None and abs(news - self._looked_at) * _COST_PER_NEWS < cost
         if little_news and cost > _CHEAP_LOOK and self._skipped < _MOST_SKIPPED:
             self._skipped += 1

@@ -1,9 +1,11 @@
 """One experiment while it runs. Its trials go to each of its parts, and each snapshot is put together from them."""
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Generic
+from weakref import ref
 
 import numpy as np
 from msgspec.structs import replace
@@ -14,16 +16,18 @@ from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS, Span, format_time
 from stream.health.falls import check_variants
 from stream.health.live import check_caps
-from stream.join.join import OpenTrials
+from stream.join.open_trials import OpenTrials, ReadTrials
 from stream.learn.context_seen import commonest, renamed
 from stream.learn.counting import Counting
 from stream.learn.fall_watch import FallWatch
 from stream.learn.guardrails import Guardrails
 from stream.learn.health import HealthLog
 from stream.learn.host import Host
+from stream.learn.open_counts import count_open
 from stream.learn.outages import Outages, describe_outage, too_old_to_check
 from stream.learn.reactor import Reactor
-from stream.learn.recent import OpenSample
+from stream.learn.recent import open_sample
+from stream.learn.reuse import Moment, Reused
 from stream.learn.selection import without_broken
 from stream.learn.spellings import Lookup, remember, spelled
 from stream.learn.trainer import Trainer
@@ -33,7 +37,7 @@ from stream.model.serving import lowered
 from stream.records.checkpoint import ExperimentState, TrainerState
 from stream.records.counts import CappedValues, Counts
 from stream.records.definitions import StoredDefinition
-from stream.records.health import Finding
+from stream.records.health import Finding, OpenCounts
 from stream.records.pages import Page
 from stream.records.posterior import Posterior
 from stream.records.reactions import BrokenSpan, Reactions
@@ -56,6 +60,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
         self._outages = Outages(state.outages)
         self._watch = FallWatch(state.fall_watch, state.spellings)
         self._reactor = Reactor(state.reactor, self._watch, self._tell)
+        self._posterior, self._open_counts = Reused[Posterior](), Reused[OpenCounts]()
 
     @property
     def definition(self) -> Definition:
@@ -142,12 +147,12 @@ class LiveExperiment(Generic[AnyTrialLog]):
         self._outages.dismiss(span)
         self._reactor.falls.trust(span)
 
-    def look_ahead(self, open_trials: Callable[[], OpenTrials], count: int) -> None:
+    def look_ahead(self, open_trials: OpenTrials, count: int) -> None:
         """Lets the open trials, of which there are so many, have their say in the bins. That may make work."""
         trainer, definition = self.training.trainer, self.definition
         if definition.catalog.binned_places and not self.has_work and trainer.binning.wants_open(count):
             with self.training.guarded("fitting its bins", spoils=False):
-                counted = trainer.counted(open_trials(), definition, self._outages.found)
+                counted = trainer.counted(open_trials.sample, definition, self._outages.found)
                 trainer.binning.look_ahead(counted, count, definition)
 
     def remember_spellings(self, catalog: Catalog) -> None:
@@ -166,39 +171,55 @@ class LiveExperiment(Generic[AnyTrialLog]):
         return self.counting.counters(self.training.trainer, behind=self.training.behind)
 
     def latest_ms(self, open_trials: OpenTrials) -> int:
-        """The time of its latest trial, settled or open."""
-        return max([self._state.latest_ms, *(int(trials.time_ms.max(initial=0)) for trials in open_trials())])
+        """The time of its latest impression. After an upgrade, the health log has not seen those that were open."""
+        known_ms = max(self._state.latest_ms, self.health.latest_ms)
+        return max([known_ms, *(int(trials.time_ms.max()) for trials in open_trials.since(known_ms, sys.maxsize))])
 
-    def check_guardrails(self, open_trials: OpenTrials | None, counts: Counts, watermark_ms: int) -> None:
+    def check_guardrails(self, open_trials: OpenTrials, counts: Counts, watermark_ms: int) -> None:
         """May withdraw variants. It waits while the trials are being learned again, since the evidence is then void."""
         definition, training, guardrails = self.definition, self.training, self.guardrails
         if not definition.experiment.guardrails or self.fault or not training.is_of_this_edition:
             return
         if guardrails.is_due(counts, definition.experiment, behind=training.behind):
             with training.guarded("checking its guardrails", spoils=False):
-                young = self.observed(open_trials)() if open_trials and counts.open else ()
-                look = training.trainer.guardrails.look(young, watermark_ms, definition, guardrails.open_at_each_end)
+                look = training.trainer.guardrails.look(
+                    lambda count: map(self._observed, open_trials.both_ends(count)),
+                    watermark_ms,
+                    definition,
+                    guardrails.open_at_each_end,
+                )
                 guardrails.act(look, definition, self._state.latest_ms)
 
-    def posterior(
-        self, open_trials: OpenTrials | None, counts: Counts, watermark_ms: int, lateness_ms: int
-    ) -> Posterior:
+    def posterior(self, open_trials: OpenTrials, counts: Counts, watermark_ms: int, lateness_ms: int) -> Posterior:
         """The one to serve. Working it out may start or end a probe or a demotion."""
         definition, behind = self.definition, self.training.behind
-        early = self.observed(open_trials) if open_trials and counts.open and not behind else None
+        early = (lambda: map(self._observed, open_trials.sample())) if counts.open and not behind else None
 
         def work_out(trainer: Trainer) -> Posterior:
-            looks = trainer.model.learns_early and not behind and self._watch.is_due(counts)
-            sample = OpenSample(early, self._watch.from_ms) if early and looks else None
-            posterior = self._learned(trainer, sample.read if sample else early, watermark_ms)
-            if looks:
-                recent = sample.parts() if sample else [], watermark_ms, lateness_ms
-                look = self._watch.look(*recent, trainer, posterior, definition, self.reactions, counts)
+            learn = partial(self._learned, trainer, early, watermark_ms)
+            if early and trainer.model.learns_early:
+                basis = ref(trainer), *self._outages.found, *self._reactor.falls.stops, self.reactions.left_out
+                served = definition, self.guardrails.withdrawn, dict(self.reactions.steps)
+                now = Moment(counts, watermark_ms, definition.experiment.window_ms)
+                posterior = self._posterior.get(learn, now, basis, served)
+            else:
+                posterior = learn()
+            if trainer.model.learns_early and not behind and self._watch.is_due(counts):
+                young = open_sample(open_trials, self._watch.from_ms) if counts.open else []
+                look = self._watch.look(
+                    young, watermark_ms, lateness_ms, trainer, posterior, definition, self.reactions, counts
+                )
                 with self._reacting():
                     self._reactor.act(look, definition, self.withdrawn, self._state.latest_ms)
             return lowered(posterior, trainer.features, self.reactions.demoted)
 
         return self.training.posterior(work_out)
+
+    def open_counts(self, open_trials: OpenTrials, counts: Counts, watermark_ms: int) -> OpenCounts | None:
+        definition = self.definition
+        now = Moment(counts, watermark_ms, definition.experiment.window_ms)
+        count = partial(count_open, open_trials, definition, self.health.variants)
+        return self._open_counts.get(count, now, definition) if counts.open else None
 
     def watch(self, open_trials: OpenTrials, counts: Counts, watermark_ms: int, lateness_ms: int) -> bool:
         """May withdraw, probe or demote, as a snapshot may. Returns whether a health check has changed its level."""
@@ -244,10 +265,6 @@ class LiveExperiment(Generic[AnyTrialLog]):
     def trainer_state(self) -> TrainerState:
         return self.training.trainer.state(self.definition.era)
 
-    def observed(self, open_trials: OpenTrials) -> OpenTrials:
-        """The join's open trials, marked as settled ones are with the metrics that they have observed."""
-        return lambda: map(self._observed, open_trials())
-
     def _check_health(self, counts: Counts, watermark_ms: int) -> None:
         self.findings = [
             *self.health.findings(self._outages.found, watermark_ms),
@@ -269,7 +286,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
         with self._reacting():
             self._reactor.falls.trained(trainer.position, kept, page.trials)
 
-    def _learned(self, trainer: Trainer, early: OpenTrials | None, watermark_ms: int) -> Posterior:
+    def _learned(self, trainer: Trainer, early: ReadTrials | None, watermark_ms: int) -> Posterior:
         """The model's own posterior."""
         outages = self._outages.found
         if early and self._outages.ongoing:
@@ -317,5 +334,5 @@ def _until(spans: tuple[BrokenSpan, ...], last_ms: int) -> list[BrokenSpan]:
     return [replace(span, end_ms=min(span.end_ms, last_ms + 1)) for span in spans if span.start_ms <= last_ms]
 
 
-def _first_converted_ms(open_trials: OpenTrials) -> int:
+def _first_converted_ms(open_trials: ReadTrials) -> int:
     return min(int(trials.time_ms[trials.has_goal_event].min(initial=MAX_TIME_MS)) for trials in open_trials())

@@ -1,6 +1,6 @@
 """Counts the open trials by arm and variant, for the report's provisional figures."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -8,39 +8,23 @@ from stream.arrays import Array, Codes, Ints
 from stream.experiment.arm import Arm
 from stream.experiment.revisions import Definition
 from stream.jit import kernel
-from stream.join.join import OpenTrials
+from stream.join.open_trials import OpenTrials
 from stream.learn.selection import within
 from stream.records.health import OpenCounts
-from stream.records.trials import Trials
 
 
-class OpenCounter:
-    """Reading the open trials is slow, so it counts them while the model reads them, if the model does."""
-
-    def __init__(self, open_trials: OpenTrials, definition: Definition) -> None:
-        self._open_trials, self._definition = open_trials, definition
-        self._counts: Ints | None = None  # by column (the last is the arm) and code: trials, and converted ones
-
-    def read(self) -> Iterator[Trials]:
-        """An `OpenTrials`."""
-        sizes, ignored = self._definition.catalog.sizes, self._definition.ignored
-        counts = np.zeros((len(sizes) + 1, max(*sizes, len(Arm)) + 1, 2), np.int64)
-        for trials in self._open_trials():
-            if self._counts is None:
-                kept = trials[~within(trials.time_ms, ignored)] if ignored else trials
-                _count(kept.codes, kept.arm, kept.conversions, counts)
-            yield trials
-        if self._counts is None:
-            self._counts = counts
-
-    def counts(self, variants: Sequence[tuple[int, int]]) -> OpenCounts:
-        """`variants` has the catalog's column and code of those that are wanted."""
-        for _ in self.read() if self._counts is None else ():
-            pass
-        assert self._counts is not None
-        counts = self._counts.tolist()
-        by_variant = [(at, code, own[0], own[1]) for at, code in variants if (own := counts[at][code])[0]]
-        return OpenCounts([tuple(counts[-1][arm]) for arm in Arm], by_variant)
+def count_open(open_trials: OpenTrials, definition: Definition, variants: Sequence[tuple[int, int]]) -> OpenCounts:
+    """`variants` has the catalog's column and code of those that are wanted."""
+    sizes, ignored = definition.catalog.sizes, definition.ignored
+    # By column (the last is the arm) and code: trials, and converted ones.
+    table = np.zeros((len(sizes) + 1, max(*sizes, len(Arm)) + 1, 2), np.int64)
+    for trials in open_trials.sample():
+        kept = trials[~within(trials.time_ms, ignored)] if ignored else trials
+        _count(kept.codes, kept.arm, kept.conversions, table)
+    table *= open_trials.stride
+    counts = table.tolist()
+    by_variant = [(at, code, own[0], own[1]) for at, code in variants if (own := counts[at][code])[0]]
+    return OpenCounts([(own[0], own[1]) for own in counts[-1][: len(Arm)]], by_variant)
 
 
 @kernel

@@ -6,7 +6,7 @@ Each stage hands its result to the next. An impression waits in the join until `
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import cache, partial
+from functools import partial
 from itertools import product
 from typing import Generic, NamedTuple, get_args
 
@@ -20,15 +20,15 @@ from stream.events.reading import Reading
 from stream.experiment.actions import Apply, Command, Import, Relearn, Restore, Ship
 from stream.experiment.arm import Outside
 from stream.experiment.revisions import Definition, carry_out
-from stream.join.join import Join, OpenTrials
+from stream.join.join import Join
 from stream.join.journal import Journal
+from stream.join.open_trials import OpenTrials
 from stream.join.timing import Rules
 from stream.learn.arrived import Arrived, Ids
 from stream.learn.host import Host
 from stream.learn.intake import Intake
 from stream.learn.lateness import count_lateness, usual_lateness_ms
 from stream.learn.live import LiveExperiment
-from stream.learn.open_counts import OpenCounter
 from stream.learn.rejections import Kind, rejection_times, whose_rejected
 from stream.learn.trial_log import AnyTrialLog
 from stream.records.checkpoint import ExperimentState, GroupState, TrainerState
@@ -37,7 +37,6 @@ from stream.records.definitions import StoredDefinition
 from stream.records.journal import Entry
 from stream.records.secret import Secret
 from stream.records.snapshot import Origin, Snapshot, SourceProgress
-from stream.records.trials import Trials
 from stream.records.visitors import VisitorEntry
 from stream.records.withdrawals import is_restorable, shipping_notes
 
@@ -84,7 +83,7 @@ class Pipeline(Generic[AnyTrialLog]):
         """
         name, action, live = command.name, command.action, self._by_name.get(command.name)
         if live and isinstance(action, Restore):  # no trial that it has now may count as new evidence
-            time_ms = max(time_ms, 1 + live.latest_ms(self._join.open_trials()[live.number]))
+            time_ms = max(time_ms, 1 + live.latest_ms(OpenTrials(self._join.open_index(), live.number)))
         definition, changes = carry_out(command, live.definition if live else None, time_ms)
         if not changes or (
             live and isinstance(action, Restore) and not is_restorable(action, live.withdrawn, live.reactions)
@@ -209,7 +208,7 @@ class Pipeline(Generic[AnyTrialLog]):
         """Fits an experiment's bins to its open trials too, if that is due. It may have work afterwards."""
         live = self._by_name[name]
         had_work = live.has_work
-        live.look_ahead(lambda: self._join.open_trials()[live.number], self._join.open(live.number)[0])
+        live.look_ahead(OpenTrials(self._join.open_index(), live.number), self._join.open(live.number)[0])
         if live.has_work and not had_work:
             self._changes.to_store.add(name)
 
@@ -265,20 +264,18 @@ class Pipeline(Generic[AnyTrialLog]):
         self, names: Iterable[str], now_ms: int = 0, notices: Sequence[str] = (), sources: Sequence[SourceProgress] = ()
     ) -> Iterator[Snapshot]:
         """The next snapshot of each of these experiments. Add no events until you have taken those that you want."""
-        watermark_ms, open_trials = self._state.join.watermark_ms, dict[int, OpenTrials]()
+        watermark_ms, index = self._state.join.watermark_ms, self._join.open_index()
         lateness_ms = usual_lateness_ms(self._state.lateness)
         for name in names:
             live, counts = self._by_name[name], self.counts(name)
             definition, before = live.definition, live.decided
-            if counts.open and not open_trials:
-                open_trials = self._join.open_trials()
-            counter = OpenCounter(open_trials[live.number], definition) if counts.open else None
-            live.check_guardrails(counter.read if counter else None, counts, watermark_ms)
-            posterior = live.posterior(counter.read if counter else None, counts, watermark_ms, lateness_ms)
+            open_trials = OpenTrials(index, live.number)
+            live.check_guardrails(open_trials, counts, watermark_ms)
+            posterior = live.posterior(open_trials, counts, watermark_ms, lateness_ms)
             if live.decided != before:
                 self._changes.to_store.add(name)
             seen = self._intake.metrics_seen(definition.experiment)
-            open_counts = counter.counts(live.health.variants) if counter else None
+            open_counts = live.open_counts(open_trials, counts, watermark_ms)
             catalog = live.spelled_catalog(partial(self._intake.spelling, live.number))
             summary = replace(
                 live.summary(counts, watermark_ms, catalog), shared_ids=self._state.join.aliases.shared_ids
@@ -307,16 +304,12 @@ class Pipeline(Generic[AnyTrialLog]):
 
     def watch(self, names: Iterable[str]) -> list[str]:
         """Takes the steps that their snapshots would, at less cost. Returns those whose health has changed."""
-        watermark_ms, open_trials = self._state.join.watermark_ms, cache(self._join.open_trials)
+        watermark_ms, index = self._state.join.watermark_ms, self._join.open_index()
         lateness_ms, alarmed = usual_lateness_ms(self._state.lateness), []
-
-        def read_open(number: int) -> Iterator[Trials]:
-            return open_trials()[number]()
-
         for name in names:
             live = self._by_name[name]
             before = live.decided
-            if live.watch(partial(read_open, live.number), self.counts(name), watermark_ms, lateness_ms):
+            if live.watch(OpenTrials(index, live.number), self.counts(name), watermark_ms, lateness_ms):
                 alarmed.append(name)
             if live.decided != before:
                 self._changes.to_store.add(name)

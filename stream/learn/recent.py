@@ -1,6 +1,6 @@
 """The latest trials, open or settled, and their conversions against those that the model expects by now."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +12,7 @@ from stream.experiment.features import Features
 from stream.experiment.file import spell
 from stream.experiment.spans import MAX_TIME_MS
 from stream.grouping import group_rows
-from stream.join.join import OpenTrials
+from stream.join.open_trials import OpenTrials
 from stream.learn.delays import DelayModel
 from stream.records.posterior import normal_cdf, scores
 from stream.records.reactions import BrokenSpan, Fall
@@ -43,27 +43,11 @@ class TrialSample:
             self._rows += len(kept)
 
 
-class OpenSample:
-    """Reading the open trials is slow, so it samples them while the model reads them, if the model does."""
-
-    def __init__(self, open_trials: OpenTrials, from_ms: int) -> None:
-        self._open_trials, self._from_ms = open_trials, from_ms
-        self._sample: TrialSample | None = None
-
-    def read(self) -> Iterator[Trials]:
-        """An `OpenTrials`."""
-        sample = TrialSample()
-        for trials in self._open_trials():
-            if self._sample is None:
-                sample.add(trials, self._from_ms)
-            yield trials
-        self._sample = self._sample or sample
-
-    def parts(self) -> list[Trials]:
-        for _ in self.read() if self._sample is None else ():
-            pass
-        assert self._sample is not None
-        return self._sample.parts
+def open_sample(open_trials: OpenTrials, from_ms: int) -> list[Trials]:
+    sample = TrialSample()
+    for trials in open_trials.since(from_ms, most=_SAMPLE_BYTES // _ROW_BYTES):
+        sample.add(trials, from_ms)
+    return sample.parts
 
 
 class Subjects:

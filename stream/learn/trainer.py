@@ -14,7 +14,7 @@ from stream.experiment.features import Features
 from stream.experiment.file import ModelSettings
 from stream.experiment.goal import Goal
 from stream.experiment.revisions import Definition
-from stream.join.join import OpenTrials
+from stream.join.open_trials import ReadTrials
 from stream.learn.binning import Binning
 from stream.learn.delays import DelayModel, reported_until_ms, usual_grace_ms
 from stream.learn.early import OpenWindows
@@ -106,7 +106,7 @@ class Trainer:
 
     def posterior(
         self,
-        open_trials: OpenTrials | None,
+        open_trials: ReadTrials | None,
         watermark_ms: int,
         definition: Definition,
         outages: Sequence[Outage],
@@ -127,7 +127,7 @@ class Trainer:
 
         return self.model.posterior(OpenWindows(counted, watermark_ms, self.delays, self._signal_delays))
 
-    def counted(self, open_trials: OpenTrials, definition: Definition, outages: Sequence[Outage]) -> Iterator[Trials]:
+    def counted(self, open_trials: ReadTrials, definition: Definition, outages: Sequence[Outage]) -> Iterator[Trials]:
         """The open trials that count so far. They count for good only when they settle."""
         selection = self.selection.copy()
         return (selection.select(Page(trials, ()), definition.ignored, outages) for trials in open_trials())

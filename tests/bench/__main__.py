@@ -8,6 +8,7 @@ SPEED = [
     "learner_scale",
     "trials",
     "live",
+    "snapshots",
     "written",
     "decide",
     "propensity",

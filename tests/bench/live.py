@@ -1,4 +1,4 @@
-"""What a user waits for on a live system: an outcome reaching a worker, commands, and early learning's refresh."""
+"""What a user waits for on a live system: an outcome reaching a worker, commands, and a change of leader."""
 
 import os
 import signal
@@ -7,14 +7,10 @@ import time
 
 import numpy as np
 from msgspec.structs import replace
-from threadpoolctl import threadpool_limits
 
-from stream import Client, Learner
-from stream.events.arrays import Conversions, Impressions
-from stream.learn.learner import warm_up
+from stream import Client
 from tests.bench.backlog import broker_address, installed
 from tests.bench.pages import PAGES
-from tests.support.events import T0
 from tests.support.processes import COMMAND
 from tests.support.traffic import leading, now
 
@@ -42,22 +38,6 @@ def command_seconds(site, *arguments):
     return np.median(waits)
 
 
-def refresh_ms(page):
-    """CPU time of one snapshot as uniformly random layouts fill the first window."""
-    rng, learner, times = np.random.default_rng(0), Learner(page), []
-    sizes = [len(column.values) + 1 for column in learner.catalog.columns]
-    for target in (10_000, 100_000, 1_000_000, 10_000_000):
-        while (count := min(target - learner.counts.open, 500_000)) > 0:
-            keys, at = rng.integers(2**64, size=count, dtype=np.uint64), T0 + rng.integers(page.window_ms, size=count)
-            codes = rng.integers(1, sizes, (count, len(sizes))).astype(np.uint16)
-            learner.add_decoded(Impressions(keys, at, codes), Conversions(keys[::33], at[::33] + 1000))
-        learner.advance(T0 + page.window_ms)
-        started = time.process_time()
-        learner.snapshot()
-        times.append((time.process_time() - started) * 1000)
-    return times
-
-
 def main():
     page = replace(PAGES["48 layouts"], window="1s", grace="1s")
     with broker_address() as address, installed(address, [page]) as site:
@@ -73,11 +53,6 @@ def main():
             learner.process.send_signal(how)
             learner = leading(standby)
             print(f"From {how.name} to the standby leading: {time.perf_counter() - started:.1f} s")
-    warm_up()
-    print("\n| Page | 10,000 open | 100,000 | 1,000,000 | 10,000,000 |\n" + "|---" * 5 + "|")
-    with threadpool_limits(1):
-        for name, page in PAGES.items():
-            print(f"| {name} | " + " | ".join(f"{ms:,.0f} ms" for ms in refresh_ms(page)) + " |", flush=True)
 
 
 if __name__ == "__main__":

@@ -33,6 +33,7 @@ SHOP = page(
     guardrails={"page_error": {"at_most": "+20%"}},
 )
 SPEED_PAGES = PAGES | {"shop": SHOP}
+METRIC_RATES = {"": 0.03, "purchase": 0.03, "add_to_cart": 0.1, "page_error": 0.005}  # of the trials
 
 
 def contexts(experiment, rng, size):
