@@ -13,7 +13,7 @@ from stream.decide.policy import Policy
 from stream.errors import InputError
 from stream.experiment.actions import Ship
 from stream.experiment.shipping import ship_command
-from stream.experiment.spans import format_time
+from stream.experiment.spans import format_second
 from stream.kafka.settings import Settings
 from stream.records.snapshot import Snapshot
 from stream.report.summary import advice
@@ -30,7 +30,7 @@ def live_report(settings: Settings, snapshot: Snapshot, tallies: Tallies | None 
 def serving(snapshot: Snapshot) -> Serving:
     leader = Policy(snapshot).best() if snapshot.counts.has_outcomes else None
     spans = snapshot.summary.shipped_spans  # none, if 0.1.0 did the shipping
-    since = format_time(spans[-1][0] // 1000 * 1000) if snapshot.shipped and spans else None
+    since = format_second(spans[-1][0]) if snapshot.shipped and spans else None
     return Serving(
         leader, snapshot.shipped, snapshot.shipped_by_context, since, snapshot.paused, snapshot.experiment.share
     )

@@ -18,8 +18,9 @@ from msgspec.structs import replace
 from stream.arrays import Codes, Readings
 from stream.errors import InputError
 from stream.experiment.columns import Column, Kind
-from stream.experiment.file import LEAST_BINS, MAX_DEFINITION_BYTES, Experiment, check_size, spare_values
+from stream.experiment.file import MAX_DEFINITION_BYTES, Experiment
 from stream.experiment.goal import Goal
+from stream.experiment.model_size import LEAST_BINS, ModelSize
 
 MAX_METRICS_EVER = 32
 MOST_BINS = 2_048  # of all keys together, so that their names fit in a snapshot
@@ -111,7 +112,7 @@ class Catalog(msgspec.Struct, frozen=True, dict=True):
     def room_for_bins(self, experiment: Experiment) -> int:
         """How many bins each binned key may have, for the model to fit in a snapshot."""
         keys = max(len(self.binned_places), 1)
-        return min(LEAST_BINS + spare_values(*self._counts(), experiment) // keys, MOST_BINS // keys)
+        return min(LEAST_BINS + self._model_size(experiment).spare_values() // keys, MOST_BINS // keys)
 
     @cached_property
     def context_columns(self) -> dict[str, Column]:
@@ -143,20 +144,19 @@ class Catalog(msgspec.Struct, frozen=True, dict=True):
     def padded(self, codes: Codes) -> Codes:
         """Rows from an earlier revision, or from a table shared with wider experiments, at this width."""
         missing = len(self.columns) - codes.shape[1]
-        return (
-            np.pad(codes, ((0, 0), (0, missing)))
-            if missing > 0
-            else np.ascontiguousarray(codes[:, : len(self.columns)])
-        )
+        if missing > 0:
+            return np.pad(codes, ((0, 0), (0, missing)))
+        return np.ascontiguousarray(codes[:, : len(self.columns)])
 
-    def _counts(self) -> tuple[list[int], int]:
-        """The variants of each slot, and the context values that the model needs at the least."""
+    def _model_size(self, experiment: Experiment) -> ModelSize:
+        """With retired names, and with the fewest bins."""
         values = sum(LEAST_BINS if c.is_binned else len(c.values) for c in self.context_columns.values())
-        return [len(column.values) for column in self.columns if column.is_slot], values
+        slots = [len(column.values) for column in self.columns if column.is_slot]
+        return ModelSize(slots, values, experiment.model.interactions, experiment.goal)
 
     def _check_room(self, experiment: Experiment) -> None:
         try:
-            check_size(*self._counts(), experiment)
+            self._model_size(experiment).check()
             names = [(c.name, c.is_slot, c.values, c.required) for c in self.with_bins(()).columns]
             if len(msgspec.msgpack.encode([names, self.metrics])) > MAX_DEFINITION_BYTES:
                 raise InputError(f"slots: names take over {MAX_DEFINITION_BYTES:,} bytes")

@@ -33,4 +33,5 @@ def parse_duration(text: str, place: str = "duration") -> int:
 def format_duration(ms: float) -> str:
     """The nearest short text, such as "1.5h"."""
     unit = next((unit for unit, size in _UNITS_MS.items() if ms >= size), "ms")
-    return f"{ms / _UNITS_MS[unit]:.3g}{unit}"
+    rounded = float(f"{ms / _UNITS_MS[unit]:.3g}")  # formatted again, or 999.7 ms would read "1e+03ms"
+    return f"{rounded:g}{unit}"

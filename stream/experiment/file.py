@@ -3,33 +3,28 @@
 import os
 import re
 import shlex
-import tomllib
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence, Set
-from pathlib import Path
-from typing import Any, Literal, TypeAlias, TypeVar
+from collections.abc import Mapping, Sequence, Set
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
 from stream.errors import InputError, suggest
 from stream.experiment.durations import DAY_MS, MINUTE_MS, parse_duration
 from stream.experiment.goal import Goal, Guardrail, check_metrics
+from stream.experiment.model_size import LEAST_BINS, ModelSize
+from stream.experiment.slips import check_for_slips, not_declared
+from stream.experiment.toml_file import load_toml
 
 Layout: TypeAlias = dict[str, str]
 Declared: TypeAlias = list[str] | Literal["number", "text"]  # a context key's values, or their kind
-T = TypeVar("T")
 
-MAX_WEIGHTS = 100_000  # eight bytes each must fit in one Kafka record, beside the names
-MAX_VALUE_WEIGHTS = 40_000  # a goal with a value needs up to twenty bytes for each
-MAX_WEIGHTS_WITH_SIGNALS = 200_000  # the goal and each signal have a set of weights, and all go into one checkpoint
 MAX_SLOTS = 64
 MAX_CONTEXT_KEYS = 64
-LEAST_BINS = 4  # the model must have room for so many values of each "number" or "text" key
 MAX_VALUES = 1_000
 MAX_RULES = 1_000
 MAX_NAME = 300
 MAX_DEFINITION_BYTES = 90_000
-MAX_FILE_BYTES = 1_000_000
 MAX_WINDOW_MS = 90 * DAY_MS
 _USUAL_CLOCK_SKEW_MS = MINUTE_MS
 _WEEK_MS = 7 * DAY_MS
@@ -49,22 +44,6 @@ def spell(layout: Mapping[str, str]) -> str:
     return shlex.join(f"{slot}={variant}" for slot, variant in layout.items())
 
 
-def load_toml(path: str | os.PathLike[str], kind: str, build: Callable[[dict[str, Any]], T]) -> T:
-    """Raises InputError, which names the file."""
-    try:
-        if Path(path).stat().st_size > MAX_FILE_BYTES:
-            raise InputError(f"larger than {MAX_FILE_BYTES:,} bytes; is it {kind}?")
-        return build(tomllib.loads(Path(path).read_text("utf-8-sig")))
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise InputError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise InputError(f"{path}: not valid TOML: {error}") from None
-    except InputError as error:
-        raise InputError(f"{path}: {error}") from None
-
-
 class ModelSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     preset: Literal["adaptive", "paper"] = "adaptive"
     interactions: bool = True
@@ -73,6 +52,13 @@ class ModelSettings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 class Holdout(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     share: float
     layout: Layout | None = None
+
+
+_TABLES = {
+    "model": ModelSettings.__struct_fields__,
+    "holdout": Holdout.__struct_fields__,
+    "goal": Goal.__struct_fields__,
+}
 
 
 class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=True, omit_defaults=True):
@@ -103,7 +89,7 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
     @classmethod
     def from_dict(cls, fields: Mapping[str, Any]) -> "Experiment":
         """Takes the same keys as the file."""
-        _check_shape(fields)
+        check_for_slips(fields, cls.__struct_fields__, _TABLES)
         try:
             return msgspec.convert(fields, cls)
         except msgspec.ValidationError as error:
@@ -201,13 +187,13 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
         _check_names("slots", self.slots, MAX_SLOTS)
         for key, kind in self.context.items():
             if isinstance(kind, str) and kind not in ("number", "text"):
-                raise _not_declared(key)
+                raise not_declared(key)
         listed = self.listed_context
         _check_names("context", {key: listed.get(key, [key]) for key in self.context}, MAX_CONTEXT_KEYS)
         for key in self.context.keys() & self.slots.keys():
             raise InputError(f"context.{key}: a slot has the same name; rename one of them")
         values = sum(len(listed[key]) if key in listed else LEAST_BINS for key in self.context)
-        check_size([len(names) for names in self.slots.values()], values, self)
+        ModelSize([len(names) for names in self.slots.values()], values, self.model.interactions, self.goal).check()
         self._check_rules()
         check_metrics(self.goal, self.guardrails)
         if self.goal.signals and self.model.preset == "paper":
@@ -245,37 +231,6 @@ class Experiment(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_onl
                 raise InputError(f"{place}.{slot}: {variant!r} is not a variant; {hint}")
 
 
-def _weights(slots: Sequence[int], values: int, experiment: Experiment) -> tuple[int, int]:
-    """How many a model has over slots with so many variants, and so many context values; and how many are pairs."""
-    variants = sum(slots)
-    pairs = (variants**2 - sum(size**2 for size in slots)) // 2 if experiment.model.interactions else 0
-    return 1 + variants + pairs + values + variants * values, pairs
-
-
-def spare_values(slots: Sequence[int], values: int, experiment: Experiment) -> int:
-    """How many more context values there is room for. A quarter of the room is kept for their names."""
-    most = MAX_VALUE_WEIGHTS if experiment.goal.value else MAX_WEIGHTS
-    most = min(most * 3 // 4, MAX_WEIGHTS_WITH_SIGNALS // (1 + len(experiment.goal.signals)))
-    return max(0, most - _weights(slots, values, experiment)[0]) // (1 + sum(slots))
-
-
-def check_size(slots: Sequence[int], values: int, experiment: Experiment) -> None:
-    """Raises InputError if a model over so many variants and context values would not fit in a snapshot."""
-    weights, pairs = _weights(slots, values, experiment)
-    most, why = (MAX_VALUE_WEIGHTS, " for a goal with a value") if experiment.goal.value else (MAX_WEIGHTS, "")
-    if weights > most:
-        fix = "set model.interactions = false, or use" if weights - pairs <= most else "use"
-        raise InputError(
-            f"slots: the model needs {weights:,} weights and a snapshot holds {most:,}{why}; "
-            f"{fix} fewer variants or context values"
-        )
-    if len(experiment.goal.signals) > (room := MAX_WEIGHTS_WITH_SIGNALS // weights - 1):
-        raise InputError(
-            f"goal.signals: a model of {weights:,} weights has room for {room}; "
-            "name fewer, or use fewer variants or context values"
-        )
-
-
 def _check_names(table: str, columns: Mapping[str, Sequence[str]], most: int) -> None:
     if len(columns) > most:
         raise InputError(f"{table}: {len(columns)} entries; keep to {most}")
@@ -289,59 +244,3 @@ def _check_names(table: str, columns: Mapping[str, Sequence[str]], most: int) ->
         name, copies = Counter(names).most_common(1)[0]
         if copies > 1:
             raise InputError(f"{place}: {name!r} is repeated; remove the copy")
-
-
-def _check_shape(fields: Mapping[str, Any]) -> None:
-    """Catches the slips for which msgspec's own message would not give the fix."""
-    top = Experiment.__struct_fields__
-    tables = {
-        "model": ModelSettings.__struct_fields__,
-        "holdout": Holdout.__struct_fields__,
-        "goal": Goal.__struct_fields__,
-    }
-    for key, value in fields.items():
-        if key not in top:
-            raise InputError(f"{key!r}: unknown key; {suggest(key, top)}")
-        for inner, names in value.items() if isinstance(value, dict) else ():
-            listed = isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)
-            if (key in tables and inner in tables[key]) or (key in ("slots", "context") and listed):
-                continue
-            if key == "context" and names in ("number", "text"):
-                continue
-            if (key == "control" and isinstance(names, str)) or (key == "guardrails" and _is_guardrail(inner, names)):
-                continue
-            if inner in top:
-                raise InputError(f"{key}.{inner}: belongs at the top of the file, above every [table]")
-            if key in tables:
-                raise InputError(f"{key}: {inner!r} is an unknown key; {suggest(inner, tables[key])}")
-            if key == "context":
-                raise _not_declared(inner)
-            if key == "slots":
-                raise InputError(f'{key}: {inner!r} must be a list of quoted names, such as ["a", "b"]')
-    for key in ("name", "window", "slots"):
-        if key not in fields:
-            raise InputError(f"{key}: missing; every experiment needs name, window and [slots]")
-    for key in ("window", "grace", "clock_skew", "min_duration"):
-        if not isinstance(fields.get(key, ""), str if key in ("window", "grace") else str | None):
-            raise InputError(f'{key}: must be a quoted duration with a unit, such as "30m"')
-    model = fields.get("model")
-    for place, value, choices in (
-        ("attribution", fields.get("attribution"), ("impression", "visitor")),
-        ("model.preset", model.get("preset") if isinstance(model, dict) else None, ("adaptive", "paper")),
-    ):
-        if value is not None and value not in choices:
-            raise InputError(f"{place}: {value!r} is unknown; {suggest(str(value), choices)}")
-
-
-def _not_declared(key: str) -> InputError:
-    return InputError(f'context: {key!r} must be a list of quoted names, such as ["a", "b"], or "number" or "text"')
-
-
-def _is_guardrail(metric: str, bounds: object) -> bool:
-    """False only for a top-level key that has strayed into the table."""
-    if not isinstance(bounds, dict) and metric in Experiment.__struct_fields__:
-        return False
-    keys = Guardrail.__struct_fields__
-    if not isinstance(bounds, dict) or not all(key in keys and isinstance(text, str) for key, text in bounds.items()):
-        raise InputError(f'guardrails: write {metric!r} as {{ at_most = "+20%" }} or {{ at_least = "-10%" }}')
-    return True

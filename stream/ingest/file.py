@@ -14,7 +14,7 @@ from xxhash import xxh3_64_hexdigest
 
 from stream.errors import InputError, suggest
 from stream.events.wire import BadEvent
-from stream.experiment.file import load_toml
+from stream.experiment.toml_file import load_toml
 from stream.ingest import values
 from stream.ingest.paths import MAX_DEPTH, Path, parse_path, spell_path
 from stream.ingest.rules import FIELDS, TABLES, Conditions, Field, Kind, Rule

@@ -90,13 +90,10 @@ def as_served(experiment: Experiment, withdrawn: Iterable[Withdrawal]) -> Experi
 
     A holdout's layout takes the control's variants in their place, or the whole control if a rule forbids that.
     """
-    gone, control, holdout = (
-        {(each.slot, each.variant) for each in withdrawn},
-        experiment.control_layout,
-        experiment.holdout,
-    )
+    gone = {(each.slot, each.variant) for each in withdrawn}
     if not gone:
         return experiment
+    control, holdout = experiment.control_layout, experiment.holdout
     if control and holdout and holdout.layout:
         layout = {slot: control[slot] if (slot, name) in gone else name for slot, name in holdout.layout.items()}
         holdout = Holdout(holdout.share, control if experiment.forbids(layout) else layout)

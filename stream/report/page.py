@@ -10,7 +10,7 @@ from markupsafe import Markup
 
 from stream.analysis.result import Report
 from stream.errors import InputError
-from stream.experiment.spans import format_time, parse_time, spoken_time
+from stream.experiment.spans import format_second, parse_time, spoken_time
 from stream.report import numbers, plots, sections
 from stream.report.axes import Scale
 from stream.report.summary import summarise
@@ -50,7 +50,7 @@ def templates() -> jinja2.Environment:
 
 def _when(time_ms: int) -> str:
     """With its seconds, unless they are zero: a span may be shorter than a minute."""
-    spoken, seconds = spoken_time(format_time(time_ms // 1000 * 1000)), time_ms // 1000 % 60
+    spoken, seconds = spoken_time(format_second(time_ms)), time_ms // 1000 % 60
     return spoken.replace(" UTC", f":{seconds:02} UTC") if seconds else spoken
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from stream import Experiment, InputError, Learner
+from stream.experiment.durations import DAY_MS, format_duration, parse_duration
 
 GOOD = """name = "checkout"
 window = "30m"
@@ -33,6 +34,14 @@ def test_a_file_saved_on_windows_is_the_same_experiment(tmp_path):
 @pytest.mark.parametrize("window", ["90m", "1.5h", "1h30m", "1H 30 min", "90 minutes", "5400s", "5400000ms"])
 def test_durations_as_people_write_them(tmp_path, window):
     assert load(tmp_path, GOOD.replace("30m", window)).window_ms == 5_400_000
+
+
+@pytest.mark.parametrize(
+    ("ms", "text"), [(0, "0ms"), (999.7, "1000ms"), (5_400_000, "1.5h"), (1_234 * DAY_MS, "1230d")]
+)
+def test_a_duration_is_written_as_it_could_be_typed(ms, text):
+    assert format_duration(ms) == text
+    assert parse_duration(text) == pytest.approx(ms, rel=0.005)
 
 
 @pytest.mark.parametrize(
