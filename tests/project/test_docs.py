@@ -42,7 +42,7 @@ def test_the_examples_run_against_a_learner_and_a_worker(site):
     assert not learner.metric("mvt_dead_letters_total")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_experiment_files_load_and_links_resolve(page, tmp_path):
     for text in blocks(page, "toml"):
         if text.startswith("name ="):
