@@ -8,7 +8,21 @@ from typing import Annotated
 
 import typer
 
-from stream.cli import console, demo, export, ingest, learn, manage, report, serve, simulate, status, traffic
+from stream.cli import (
+    console,
+    dead_letters,
+    demo,
+    export,
+    history,
+    ingest,
+    learn,
+    manage,
+    report,
+    serve,
+    simulate,
+    status,
+    traffic,
+)
 from stream.cli.interrupts import ending_on_interrupt
 from stream.errors import InputError, Unavailable
 
@@ -28,8 +42,8 @@ app.command("retire")(ingest.retire)
 app.command("serve")(serve.serve)
 app.command("console")(console.console)
 app.command("status")(status.status)
-app.command("history")(status.history)
-app.command("dead-letters")(status.dead_letters)
+app.command("history")(history.history)
+app.command("dead-letters")(dead_letters.dead_letters)
 app.command("pause")(manage.pause)
 app.command("resume")(manage.resume)
 app.command("share")(manage.share)

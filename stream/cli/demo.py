@@ -1,8 +1,11 @@
+"""`mvt-stream demo`."""
+
 import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
+from msgspec.structs import asdict
 
 from stream.cli.options import Json, print_json
 from stream.errors import InputError
@@ -31,7 +34,6 @@ def demo(
         raise InputError(f"{option}: is for a demo that ends; with --console it runs until Ctrl-C")
     if port is not None and not console:
         raise InputError("--port: is the console's, so add --console")
-    from msgspec.structs import asdict
 
     from stream.demo.run import run_demo
     from stream.demo.with_console import run_with_console

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
+import msgspec
 import typer
 
 from stream.cli.manage import By, Reason
@@ -49,8 +50,6 @@ def ingest(
 ) -> None:
     """Turn a shop's own topics into impressions, conversions and aliases. Several share the work."""
     stop = None if dry_run else stop_on_signal()
-
-    import msgspec
 
     from stream.control.sources import earliest_useful_ms
     from stream.exposition import serve
@@ -108,8 +107,6 @@ def retire(
 
 
 def _describe(found: "Preview") -> str:
-    import msgspec
-
     lines = []
     for result in found.results:
         became = (

@@ -1,3 +1,5 @@
+"""`mvt-stream learn`."""
+
 from stream.cli.options import with_kafka
 from stream.cli.services import MetricsHost, MetricsPort, metrics_ports, stop_on_signal
 from stream.kafka.settings import Settings

@@ -26,7 +26,7 @@ def report(
         Path | None, typer.Option("--from", metavar="TABLE", help="Analyse this table and not the trials in Kafka.")
     ] = None,
     html: Annotated[Path | None, typer.Option(metavar="OUT", help="Also write a self-contained page.")] = None,
-    as_json: Json = False,
+    json: Json = False,
 ) -> None:
     """Say what won, by how much, and whether to stop."""
     for source in (Path(file), table):
@@ -40,7 +40,7 @@ def report(
 
         write_page(result, html)
         print(f"Wrote {html}", file=sys.stderr)
-    if as_json:
+    if json:
         print_json(msgspec.to_builtins(result))
     else:
         from stream.report.terminal import print_report

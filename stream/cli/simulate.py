@@ -1,4 +1,4 @@
-"""`simulate`: the paper's comparison, or how long the user's own experiment will take."""
+"""`mvt-stream simulate`: the paper's comparison, or how long the user's own experiment will take."""
 
 import sys
 from collections.abc import Iterable
@@ -43,10 +43,11 @@ def simulate(
     ] = None,
     seed: Annotated[int, typer.Option(min=0, help="The first run's seed.")] = 0,
     out: Annotated[Path, typer.Option(help="The folder for PNG plots.")] = Path("simulation"),
-    as_json: Json = False,
+    json: Json = False,
 ) -> None:
     """Compare models on simulated visitors, or with --experiment say how many days yours will take."""
     from stream.simulate import comparison, planning, plots
+    from stream.simulate.text import comparison_text, plan_text
 
     result: ModelComparison | DurationPlan
     if experiment is None:
@@ -54,7 +55,7 @@ def simulate(
             raise InputError("--experiment: missing; planning needs the experiment's file")
         _make_folder(out)
         compared = comparison.compare(visitors or 50_000, range(seed, seed + (seeds or 3)), _track)
-        result, text, plot = compared, _comparison_text(compared), partial(plots.plot_comparison, compared)
+        result, text, plot = compared, comparison_text(compared), partial(plots.plot_comparison, compared)
     else:
         if daily_visitors is None or base_rate is None or effect is None or visitors is not None:
             raise InputError(f"--experiment: takes three figures and no --visitors, as in {_PLANNING}")
@@ -68,8 +69,8 @@ def simulate(
         )
         _make_folder(out)
         planned = planning.plan(loaded, asked, range(seed, seed + (seeds or 40)), _track)
-        result, text, plot = planned, _plan_text(planned, asked.base, asked.effect), partial(plots.plot_plan, planned)
-    if as_json:
+        result, text, plot = planned, plan_text(planned, asked.base, asked.effect), partial(plots.plot_plan, planned)
+    if json:
         print_json(msgspec.to_builtins(result))
     else:
         print(text)
@@ -98,53 +99,3 @@ def _track(steps: Iterable[Any]) -> Iterable[Any]:
     from rich.progress import track
 
     return track(steps, "Simulating", console=Console(stderr=True), transient=True)
-
-
-def _table(rows: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows)
-
-
-def _comparison_text(comparison: "ModelComparison") -> str:
-    from stream.simulate.plots import SWEEP_LABELS
-
-    parts = [
-        f"Regret as a share of random layouts', after {comparison.visitors:,} visitors on 3 slots.\n"
-        f"Runs for each figure: {comparison.seeds}; ± is the standard error."
-    ]
-    tables = {SWEEP_LABELS[name]: sweep for name, sweep in comparison.sweeps.items()}
-    for title, series in {**tables, "restarts": comparison.climbing}.items():
-        if series is comparison.climbing:
-            parts.append("Hill climbing's chance of finding the best layout.")
-        rows = [[name, *map(str, line)] for name, line in series.lines.items()]
-        parts.append(_table([[title, *(f"{x:g}" for x in series.x)], *rows]))
-    return "\n\n".join(parts)
-
-
-def _plan_text(plan: "DurationPlan", base: float, effect: float) -> str:
-    def figure(value: float) -> str:
-        return f"{value:.3g}" if value < 100 or value > 1e12 else f"{value:,.0f}"
-
-    rows = [
-        ["", "days", "visitors"],
-        [
-            "mvt-stream names the best layout",
-            f"over {figure(plan.horizon_days)}" if plan.days is None else figure(plan.days),
-            "" if plan.visitors is None else figure(plan.visitors),
-        ],
-        ["Full-factorial A/B test", figure(plan.ab_test_days), figure(plan.ab_test_visitors)],
-        ["  corrected for its many comparisons", figure(plan.ab_test_corrected_days), ""],
-    ]
-    notes = [
-        f"The first row is when 80% of {plan.runs} simulated runs have every slot right, if one variant in each",
-        "has that lift. It is not a significance test. The A/B test has 80% power at the 5% level.",
-    ]
-    if plan.order_spread is not None:
-        notes.append("The lift is in value for each visitor: half from the rate, and half from the size of orders.")
-        notes.append(f"Orders have a standard deviation of {plan.order_spread:g} times their mean (--order-spread).")
-    if plan.signal_rate is not None:
-        notes.append(f"{plan.signal_rate * 100:.3g}% of visitors send the first signal (--signal-rate).")
-    if plan.simulated_effect > effect:
-        notes.append(f"To save time a lift of {plan.simulated_effect:.1%} was simulated, and the result scaled.")
-    title = f"{plan.layouts:,} layouts, a base rate of {base * 100:g}%, and a lift of {effect * 100:g}% to find."
-    return "\n\n".join([title, _table(rows), "\n".join(notes)])

@@ -60,14 +60,16 @@ def scaled(file: Path | None, console: Console) -> Experiment:
 
 def _play(system: System, crowd: Crowd, visitors: int, console: Console) -> Snapshot:
     world, rate = crowd.world, max(visitors / _TRAFFIC_SECONDS, _LEAST_RATE)
+    # Rough sizes in bytes: of an impression, and of the conversions that one visitor may send.
     impression_bytes = 200 + len(msgspec.json.encode(world.best)) + 50 * len(world.experiment.context)
     most_unread = _UNREAD_BYTES // max(impression_bytes, 200 * len(world.experiment.other_metrics))
-    started = heard = drawn = time.monotonic()
+    started = changed_at = drawn_at = time.monotonic()
     last = None
     with Live(console=console, auto_refresh=False) as live:
-        while (snapshot := system.snapshot()) is not None and time.monotonic() < heard + PATIENCE_SECONDS:
+        while (snapshot := system.snapshot()) is not None and time.monotonic() < changed_at + PATIENCE_SECONDS:
             counts, now = snapshot.counts, time.monotonic()
-            heard, last = now if counts != last else heard, counts
+            if counts != last:
+                changed_at, last = now, counts
             done = counts.converted + counts.unconverted + counts.late + counts.rejected + counts.unknown
             crowd.convert()
             due = min(visitors, int((now - started) * rate)) - crowd.visitors
@@ -75,8 +77,8 @@ def _play(system: System, crowd: Crowd, visitors: int, console: Console) -> Snap
                 crowd.arrive(min(BATCH, visitors - crowd.visitors))
             else:
                 time.sleep(0.02)
-            if done >= visitors or now > drawn + (0.25 if console.is_terminal else 3):
-                drawn = now
+            if done >= visitors or now > drawn_at + (0.25 if console.is_terminal else 3):
+                drawn_at = now
                 live.update(view.picture(crowd, visitors, snapshot), refresh=True)
                 if not console.is_terminal and done < visitors:
                     console.print(view.headline(crowd, visitors))
@@ -86,8 +88,8 @@ def _play(system: System, crowd: Crowd, visitors: int, console: Console) -> Snap
 
 
 def _write_report(snapshot: Snapshot, crowd: Crowd, path: Path, console: Console) -> str | None:
-    tallies = Trials.concatenated(crowd.visits)
-    report = analyse(snapshot.experiment, snapshot.catalog, tallies, snapshot.summary, snapshot.withdrawn)
+    trials = Trials.concatenated(crowd.visits)
+    report = analyse(snapshot.experiment, snapshot.catalog, trials, snapshot.summary, snapshot.withdrawn)
     try:
         write_page(msgspec.structs.replace(report, serving=serving(snapshot)), path)
     except InputError as error:

@@ -70,7 +70,7 @@ class Shoppers:
         crowd.forget(keep=view.RECENT_BATCHES)
 
 
-class Room:
+class BrokerSpace:
     """The embedded broker drops a topic's oldest records beyond 5 MiB, and a report needs every trial."""
 
     def __init__(self, system: System) -> None:
@@ -90,16 +90,16 @@ class Room:
 
 
 def _play(system: System, shoppers: Shoppers, screen: Console) -> NoReturn:
-    room, drawn = Room(system), time.monotonic()
+    space, drawn_at = BrokerSpace(system), time.monotonic()
     with Live(console=screen, auto_refresh=False, transient=True) as live:
         while True:
             time.sleep(_TICK_SECONDS)
             if snapshot := system.snapshot():
                 shoppers.step(snapshot)
-            if time.monotonic() < drawn + (_DRAW_SECONDS if screen.is_terminal else _PRINT_SECONDS):
+            if time.monotonic() < drawn_at + (_DRAW_SECONDS if screen.is_terminal else _PRINT_SECONDS):
                 continue
-            drawn = time.monotonic()
-            if room.reset_if_full():
+            drawn_at = time.monotonic()
+            if space.reset_if_full():
                 screen.print(f"{_START_OVER.capitalize()}.")
             if snapshot and screen.is_terminal:
                 live.update(view.served(shoppers.crowd, snapshot), refresh=True)

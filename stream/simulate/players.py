@@ -42,11 +42,6 @@ class Visits(NamedTuple):
         conversions = np.bincount(rows, self.converted).astype(np.float64)
         return conversions, np.bincount(rows) - conversions
 
-    def moments(self) -> Floats:
-        """For each row of `shown`: its visitors, the sum of their rewards, and the sum of the squares."""
-        rows = np.arange(len(self.values)) % len(self.shown)
-        return np.array([np.bincount(rows, self.values**power) for power in range(3)], np.float64)
-
 
 class Player(Protocol):
     def choose(self, contexts: Codes) -> Codes:
@@ -55,7 +50,7 @@ class Player(Protocol):
     def learn(self, visits: Visits) -> None: ...
 
 
-Entrant: TypeAlias = Callable[[World, np.random.Generator], Player]
+Entrant: TypeAlias = Callable[[World, np.random.Generator], Player]  # makes the player for one run
 
 
 class Product:

@@ -9,6 +9,12 @@ from itertools import product
 import numpy as np
 
 
+def moments_by_row(visits):
+    """For each row that was shown: its visitors, the sum of their rewards, and the sum of the squares."""
+    rows = np.arange(len(visits.values)) % len(visits.shown)
+    return np.array([np.bincount(rows, visits.values**power) for power in range(3)], np.float64)
+
+
 class GrowthBook:
     """`BanditsSimple` from gbstats, with an arm for each layout, reweighted after every batch.
 
@@ -36,7 +42,7 @@ class GrowthBook:
         return self.layouts[self.arms]
 
     def learn(self, visits):
-        self.moments += [np.bincount(self.arms, moment, len(self.layouts)) for moment in visits.moments()]
+        self.moments += [np.bincount(self.arms, moment, len(self.layouts)) for moment in moments_by_row(visits)]
         stats = [self.statistic(int(n), total, squares) for n, total, squares in self.moments.T.tolist()]
         config = self.config(bandit_weights_seed=int(self.rng.integers(1, 2**31)))
         # It gives no weights until every arm has had 100 visitors.
@@ -107,7 +113,7 @@ class GaussianPerSlot:
         return codes
 
     def learn(self, visits):
-        by_row = visits.moments()
+        by_row = moments_by_row(visits)
         for slot, moments in enumerate(self.moments):
             moments += [np.bincount(visits.shown[:, slot] - 1, moment, moments.shape[1]) for moment in by_row]
 

@@ -8,7 +8,8 @@ import pytest
 from msgspec.structs import replace
 
 from stream import Experiment, Learner, Policy, Snapshot
-from stream.cli.status import _describe, _facts
+from stream.cli.status import _facts
+from stream.cli.status_text import describe
 from stream.decide.draw import Draws
 from stream.errors import InputError
 from stream.experiment.catalog import Catalog
@@ -265,7 +266,7 @@ def test_a_learner_learns_values_from_open_windows_and_publishes_them(discounted
     assert snapshot.value({"discount": "20%"}) == pytest.approx(discounted / 8, abs=0.6)
     assert snapshot.probability({"discount": "20%"}) == pytest.approx((discounted > 0) / 8, abs=0.015)
     assert snapshot.summary.capped_values.orders == 1
-    assert f"1 capped at {snapshot.summary.capped_values.cap:,.6g}" in _describe(
+    assert f"1 capped at {snapshot.summary.capped_values.cap:,.6g}" in describe(
         _facts(snapshot) | {"learner_running": True}
     )
 
