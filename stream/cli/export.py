@@ -1,6 +1,8 @@
 """`mvt-stream export`."""
 
 import io
+import os
+import shutil
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -50,18 +52,27 @@ def export(
 
 @contextmanager
 def _opened(out: Path | None) -> Iterator[BinaryIO]:
-    """A file gets its name only once it is whole, so a failure leaves neither half an export nor a lost old one."""
     if out is None:
         yield sys.stdout.buffer
         return
-    draft = out if out.exists() and not out.is_file() else out.with_name(f"{out.name}.part")
     try:
-        with open(draft, "wb") as file:
+        is_device_or_pipe = out.exists() and not out.is_file()
+        with open(out, "wb") if is_device_or_pipe else _replacing(Path(os.path.realpath(out))) as file:
             yield file
-        if draft != out:
-            draft.replace(out)
     except OSError as error:
         raise InputError(f"--out: {out}: {error.strerror}") from None
+
+
+@contextmanager
+def _replacing(target: Path) -> Iterator[BinaryIO]:
+    """A file gets its name only once it is whole, so a failure leaves neither half an export nor a lost old one."""
+    draft = target.with_name(f"{target.name}.part")
+    try:
+        with open(draft, "wb") as file:
+            if target.exists():  # one that only its owner could read must stay so
+                shutil.copymode(target, draft)
+            yield file
+        draft.replace(target)
     finally:
-        if draft != out and draft.is_file():
+        if draft.is_file():
             draft.unlink()

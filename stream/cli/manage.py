@@ -202,7 +202,11 @@ def _layout(admin: "Admin", name: str, choices: Sequence[str]) -> dict[str, str]
     # A slot's name may itself hold "=", so the experiment's own names are tried before the first "=".
     slots = admin.definition(name).experiment.slots
     known = {f"{slot}={variant}": (slot, variant) for slot, variants in slots.items() for variant in variants}
-    return dict(known.get(choice) or choice.partition("=")[::2] for choice in choices)
+    layout: dict[str, str] = {}
+    for slot, variant in (known.get(choice) or choice.partition("=")[::2] for choice in choices):
+        if layout.setdefault(slot, variant) != variant:
+            raise InputError(f"{slot!r} is given two variants, {layout[slot]!r} and {variant!r}; name only one")
+    return layout
 
 
 def _admin(settings: Settings) -> "Admin":

@@ -23,6 +23,7 @@ class Caller:
         try:
             parts = urlsplit(url)
             self._address = parts.hostname or "", parts.port or _DEFAULT_PORTS[parts.scheme]
+            self._address[0].encode("idna")  # as the socket will
         except (KeyError, ValueError):
             raise InputError(_BAD_URL) from None
         if not parts.hostname or parts.scheme not in _DEFAULT_PORTS or " " in url:
@@ -79,7 +80,10 @@ class Caller:
         if status != 200:
             kind = Unavailable if status == 404 or status >= 500 else InputError
             raise kind(f"the worker at {self.url} answered {status}: {text[:300].decode(errors='replace')!r}")
-        return msgspec.json.decode(text)
+        try:
+            return msgspec.json.decode(text)
+        except ValueError:
+            raise InputError(f"--url: {self.url} does not answer in JSON; give a worker's address") from None
 
 
 class _Replies:

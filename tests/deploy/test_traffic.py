@@ -2,6 +2,9 @@
 
 import os
 import subprocess
+import threading
+from contextlib import closing
+from wsgiref.simple_server import make_server
 
 import pytest
 
@@ -14,10 +17,27 @@ from tests.support.stack import DEPLOY
 TRAFFIC = [*COMMAND, "traffic", DEPLOY / "example.toml", "--url"]
 
 
-@pytest.mark.parametrize("url", ["127.0.0.1:8080", "ftp://127.0.0.1", "http://127.0.0.1:port", "http://[", "http://"])
+@pytest.mark.parametrize(
+    "url", ["127.0.0.1:8080", "ftp://127.0.0.1", "http://127.0.0.1:port", "http://[", "http://", "http://127.0..1"]
+)
 def test_a_bad_url_is_refused(url):
     with pytest.raises(InputError, match="--url"):
         Caller(url)
+
+
+def test_a_server_that_is_no_worker_is_named():
+    def site(environ, start):
+        environ["wsgi.input"].read(int(environ["CONTENT_LENGTH"]))
+        start("200 OK", [("Content-Type", "text/html")])
+        return [b"<html>"]
+
+    with (
+        make_server("127.0.0.1", 0, site) as server,
+        closing(Caller(f"http://127.0.0.1:{server.server_port}")) as caller,
+    ):
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        with pytest.raises(InputError, match="give a worker's address"):
+            caller.post("decide", {})
 
 
 def test_it_sends_nothing_without_consent():

@@ -101,6 +101,8 @@ def test_the_life_of_an_experiment(site):
     assert "done" in site.run("ship", "page", *map("=".join, best.items())).stdout
     until(lambda: served() == {tuple(best.items())})
     assert "forbid" in site.run("ship", "page", "title=urgent", "image=product", check=False).stderr
+    twice = site.run("ship", "page", "title=urgent", "image=none", "title=plain", check=False)
+    assert twice.returncode == 2 and "two variants" in twice.stderr
     site.run("ship", "page", "--undo")
     until(lambda: len(served()) > 1)
 

@@ -13,6 +13,7 @@ import pyarrow.parquet
 import pytest
 
 from stream import Experiment, InputError, read_table
+from stream.cli.export import _opened
 from stream.experiment.catalog import Catalog
 from stream.records.trials import Trials
 from stream.tables import export
@@ -144,3 +145,18 @@ def test_without_pyarrow_the_error_says_how_to_install_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyarrow", None)
     with pytest.raises(InputError, match=r"pip install 'mvt-stream\[parquet\]'"):
         exported([], "parquet")
+
+
+def test_an_export_goes_through_a_link_and_keeps_the_old_files_permissions(tmp_path):
+    old, link = tmp_path / "trials.csv", tmp_path / "latest.csv"
+    old.write_text("old")
+    old.chmod(0o600)
+    link.symlink_to(old)
+    with pytest.raises(ZeroDivisionError), _opened(link) as file:
+        file.write(b"half")
+        raise ZeroDivisionError
+    assert old.read_text() == "old"
+    with _opened(link) as file:
+        file.write(b"new")
+    assert (link.is_symlink(), old.read_text(), old.stat().st_mode & 0o777) == (True, "new", 0o600)
+    assert sorted(tmp_path.iterdir()) == [link, old]
