@@ -25,7 +25,7 @@ class Format(Protocol):
 
     def skim(self, value: bytes, message: Message) -> Record: ...
 
-    def read(self, value: bytes, skimmed: Record) -> Record: ...
+    def read(self, value: bytes, message: Message) -> Record: ...
 
 
 class Json:
@@ -38,7 +38,7 @@ class Json:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return _parse(value, self._skimming)
 
-    def read(self, value: bytes, skimmed: Record) -> Record:
+    def read(self, value: bytes, message: Message) -> Record:
         return _parse(value, self._reading)
 
 
@@ -59,7 +59,7 @@ class Formats:
             raise InputError(f"format: {name} needs more packages; run {INSTALL_REGISTRY}") from None
         if "url" not in self._registry:
             raise InputError(f"format: {name} needs Schema Registry; give its address with --schema-registry")
-        return Registered(name, self._registry)
+        return Registered(name, self._registry, skimmed_keys)
 
 
 def _decoder(keys: Collection[str]) -> "msgspec.json.Decoder[Record]":

@@ -75,7 +75,7 @@ def _note_matches(found: Preview, router: Router, value: bytes, message: Message
         texts = {spell_path(path): as_text(lookup(skimmed, path)) for path in router.tested}
         present = [f"{path}={text[:60]!r}" for path, text in texts.items() if text is not None]
         return ", ".join(present) or f"no {' or '.join(texts)}"
-    record = router.format.read(value, skimmed)
+    record = router.format.read(value, message)
     for _, rule in accepting:
         summary = found.rules[rule.name]
         summary.matched += 1

@@ -1,6 +1,6 @@
 """Avro and Protobuf records, as tables that paths can be looked up in. This module needs the `registry` extra."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 from google.protobuf import json_format
@@ -15,20 +15,23 @@ TYPE_KEY = "$type"  # a path to the full name of the record's type
 
 
 class Registered:
-    def __init__(self, format: str, properties: Mapping[str, str]) -> None:
-        self._format, self._registry = format, Registry(properties)
+    def __init__(self, format: str, properties: Mapping[str, str], skimmed_keys: Collection[str]) -> None:
+        self._registry = Registry(properties, format, skimmed_keys)
 
     def skim(self, value: bytes, message: Message) -> Mapping[str, Any]:
+        return self._decode(message, whole=False)
+
+    def read(self, value: bytes, message: Message) -> Mapping[str, Any]:
+        return self._decode(message, whole=True)
+
+    def _decode(self, message: Message, *, whole: bool) -> Mapping[str, Any]:
         try:
-            name, record = self._registry.decode(message, self._format)
+            name, record = self._registry.decode(message, whole=whole)
         except Undecodable as error:
             raise BadEvent("wrong_format", str(error)) from None
         if isinstance(record, ProtobufMessage):
             return _Fields(record)
         return {**record, TYPE_KEY: name} if isinstance(record, dict) else {TYPE_KEY: name}
-
-    def read(self, value: bytes, skimmed: Mapping[str, Any]) -> Mapping[str, Any]:
-        return skimmed
 
 
 class _Fields(Mapping[str, Any]):

@@ -57,7 +57,7 @@ class Router:
             matched = [(n, rule) for n, rule in accepting if rule.kind != "aliases" or rule.has_both_ids(skimmed)]
             if not matched:
                 return ()
-            record = self.format.read(value, skimmed)
+            record = self.format.read(value, message)
         except BadEvent as error:
             return [Outcome(0, None, error, _encode(Rejection(message.timestamp()[1])))]
         kafka_ms = message.timestamp()[1]

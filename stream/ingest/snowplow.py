@@ -58,8 +58,7 @@ class SnowplowTsv:
             raise BadEvent("wrong_format", f"{found}; check `format` in the sources file")
         return _Line(cells)
 
-    def read(self, value: bytes, skimmed: Mapping[str, Any]) -> Mapping[str, Any]:
-        return skimmed
+    read = skim  # a line decodes only the columns that are asked for
 
 
 class _Line(Mapping[str, Any]):

@@ -1,92 +1,91 @@
-"""Ingest beside a consumer that only reads and decodes: 2 KB Segment events, of which 5% are orders, refunds or logins.
+"""Ingest beside a consumer that only reads and decodes, for each format. ingest_formats.py has the records.
+
+python -m tests.bench.ingest [RECORDS [FORMAT]...]
 
 Both read the same topic from Apache Kafka, in turns. The time is the process's CPU, librdkafka's threads included.
 """
 
-import os
+import gc
 import random
 import statistics
-import tempfile
+import sys
 import threading
 import time
+import tomllib
 from contextlib import ExitStack, closing
-from pathlib import Path
 
-import msgspec
 from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
-from stream.ingest.file import SourcesFile
+from stream.ingest.file import FORMATS, SourcesFile
 from stream.ingest.formats import Formats
 from stream.ingest.monitor import Monitor
 from stream.ingest.relay import Relay
 from stream.ingest.router import Router
 from stream.ingest.service import REPORT_SECONDS
-from stream.kafka import topics
 from stream.kafka.cluster import reach
 from stream.kafka.log import reading
-from tests.support.broker import Broker
-from tests.support.processes import Site
-from tests.support.shop_events import create_source, example_file, segment
-from tests.support.traffic import admin, now, producer
+from tests.bench.backlog import broker_address, installed
+from tests.bench.ingest_formats import source
+from tests.bench.pages import SHOP
+from tests.support.registry import MockRegistry
+from tests.support.shop_events import create_source
+from tests.support.traffic import producer
 
-RECORDS, PARTITIONS, ROUNDS = 300_000, 3, 5
-
-
-def event(rng, number):
-    if rng.random() < 0.05:
-        kind = rng.choice(["Order Completed", "Order Completed", "Order Refunded", "identify"])
-        return segment(kind, now(), f"a{number}", f"u{number}", order_id=number, total=59.9)
-    return segment(rng.choice(["page", "Product Viewed", "Product Added"]), now(), f"a{number}")
+PARTITIONS, ROUNDS, DISTINCT_RECORDS = 3, 3, 2_000
 
 
-def only_decode(site, topic):
-    config = site.settings.client_config(reading(site.settings) | {"enable.partition.eof": False})
-    decode, read = msgspec.json.Decoder().decode, 0
+def only_decode(site, topic, count, decode):
+    config, read = site.settings.client_config(reading(site.settings) | {"enable.partition.eof": False}), 0
     with closing(Consumer(config)) as consumer:
         consumer.assign([TopicPartition(topic, number, OFFSET_BEGINNING) for number in range(PARTITIONS)])
-        while read < RECORDS:
+        while read < count:
             for message in (messages := consumer.consume(2_000, 0.1)):
                 decode(message.value())
             read += len(messages)
 
 
-def ingest(site, topic):
-    file = SourcesFile.load(example_file(site, topic))
-    routers, monitor = {topic: Router(file.rules[topic], Formats({}))}, Monitor(file)
+def ingest(site, topic, count, file, formats):
+    routers, monitor = {topic: Router(file.rules[topic], formats)}, Monitor(file)
     with ExitStack() as stack:
         keys = [(topic, number) for number in range(PARTITIONS)]
         relay = Relay(reach(site.settings), routers, file.digests, keys, monitor, threading.Event(), stack)
-        while sum(monitor.records.values()) < RECORDS:
+        while sum(monitor.records.values()) < count:
             report_at = time.monotonic() + REPORT_SECONDS
-            while time.monotonic() < report_at and sum(monitor.records.values()) < RECORDS:
+            while time.monotonic() < report_at and sum(monitor.records.values()) < count:
                 relay.step()
             relay.report()
-    assert 0.04 < monitor.records[topic, "relayed"] / RECORDS < 0.06
+    assert 0.04 < monitor.records[topic, "relayed"] / count < 0.06 and not monitor.records[topic, "rejected"]
 
 
-def measure(site):
-    topics.prepare(reach(site.settings))
-    topic, rng, sender = create_source(site, partitions=PARTITIONS), random.Random(1), producer(site)
-    records = [event(rng, number) for number in range(10_000)]
-    for number in range(RECORDS):
+def rate(count, side, *arguments):
+    started = time.process_time()
+    side(*arguments)
+    return count / (time.process_time() - started)
+
+
+def measure(site, registry, format, count):
+    topic, sender = create_source(site, format, PARTITIONS), producer(site)
+    records, rules, decode = source(format, registry, random.Random(1), DISTINCT_RECORDS)
+    for number in range(count):
         sender.produce(topic, records[number % len(records)], partition=number % PARTITIONS)
     assert not sender.flush(120)
-    print(f"{RECORDS:,} records of {statistics.mean(map(len, records)):,.0f} bytes")
-    rates = {only_decode: [], ingest: []}
-    for side in [*rates] * ROUNDS:
-        started = time.process_time()
-        side(site, topic)
-        rates[side].append(RECORDS / (time.process_time() - started))
-    for side, own in rates.items():
-        print(f"{side.__name__}: {statistics.median(own):,.0f} a CPU second ({min(own):,.0f} to {max(own):,.0f})")
-    print(f"ratio: {statistics.median(rates[ingest]) / statistics.median(rates[only_decode]):.2f}")
-    client = admin(site)
-    client.delete_topics([topic])[topic].result()
+    file, formats = SourcesFile.from_dict(tomllib.loads(rules.replace("shop.events", topic))), {"url": registry.url}
+    sides = (only_decode, site, topic, count, decode), (ingest, site, topic, count, file, Formats(formats))
+    rounds = [[rate(count, *side) for side in sides] for _ in range(ROUNDS)]
+    plain, ours = map(statistics.median, zip(*rounds, strict=True))
+    size = statistics.mean(map(len, records))
+    print(f"| {format} | {size:,.0f} | {plain:,.0f} | {ours:,.0f} | {ours / plain:.2f} |", flush=True)
+
+
+def main(count=200_000, *formats):
+    gc.set_threshold(100_000)  # as `ingest` does
+    print(f"Records a CPU second, of {int(count):,}. Medians of {ROUNDS} turns.\n")
+    print("| Format | Bytes | Reading and decoding | Ingest | Ratio |\n" + "|---" * 5 + "|")
+    with broker_address() as address, closing(MockRegistry()) as registry:
+        for format in formats or FORMATS:
+            with installed(address, [SHOP]) as site:
+                measure(site, registry, format, int(count))
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, ExitStack() as stack:
-        if not (address := os.environ.get("MVT_TEST_KAFKA")):
-            stack.callback((broker := Broker(Path(folder) / "kafka").start()).stop)
-            address = broker.address
-        measure(Site(address, Path(folder)))
+    main(*sys.argv[1:])

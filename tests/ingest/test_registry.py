@@ -79,6 +79,30 @@ def test_avro_as_its_schema_evolves(rules, registry):
     assert route(**written(serializer, ("shop.View", {"user": "u"}))) == []
 
 
+def test_avro_is_skimmed_only_as_far_as_the_fields_that_are_tested(rules, registry):
+    """Two of the schemas that it refers to share a third, and its first field holds a record of its own type."""
+    client = SchemaRegistryClient({"url": registry.url})
+
+    def register(name, fields, *references):
+        fields = [{"name": key, "type": kind} for key, kind in fields.items()]
+        text = json.dumps({"type": "record", "name": name, "fields": fields})
+        client.register_schema(name, schema := Schema(text, "AVRO", [SchemaReference(n, n, 1) for n in references]))
+        return schema
+
+    register("Money", {"amount": "double"})
+    register("Net", {"money": "Money"}, "Money")
+    register("Gross", {"money": "Money"}, "Money")
+    fields = {"before": ["null", "Event"], "kind": "string", "net": "Net", "gross": "Gross", "guest": "string"}
+    serializer = AvroSerializer(client, register("Event", fields, "Net", "Gross"), conf=BY_TOPIC)
+    toml = AVRO.partition("when")[0] + 'when = { kind = "order" }\n'
+    route = rules(toml + 'fields = { visitor = "guest", value = "gross.money.amount" }', registry)
+    view = {"before": None, "kind": "view", "guest": "a"} | {key: {"money": {"amount": 7}} for key in ("net", "gross")}
+    order = written(serializer, view | {"before": view, "kind": "order"})["value"]
+    assert route(order) == [{"time": T0, "visitor": "a", "value": 7}]
+    assert route(order[:-3])[0][0] == "wrong_format"
+    assert route(written(serializer, view)["value"][:-3]) == []
+
+
 def test_protobuf_as_its_schema_evolves(rules, registry):
     route, client = rules(PROTOBUF, registry), SchemaRegistryClient({"url": registry.url})
 
