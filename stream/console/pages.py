@@ -27,6 +27,7 @@ FILTERS: dict[str, Callable[[View], bool]] = {
     "decidable": lambda view: view.is_decidable,
     "attention": lambda view: view.needs_attention,
 }
+_LISTED = 50  # experiments on a page, since a browser takes long over many rows
 _RESULT_SECONDS = 15.0  # for which a page shows what came of a control
 
 
@@ -39,18 +40,26 @@ class Pages:
     def experiments(self, request: Request) -> Response:
         views, show, search = self._views(), request.query_params.get("show", ""), request.query_params.get("q", "")
         kinds = {name: list(filter(test, views)) for name, test in FILTERS.items()}
-        shown = [view for view in kinds.get(show, views) if search.strip().casefold() in view.name.casefold()]
+        found = [view for view in kinds.get(show, views) if search.strip().casefold() in view.name.casefold()]
+        last_page = max(0, len(found) - 1) // _LISTED
+        page = min(_number(request, "page"), last_page)
+        shown = found[page * _LISTED : (page + 1) * _LISTED]
         lifts = {view.name: lift for view in shown if (lift := view.lift)}
         scale = Scale.around(lift.bar for lift in lifts.values() if lift.bar)
-        return self.render(
-            request, "experiments.html", kinds=kinds, shown=shown, show=show, search=search, lifts=lifts, scale=scale
-        )
+        context: dict[str, Any] = {"kinds": kinds, "show": show, "search": search, "shown": shown, "lifts": lifts}
+        context |= {
+            "scale": scale,
+            "page": page,
+            "last_page": last_page,
+            "skipped": page * _LISTED,
+            "found": len(found),
+        }
+        return self.render(request, "experiments.html", **context)
 
     def experiment(self, request: Request) -> Response:
         if (tab := request.path_params.get("tab", "")) not in TABS:
             raise HTTPException(404)
-        older = request.query_params.get("older", "")
-        skipped = int(older) if older.isdecimal() and len(older) < 10 else 0
+        skipped = _number(request, "older")
         return self.render(request, f"{tab or 'overview'}.html", view=self.view(request), tab=tab, skipped=skipped)
 
     def experiments_json(self, request: Request) -> Response:
@@ -110,6 +119,12 @@ class Pages:
         heard_ms, trouble = self.mirror.state.heard_ms, self.mirror.trouble
         last_answer = heard_ms and format_time(heard_ms)
         return {"connected": bool(heard_ms and not trouble), "trouble": trouble, "last_answer": last_answer}
+
+
+def _number(request: Request, name: str) -> int:
+    """From the query, or 0."""
+    text = request.query_params.get(name, "")
+    return int(text) if text.isdecimal() and len(text) < 10 else 0
 
 
 def json_response(body: object, status: int = 200) -> Response:

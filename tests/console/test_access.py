@@ -1,6 +1,8 @@
 """Who gets in, and what pages say without Kafka. The console runs in this process, on librdkafka's mock broker."""
 
 import asyncio
+import html
+import re
 import subprocess
 import sys
 import time
@@ -192,6 +194,24 @@ def test_it_refuses_to_start_unsafely(host, variables, said, monkeypatch):
         monkeypatch.setenv(name, value)
     with pytest.raises(InputError, match=said):
         console.__wrapped__(Settings(f"127.0.0.1:{free_port()}"), host, 0)
+
+
+def test_a_long_list_comes_in_pages_that_keep_the_search():
+    def names(text):
+        return re.findall(r'<tr id="row-(.*?)"', text)
+
+    def follow(link, text):
+        return ask("GET", html.unescape(re.search(f'id="{link}" href="(.*?)"', text)[1])).text
+
+    every = [f"page{number:03}" for number in range(60)]
+    with embedded_broker() as settings, opened(settings) as ask:
+        Admin(settings).apply([checkout(name=name) for name in ["other", *every]])
+        until(lambda: len(listed(ask)["experiments"]) == 61)
+        first = ask("GET", "/?q=page").text
+        second = follow("next", first)
+        assert (names(first), names(second), names(follow("previous", second))) == (every[:50], every[50:], every[:50])
+        assert "51 to 60 of 60" in second and 'id="next"' not in second and 'id="previous"' not in first
+        assert names(ask("GET", "/?q=other&page=7").text) == ["other"]
 
 
 def test_pages_say_that_kafka_is_away_at_the_start():

@@ -162,6 +162,7 @@ document.addEventListener("submit", (event) => {
 document.getElementById("search")?.addEventListener("input", (event) => {
   const address = new URL(location.href);
   address.searchParams.set("q", event.target.value);
+  address.searchParams.delete("page");
   history.replaceState(null, "", address);
   refresh();
 });
