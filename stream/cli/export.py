@@ -1,6 +1,5 @@
 """`mvt-stream export`."""
 
-import io
 import os
 import shutil
 import sys
@@ -31,8 +30,7 @@ def export(
 ) -> None:
     """Write the settled trials: summed by hour, arm, layout and context, or one by one."""
     from stream.control.read import read_experiment, read_sums, read_trials
-    from stream.tables.export import check_format, write_trials
-    from stream.tables.export_sums import write_table
+    from stream.tables.export import check_format, write_sums, write_trials
 
     format = format or ("parquet" if out and out.suffix.lower() == ".parquet" else "csv")
     check_format(format)
@@ -45,9 +43,7 @@ def export(
         if trials:
             write_trials(file, snapshot.catalog, read_trials(settings, snapshot), format)
         else:
-            summed, text = read_sums(settings, snapshot), io.TextIOWrapper(file, "utf-8", newline="")
-            write_table(text, snapshot.catalog, summed)
-            text.detach()
+            write_sums(file, snapshot.catalog, read_sums(settings, snapshot))
 
 
 @contextmanager

@@ -1,13 +1,15 @@
-"""`export --trials`: one row for each trial, as CSV or Parquet."""
+"""`export`: trials summed by hour as CSV, or one row for each trial as CSV or Parquet."""
 
 from collections.abc import Iterable, Iterator
 from importlib.util import find_spec
 from typing import BinaryIO, Literal
 
+import numpy as np
+
 from stream.errors import InputError
 from stream.experiment.catalog import Catalog
 from stream.records.trials import Trials
-from stream.tables.export_columns import ExportColumn, export_columns, with_known_delays
+from stream.tables.export_columns import ExportColumn, sum_columns, trial_columns, with_known_delays
 from stream.tables.export_csv import write_csv
 
 _BATCH_CELLS = 3_000_000  # rows times columns
@@ -29,7 +31,7 @@ def write_trials(
     Give single trials and rows with a count in separate pieces, so that the latter are not taken to have a delay.
     """
     check_format(format)
-    batches = _batches(catalog, pieces)
+    batches = _trial_batches(catalog, pieces)
     if format == "csv":
         write_csv(file, batches)
     else:
@@ -38,16 +40,32 @@ def write_trials(
         write_parquet(file, batches)
 
 
-def _batches(catalog: Catalog, pieces: Iterable[Trials]) -> Iterator[list[ExportColumn]]:
+def write_sums(file: BinaryIO, catalog: Catalog, parts: Iterable[Trials]) -> None:
+    """Writes CSV that `read_table` turns back into these sums. Each part is sorted by period."""
+    write_csv(file, _sum_batches(catalog, parts))
+
+
+def _sum_batches(catalog: Catalog, parts: Iterable[Trials]) -> Iterator[list[ExportColumn]]:
+    """The last is empty, so that there is a header even with no trials."""
+    empty = sum_columns(catalog, Trials.empty(len(catalog.columns)))
+    size = _BATCH_CELLS // len(empty)
+    for sums in parts:
+        order = np.lexsort((*sums.row_columns()[::-1], sums.arm, np.abs(sums.period)))
+        for start in range(0, len(order), size):
+            yield sum_columns(catalog, sums[order[start : start + size]])
+    yield empty
+
+
+def _trial_batches(catalog: Catalog, pieces: Iterable[Trials]) -> Iterator[list[ExportColumn]]:
     """Batches of one size, whatever the sizes of the pieces. The last is shorter, and may be empty."""
     empty = with_known_delays(Trials.empty(len(catalog.columns)))
-    size = _BATCH_CELLS // len(export_columns(catalog, empty))
+    size = _BATCH_CELLS // len(trial_columns(catalog, empty))
     held, room = [empty], size
     for piece in pieces:
         while len(piece):
             held.append(with_known_delays(piece[:room]))
             piece, room = piece[room:], room - len(held[-1])
             if not room:
-                yield export_columns(catalog, Trials.concatenated(held))
+                yield trial_columns(catalog, Trials.concatenated(held))
                 held, room = [empty], size
-    yield export_columns(catalog, Trials.concatenated(held))
+    yield trial_columns(catalog, Trials.concatenated(held))

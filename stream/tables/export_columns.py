@@ -1,6 +1,6 @@
-"""The columns of an export of trials, whatever its format."""
+"""The columns of an export, whatever its format."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -34,39 +34,54 @@ def with_known_delays(trials: Trials) -> Trials:
     return replace(trials, delay_ms=np.where(known, trials.delay_ms.astype(np.int64), _NO_DELAY))
 
 
-def export_columns(catalog: Catalog, trials: Trials) -> list[ExportColumn]:
+def trial_columns(catalog: Catalog, trials: Trials) -> list[ExportColumn]:
     """`trials` must have been through `with_known_delays`."""
+    titles = own_titles(catalog)
+    chances = np.zeros(len(trials), np.float32) if trials.propensity is None else trials.propensity.astype(np.float32)
+
+    def count(role: str, counts: Array | None, least: int) -> ExportColumn:
+        values = np.zeros(len(trials), np.int64) if counts is None else counts.astype(np.int64, copy=False)
+        return ExportColumn(titles[role], "count", values, values >= least)
+
+    return [
+        ExportColumn(titles["time"], "time", trials.time_ms, trials.time_ms > 0),
+        *_cell_columns(catalog, trials, "converted"),
+        count("delay_ms", trials.delay_ms, 0),
+        count("visitor", trials.visitor, 1),
+        count("snapshot", trials.snapshot, 1),
+        ExportColumn(titles["propensity"], "chance", chances, chances > 0),
+        *_outcome_columns(catalog, trials),
+    ]
+
+
+def sum_columns(catalog: Catalog, sums: Trials) -> list[ExportColumn]:
+    return [*_cell_columns(catalog, sums, "conversions"), *_outcome_columns(catalog, sums)]
+
+
+def _cell_columns(catalog: Catalog, trials: Trials, conversions_role: str) -> Iterator[ExportColumn]:
+    """The period, arm, layout and context, and then the two counts."""
     titles, always = own_titles(catalog), np.ones(len(trials), np.bool_)
     periods = group_rows(trials.period)
     period_names = list(map(period_text, trials.period[periods.first].tolist()))
-    columns = [
-        ExportColumn(titles["time"], "time", trials.time_ms, trials.time_ms > 0),
-        ExportColumn(titles["period"], "name", periods.of_row, always, period_names),
-        ExportColumn(titles["arm"], "name", trials.arm, trials.arm != Arm.NONE, list(map(arm_text, Arm))),
-    ]
+    yield ExportColumn(titles["period"], "name", periods.of_row, always, period_names)
+    yield ExportColumn(titles["arm"], "name", trials.arm, trials.arm != Arm.NONE, list(map(arm_text, Arm)))
     readings = readings_by_column(catalog, trials)
     for place, (column, codes) in enumerate(zip(catalog.columns, catalog.padded(trials.codes).T, strict=True)):
         if column.kind == "number":
-            columns.append(ExportColumn(column.name, "number", readings[place], readings[place] > 0))
+            yield ExportColumn(column.name, "number", readings[place], readings[place] > 0)
         elif column.kind == "text":
             which, names = named_texts(column, readings[place])
-            columns.append(ExportColumn(column.name, "text", which, readings[place] > 0, names))
+            yield ExportColumn(column.name, "text", which, readings[place] > 0, names)
         else:
-            columns.append(ExportColumn(column.name, "name", codes.astype(np.int32) - 1, codes > 0, column.values))
-    for role, counts, least in (
-        ("impressions", trials.impressions, 0),
-        ("converted", trials.conversions, 0),
-        ("delay_ms", trials.delay_ms, 0),
-        ("visitor", trials.visitor, 1),
-        ("snapshot", trials.snapshot, 1),
-    ):
-        values = np.zeros(len(trials), np.int64) if counts is None else counts.astype(np.int64, copy=False)
-        columns.append(ExportColumn(titles[role], "count", values, values >= least))
-    chances = np.zeros(len(trials), np.float32) if trials.propensity is None else trials.propensity.astype(np.float32)
-    columns.append(ExportColumn(titles["propensity"], "chance", chances, chances > 0))
+            yield ExportColumn(column.name, "name", codes.astype(np.int32) - 1, codes > 0, column.values)
+    for role, counts in (("impressions", trials.impressions), (conversions_role, trials.conversions)):
+        yield ExportColumn(titles[role], "count", counts.astype(np.int64, copy=False), always)
+
+
+def _outcome_columns(catalog: Catalog, trials: Trials) -> Iterator[ExportColumn]:
+    """The value, if the goal has one, and the signals and guardrails."""
     if catalog.goal.value:
-        columns.append(ExportColumn(titles["value"], "amount", trials.values, always))
+        yield ExportColumn(own_titles(catalog)["value"], "amount", trials.values, np.ones(len(trials), np.bool_))
     for index, metric in enumerate(catalog.metrics):
         counts, observed = trials.metric_counts(index)
-        columns.append(ExportColumn(metric_title(catalog, metric), "count", counts.astype(np.int64), observed))
-    return columns
+        yield ExportColumn(metric_title(catalog, metric), "count", counts.astype(np.int64), observed)

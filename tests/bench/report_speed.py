@@ -29,8 +29,7 @@ from stream.records.snapshot import TrialRecord
 from stream.records.trial_index import Address, TrialIndex, directory_record, key_of_record
 from stream.records.trials import Trials
 from stream.simulate.worlds import Effects, World, page
-from stream.tables.export import write_trials
-from stream.tables.export_sums import write_table
+from stream.tables.export import write_sums, write_trials
 from stream.tables.table import read_table
 from tests.bench.backlog import broker_address, installed
 from tests.support.processes import COMMAND
@@ -77,8 +76,8 @@ def tables():
         rows = Trials.concatenated(parts)
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "table.csv")
-            with path.open("w") as file:
-                _, writing = timed(write_table, file, catalog, rows)
+            with path.open("wb") as file:
+                _, writing = timed(write_sums, file, catalog, [rows])
             tallies, reading = timed(read_table, path, catalog)
             assert tallies.impressions.sum() == 1_000_000
             print(f"| {name} | {path.stat().st_size / 1e6:.0f} | {writing:.1f} | {reading:.1f} |", flush=True)

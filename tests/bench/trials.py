@@ -76,7 +76,10 @@ def measure(address, name, count):
         print("| " + " | ".join(_TITLES) + " |\n" + "|---" * len(_TITLES) + "|")
         for label, command in commands.items():
             bystander.longest, before = 0.0, cpu_seconds(pid)
-            seconds = *cost_of(site, *command), cpu_seconds(pid) - before, bystander.longest
+            wall, cpu = cost_of(site, *command)
+            start = time.perf_counter()  # a command waits only two minutes for the learner
+            until(lambda: not learner.metric("mvt_relearning"), 1800)
+            seconds = wall + time.perf_counter() - start, cpu, cpu_seconds(pid) - before, bystander.longest
             print(
                 f"| {label} | " + " | ".join(f"{each:.1f}" for each in seconds), f"| {peak_mb(pid):.0f} |", flush=True
             )

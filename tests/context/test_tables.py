@@ -1,6 +1,5 @@
 """Number and text keys in tables and exports."""
 
-import io
 from itertools import chain
 
 import numpy as np
@@ -12,8 +11,7 @@ from stream.experiment.catalog import Catalog
 from stream.experiment.readings import number_readings, numbers_of, text_reading
 from stream.records.trials import Trials, with_texts_of
 from stream.simulate.worlds import page
-from stream.tables.export import write_trials
-from stream.tables.export_sums import write_table
+from stream.tables.export import write_sums, write_trials
 from stream.tables.table import tally_table
 
 PAGE = replace(page(2), context={"basket": "number", "city": "text"})
@@ -84,8 +82,7 @@ def test_an_export_reads_back_and_its_text_stays_text(table, tmp_path, kind):
     catalog = CATALOG.with_bins([CATALOG.bins[1].with_bins("city", "text", list(names)).spelled(names)])
     with (path := tmp_path / kind).open("wb") as file:
         if kind == "sums.csv":
-            with io.TextIOWrapper(file, "utf-8", newline="") as text:
-                write_table(text, catalog, [trials[:100], trials[100:]])
+            write_sums(file, catalog, [trials[:100], trials[100:]])
         else:
             write_trials(file, catalog, [trials], path.suffix[1:])
     again = read_table(path, CATALOG)

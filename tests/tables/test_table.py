@@ -13,7 +13,7 @@ from stream.experiment.arm import Arm
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
 from stream.records.trials import Trials
-from stream.tables.export_sums import write_table
+from stream.tables.export import write_sums
 from stream.tables.table import read_table
 
 JAN_13, JAN_2 = 1799798400000, 1798848000000
@@ -51,9 +51,9 @@ def read(tmp_path_factory):
 
 
 def written(catalog, tallies):
-    file = io.StringIO()
-    write_table(file, catalog, tallies)
-    return file.getvalue()
+    file = io.BytesIO()
+    write_sums(file, catalog, [tallies])
+    return file.getvalue().decode()
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,5 @@
 """Tables with amounts, signals and guardrails."""
 
-import io
-
 import numpy as np
 import pytest
 from hypothesis import given
@@ -13,8 +11,7 @@ from stream.experiment.catalog import Catalog
 from stream.records.pages import table_pages
 from stream.records.trials import Trials
 from stream.tables.amounts import Amounts, amount_text
-from stream.tables.export import write_trials
-from stream.tables.export_sums import write_table
+from stream.tables.export import write_sums, write_trials
 from tests.support.tables import START_MS
 
 
@@ -155,8 +152,8 @@ def test_every_export_reads_back(tmp_path, form, signal):
     catalog, trials = Catalog.of(shop(goal={"value": True, "signals": [signal]})), singles(1_500)
     expected = Trials.merged([trials])
     if form == "sums.csv":
-        write_table(text := io.StringIO(), catalog, expected)
-        (tmp_path / form).write_text(text.getvalue())
+        with open(tmp_path / form, "wb") as file:
+            write_sums(file, catalog, [expected])
     else:
         with open(tmp_path / form, "wb") as file:
             write_trials(file, catalog, [trials], form.split(".")[1])
