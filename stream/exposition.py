@@ -1,6 +1,7 @@
 """Serves the metrics and health checks of a process that has no HTTP server of its own."""
 
 import logging
+import socket
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias
@@ -45,13 +46,17 @@ def serve(collector: Collector, not_ready: Callable[[], str | None], host: str, 
 
     for port in ports:
         try:
-            server = make_server(host, port, app, ThreadingWSGIServer, _Quiet)
+            server = make_server(host, port, app, _IPv6Server if ":" in host else ThreadingWSGIServer, _Quiet)
             break
         except OSError as error:
             if port == ports[-1]:
                 raise InputError(f"--metrics-port: cannot listen on {host}:{port}: {error.strerror}") from None
     threading.Thread(target=server.serve_forever, name="mvt-metrics", daemon=True).start()
-    log.info("metrics are at http://%s:%d/metrics", host, server.server_port)
+    log.info("metrics are at http://%s:%d/metrics", f"[{host}]" if ":" in host else host, server.server_port)
+
+
+class _IPv6Server(ThreadingWSGIServer):
+    address_family = socket.AF_INET6
 
 
 class _Quiet(WSGIRequestHandler):
