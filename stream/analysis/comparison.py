@@ -14,6 +14,7 @@ from stream.analysis.families import Sinh
 from stream.analysis.fits import Fits
 from stream.analysis.guardrail_estimates import GuardrailEstimates
 from stream.analysis.intervals import at_every_look, estimate, gain_at_every_look
+from stream.analysis.layouts import Layouts
 from stream.analysis.plan_rule import PlanRule, first_match
 from stream.analysis.rates import Rates
 from stream.analysis.result import (
@@ -28,10 +29,11 @@ from stream.analysis.result import (
 )
 from stream.analysis.stopping import CLEAR_P, CONVINCING_BAYES_FACTOR
 from stream.arrays import Codes, Floats
+from stream.errors import InputError
 from stream.experiment.shipping import describe_context
 from stream.grouping import sums
 from stream.records.trials import Trials
-from stream.records.withdrawals import Withdrawal
+from stream.records.withdrawals import Withdrawal, as_served
 
 
 class Comparison:
@@ -44,9 +46,7 @@ class Comparison:
             self._guardrails = GuardrailEstimates(fits.experiment, fits.layouts, rates, withdrawn)
             self.layouts = fits.layouts.restricted(self._guardrails.allows, self._guardrails.avoided)
         elif withdrawn:  # by hand
-            gone = np.zeros(len(fits.layouts.retired), np.bool_)
-            gone[[fits.layouts.level(each.slot, each.variant) for each in withdrawn]] = True
-            self.layouts = fits.layouts.restricted(lambda layouts: ~fits.layouts.having(layouts, gone), gone)
+            self.layouts = _without_withdrawn(fits, withdrawn)
         self._withdrawn = [RuledOut(each.slot, each.variant, True, []) for each in withdrawn]
         self._joint = fits.goal_without(self.layouts.retired)
         self._unseen = fits.unseen
@@ -213,6 +213,18 @@ class Comparison:
                 f"Some layouts' value is near zero, so changes from it are shares of {family.least_size:.3g} a trial."
             ]
         return []
+
+
+def _without_withdrawn(fits: Fits, withdrawn: Sequence[Withdrawal]) -> Layouts:
+    layouts, gone = fits.layouts, np.zeros(len(fits.layouts.retired), np.bool_)
+    gone[[layouts.level(each.slot, each.variant) for each in withdrawn]] = True
+    if layouts.control is not None or not layouts.having(layouts.typical, gone).all():
+        return layouts.restricted(lambda rows: ~layouts.having(rows, gone), gone)
+    # What is left has a variant that nobody saw, or is too small a part of the page to be in its sample.
+    try:
+        return Layouts.seen(as_served(fits.experiment, withdrawn), fits.design, fits.unseen)
+    except InputError:  # the rules forbid it all, so workers too serve withdrawn variants
+        return layouts
 
 
 def _broken(plan: ContextPlan) -> str:

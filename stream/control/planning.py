@@ -7,14 +7,12 @@ from contextlib import suppress
 from typing import TypedDict
 
 from stream.control.sending import Planned
+from stream.decide.feasible import check_a_layout_is_left
 from stream.errors import InputError, UnknownExperiment, suggest
 from stream.experiment.actions import Action, Apply, Command, Withdraw, version_after
-from stream.experiment.catalog import Catalog
-from stream.experiment.features import Features
-from stream.experiment.revisions import Definition, carry_out, controls_kept
+from stream.experiment.revisions import carry_out, controls_kept
 from stream.records.command_log import ReplayedCommands
 from stream.records.commands import Queued
-from stream.records.withdrawals import all_withdrawn, as_served
 
 MAX_REASON = 500
 MAX_BY = 100
@@ -43,7 +41,7 @@ def plan(name: str, action: Action, group: str, now: ReplayedCommands, options: 
     version_after(command, now.version, now.version)
     definition, changes = carry_out(command, now.definition)
     if definition and isinstance(action, Apply | Withdraw):
-        _check_a_layout_is_left(definition)
+        check_a_layout_is_left(definition)
     if definition and isinstance(action, Apply) and if_version is None:
         return Planned(Queued(command), changes, controls_kept(definition, action.experiment))
     return Planned(Queued(command), changes)
@@ -79,11 +77,3 @@ def check_known(name: str, known: Mapping[str, object]) -> None:
 def _storable(text: str) -> str:
     """A terminal that is not set to UTF-8 gives text that cannot be encoded, and that must not stop a pause."""
     return text.encode(errors="replace").decode()
-
-
-def _check_a_layout_is_left(definition: Definition) -> None:
-    if definition.experiment.forbid:
-        from stream.decide.search import Search
-
-        served = as_served(definition.experiment, all_withdrawn(definition, ()))
-        Search.of(served, Features(Catalog.of(served), False))

@@ -8,6 +8,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from stream.decide import policy
+from stream.decide.feasible import check_a_layout_is_left
 from stream.errors import InputError
 from stream.events.arrays import Conversions, Impressions
 from stream.events.wire import Alias, Conversion, Impression
@@ -27,6 +28,7 @@ from stream.experiment.actions import (
 from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment, ModelSettings
 from stream.experiment.goal import Goal, Guardrail
+from stream.experiment.revisions import carry_out
 from stream.experiment.spans import MAX_TIME_MS, MIN_TIME_MS, Time, parse_span
 from stream.join.join import Join
 from stream.learn.host import Host
@@ -105,7 +107,7 @@ class Learner:
         """Moves to an edited experiment, keeping what was learned. Returns the changes, or raises InputError."""
         if experiment.name != self._name:
             raise InputError(f"name: this learner has {self._name!r}; make another for {experiment.name!r}")
-        return self._run(Apply(experiment), reason)
+        return self._run(self._leaving_a_layout(Apply(experiment)), reason)
 
     def ship(self, layout: Mapping[str, str] | Sequence[object] | None, *, reason: str = "") -> list[str]:
         """Pins later snapshots to this layout, or to a list of rules that each have a context and a layout.
@@ -126,7 +128,7 @@ class Learner:
 
     def withdraw(self, slot: str, variant: str, *, reason: str = "") -> list[str]:
         """Later snapshots leave this variant out, until it is restored."""
-        return self._run(Withdraw(slot, variant), reason)
+        return self._run(self._leaving_a_layout(Withdraw(slot, variant)), reason)
 
     def restore(self, slot: str, variant: str, *, reason: str = "") -> list[str]:
         """Brings back a withdrawn or demoted variant. Only later trials can withdraw or demote it again."""
@@ -152,6 +154,12 @@ class Learner:
                 log.append(page)
 
         return bool(self._run(action, reason, add_table))
+
+    def _leaving_a_layout(self, action: Action) -> Action:
+        """Raises InputError, as `Admin` does, if nothing could be served after it."""
+        if definition := carry_out(Command(self._name, action), self._live.definition)[0]:
+            check_a_layout_is_left(definition)
+        return action
 
     def _run(self, action: Action, reason: str = "", add_table: Callable[[MemoryLog], None] | None = None) -> list[str]:
         history, watermark_ms = self._history.events, self._state.join.watermark_ms

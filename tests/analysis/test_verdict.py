@@ -13,6 +13,7 @@ from stream.experiment.catalog import Catalog
 from stream.experiment.file import Experiment
 from stream.records.snapshot import Summary
 from stream.records.trials import PERIOD_MS, Trials
+from stream.records.withdrawals import Withdrawal
 from stream.simulate.worlds import page
 from tests.support.tables import DAY_MS, START_MS, every_cell, tally
 
@@ -211,6 +212,25 @@ def test_the_wait_is_for_a_plan_that_is_not_yet_proven(rates, each):
     sooner, later = (each + round(share * early.wait.impressions / 4) for share in (0.4, 1.5))
     assert report_on(experiment, exactly(every_cell(experiment), sooner, rates)).decision == "keep_going"
     assert report_on(experiment, exactly(every_cell(experiment), later, rates)).decision == "ship_by_context"
+
+
+def by_hand(*choices):
+    return [Withdrawal(slot, variant, "", "", 1.0, 0) for slot, variant in choices]
+
+
+def test_with_no_control_and_every_seen_variant_withdrawn_the_best_guess_is_a_new_one():
+    experiment, trials = page(4), exactly(BOTH, 20_000, [0.03, 0.05])
+    report = analyse(experiment, Catalog.of(experiment), trials, None, by_hand(("slot0", "v0"), ("slot0", "v1")))
+    assert report.decision == "keep_going" and report.best["slot0"] in ("v2", "v3") and len(report.unseen) == 2
+
+
+def test_a_large_page_with_no_control_is_judged_among_the_few_layouts_that_are_not_withdrawn(rng):
+    experiment = page(*[6] * 6)
+    codes = random_visitors(rng, experiment, 500)
+    trials = tally(rng, codes, 1_000, 0.2 * (codes == 6).sum(axis=1))
+    gone = by_hand(*((slot, f"v{k}") for slot in experiment.slots for k in (0, 1, 2, 3, 5)[: 4 + (slot > "slot1")]))
+    report = analyse(experiment, Catalog.of(experiment), trials, None, gone)
+    assert list(report.best.values()) == ["v5", "v5", "v4", "v4", "v4", "v4"]
 
 
 def test_todays_page_is_kept_if_it_is_the_best(rng):

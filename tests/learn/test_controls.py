@@ -160,3 +160,15 @@ def test_every_snapshot_on_the_way_gives_workers_what_the_learner_comes_to(actio
         snapshots.append(replace(group.snapshot(), commands_read=CommandsRead("id", offset + 1)))
     for snapshot in snapshots:
         assert controls(with_pending_controls(snapshot, log)) == controls(snapshots[-1])
+
+
+def test_a_learner_refuses_what_would_leave_only_forbidden_layouts():
+    rules = [{"title": "urgent"}]
+    ruled, withdrawn = Learner(experiment(forbid=rules)), Learner(experiment())
+    withdrawn.withdraw("title", "plain")
+    with pytest.raises(InputError, match="forbid"):
+        ruled.withdraw("title", "plain")
+    with pytest.raises(InputError, match="forbid"):
+        withdrawn.apply(experiment(forbid=rules))
+    assert Policy(ruled.snapshot()).best()["title"] == "plain" and not ruled.snapshot().withdrawn
+    assert Policy(withdrawn.snapshot()).best()["title"] == "urgent"
