@@ -23,7 +23,6 @@ SLOWEST_FILES = [
     "console/test_browser.py",
     "demo/test_demo.py",
     "kafka/test_commands.py",
-    "console/test_browser.py",
     "kafka/test_isolation.py",
     "deploy/test_stack.py",
     "report/test_commands.py",

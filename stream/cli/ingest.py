@@ -55,7 +55,7 @@ def ingest(
     from stream.exposition import serve
     from stream.ingest.file import SourcesFile
     from stream.ingest.formats import Formats
-    from stream.ingest.monitor import Monitor
+    from stream.ingest.monitor import IngestMonitor
     from stream.ingest.preview import preview
     from stream.ingest.router import Router
     from stream.ingest.service import run_ingest
@@ -82,7 +82,7 @@ def ingest(
     for router in routers.values():
         router.since_ms = since_ms
     log.info("impressions and conversions dated before %s are skipped; --since changes that", format_time(since_ms))
-    monitor = Monitor(sources)
+    monitor = IngestMonitor(sources)
     serve(monitor, monitor.not_ready, metrics_host, metrics_ports(metrics_port))
     run_ingest(cluster, routers, digests, monitor, stop)
 

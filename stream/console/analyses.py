@@ -19,14 +19,14 @@ _WATCHED_SECONDS = 10.0  # after a page was last loaded
 _IDLE_SECONDS = 0.1
 
 
-class Rest(NamedTuple):
+class Interval(NamedTuple):
     """How long an experiment waits between analyses, so that the console does not keep a core busy for nobody."""
 
     seconds: float
     times_cost: float  # or this multiple of what the last one took, if that is longer
 
 
-_ON_ITS_PAGE, _ON_THE_LIST, _UNWATCHED = Rest(2, 2), Rest(10, 10), Rest(600, 100)
+_ON_ITS_PAGE, _ON_THE_LIST, _UNWATCHED = Interval(2, 2), Interval(10, 10), Interval(600, 100)
 
 
 class Analysis(NamedTuple):
@@ -136,8 +136,8 @@ class Analyses:
                 return math.inf
             if not is_for_same_commands(analysis, snapshot):
                 return analysis.ended_at
-        rest = _ON_ITS_PAGE if self._is_watched(name) else _ON_THE_LIST if self._is_watched(None) else _UNWATCHED
-        return analysis.ended_at + max(rest.seconds, rest.times_cost * analysis.seconds)
+        interval = _ON_ITS_PAGE if self._is_watched(name) else _ON_THE_LIST if self._is_watched(None) else _UNWATCHED
+        return analysis.ended_at + max(interval.seconds, interval.times_cost * analysis.seconds)
 
 
 def is_for_same_commands(analysis: Analysis, snapshot: Snapshot) -> bool:

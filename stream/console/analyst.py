@@ -49,16 +49,16 @@ class Sums:
     def __init__(self, snapshot: Snapshot) -> None:
         record, columns = snapshot.trials or TrialRecord(), len(snapshot.catalog.columns)
         self.rows = 0
-        self.is_whole = False  # whether it was read to the end, as that was then
+        self.is_whole = False  # whether the last read came to the end of the record
         self.tallies: Tallies | None = None
         self.traffic = TrafficTimeline(snapshot.catalog)
         self.recent = Trials.empty(columns)
-        self._terms = _terms(snapshot)
+        self._counting_rules = _counting_rules(snapshot)
         self._counted = CountedTrials(record.ignored, record.outages)
         self._tallier = Tallier(columns) if snapshot.trials and not needs_screening(snapshot.catalog) else None
 
-    def lead_to(self, snapshot: Snapshot) -> bool:
-        return self._terms == _terms(snapshot) and self.rows <= _rows(snapshot)
+    def can_extend_to(self, snapshot: Snapshot) -> bool:
+        return self._counting_rules == _counting_rules(snapshot) and self.rows <= _rows(snapshot)
 
     def read(self, settings: Settings, snapshot: Snapshot, seconds: float) -> None:
         """At least one page, if any is left."""
@@ -113,7 +113,7 @@ class Analyst:
 
     def _analyse(self, snapshot: Snapshot) -> Findings | StillReading:
         sums = self.kept.pop(snapshot.origin.name, None)
-        if sums is None or not sums.lead_to(snapshot):
+        if sums is None or not sums.can_extend_to(snapshot):
             sums = Sums(snapshot)
         self.kept[snapshot.origin.name] = sums
         sums.read(self._settings, snapshot, self._read_seconds)
@@ -123,7 +123,7 @@ class Analyst:
         return Findings(report, sums.traffic.timeline(), served_by_context(snapshot, sums.recent))
 
 
-def _terms(snapshot: Snapshot) -> object:
+def _counting_rules(snapshot: Snapshot) -> object:
     """All that says which trials count, and how they are coded."""
     record = snapshot.trials or TrialRecord()
     return (

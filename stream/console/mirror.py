@@ -17,7 +17,7 @@ from stream.records.snapshot import Snapshot
 log = logging.getLogger(__name__)
 
 _EVERY_SECONDS = 1.0
-_PACE_SECONDS, _LEAST_PACE_SECONDS = 60.0, 3.0
+_RATE_SECONDS, _LEAST_RATE_SECONDS = 60.0, 3.0  # over which impressions a minute are measured
 
 
 class Mirrored(NamedTuple):
@@ -42,17 +42,17 @@ class ImpressionRate:
         """`now` is in seconds, by any steady clock."""
         counts, at = self._counts, published_ms / 1000
         if not counts or counts[-1] != (at, count):
-            if counts and (count < counts[-1][1] or at > counts[-1][0] + 5 * _PACE_SECONDS):  # a reset, or a lull
+            if counts and (count < counts[-1][1] or at > counts[-1][0] + 5 * _RATE_SECONDS):  # a reset, or a lull
                 counts.clear()
             counts.append((at, count))
             self._news_at = now
-        while len(counts) > 2 and counts[1][0] <= at - _PACE_SECONDS:
+        while len(counts) > 2 and counts[1][0] <= at - _RATE_SECONDS:
             counts.popleft()
         since, before = counts[0]
-        if now > self._news_at + _PACE_SECONDS:
+        if now > self._news_at + _RATE_SECONDS:
             self.per_minute = 0.0
         else:
-            self.per_minute = 60 * (count - before) / (at - since) if at - since >= _LEAST_PACE_SECONDS else None
+            self.per_minute = 60 * (count - before) / (at - since) if at - since >= _LEAST_RATE_SECONDS else None
 
 
 class Mirror:
@@ -60,7 +60,7 @@ class Mirror:
 
     def __init__(self, settings: Settings, stop: threading.Event) -> None:
         self.settings, self.state = settings, Mirrored()
-        self.paces: dict[str, ImpressionRate] = {}
+        self.rates: dict[str, ImpressionRate] = {}
         self._stop, self._tail = stop, Tail(settings, settings.snapshots, stop)
         self._admin: Admin | None = None
         self._published: Mapping[str, Snapshot] | None = None
@@ -114,10 +114,10 @@ class Mirror:
             return
         served = {name: admin.as_served(snapshot) for name, snapshot in published.items() if name in standings}
         snapshots = {name: snapshot for name, snapshot in served.items() if snapshot}
-        self.paces = {
-            name: self.paces.get(name) or ImpressionRate() for name in snapshots if standings[name].learner_running
+        self.rates = {
+            name: self.rates.get(name) or ImpressionRate() for name in snapshots if standings[name].learner_running
         }
-        for name, pace in self.paces.items():
-            pace.note(time.monotonic(), snapshots[name].origin.published_ms, snapshots[name].counts.trials)
+        for name, rate in self.rates.items():
+            rate.note(time.monotonic(), snapshots[name].origin.published_ms, snapshots[name].counts.trials)
         deleted = tuple(sorted(published.keys() - standings.keys()))
         self.state = Mirrored(standings, snapshots, deleted, round(time.time() * 1000))

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 
+from stream.console import api
 from stream.console.access import Access
 from stream.console.analyses import Analyses, Analysis
 from stream.console.forms import Form, sentence
@@ -63,11 +64,11 @@ class Pages:
         return self.render(request, f"{tab or 'overview'}.html", view=self.view(request), tab=tab, skipped=skipped)
 
     def experiments_json(self, request: Request) -> Response:
-        experiments, deleted = [view.brief() for view in self._views()], self.mirror.state.deleted
+        experiments, deleted = list(map(api.list_entry, self._views())), self.mirror.state.deleted
         return json_response({"kafka": self._kafka(), "experiments": experiments, "deletions_queued": deleted})
 
     def experiment_json(self, request: Request) -> Response:
-        return json_response({"kafka": self._kafka(), **self.view(request).whole()})
+        return json_response({"kafka": self._kafka(), **api.details(self.view(request))})
 
     def view(self, request: Request) -> View:
         """Of the experiment that the address names. Raises HTTPException."""
@@ -111,9 +112,9 @@ class Pages:
         return [self.view_of(name, state) for name in sorted(state.standings, key=str.casefold)]
 
     def view_of(self, name: str, state: Mirrored) -> View:
-        snapshot, pace = state.snapshots.get(name), None if self.mirror.trouble else self.mirror.paces.get(name)
+        snapshot, rate = state.snapshots.get(name), None if self.mirror.trouble else self.mirror.rates.get(name)
         analysis = self._analyses.of(snapshot) if snapshot else Analysis()
-        return View(state.standings[name], snapshot, analysis, pace.per_minute if pace else None)
+        return View(state.standings[name], snapshot, analysis, rate.per_minute if rate else None)
 
     def _kafka(self) -> dict[str, Any]:
         heard_ms, trouble = self.mirror.state.heard_ms, self.mirror.trouble

@@ -12,12 +12,10 @@ from stream.control.admin import Standing
 from stream.experiment.actions import Ship
 from stream.experiment.file import Experiment
 from stream.experiment.revisions import Definition
-from stream.experiment.spans import MAX_TIME_MS, format_time
-from stream.records.commands import HistoryLine
+from stream.experiment.spans import MAX_TIME_MS
 from stream.records.counts import Counts
 from stream.records.reactions import Reactions
 from stream.records.snapshot import Snapshot
-from stream.records.snapshot import Summary as LearnerSummary
 from stream.records.withdrawals import Withdrawal
 from stream.report.numbers import Shown
 from stream.report.plots import COLOURS, Mark, TimePlots, change_marks
@@ -251,67 +249,3 @@ class View:
             settled_ms, until_ms = watermark_ms - self.experiment.window_ms, max(until_ms, analysed.origin.published_ms)
             marks.append(Mark("open", "windows are still open", settled_ms, MAX_TIME_MS))
         return TimePlots(timeline, marks, until_ms)
-
-    def brief(self) -> dict[str, Any]:
-        """Its row in the list, for JSON."""
-        report, figures_ms = self.report, self.figures_ms
-        choice = report.context_plan if report and report.decision == "ship_by_context" else report
-        return {
-            "name": self.name,
-            "group": self.definition.group,
-            "version": self.standing.version,
-            "state": self.state,
-            "share": self.experiment.share,
-            "goal": self.goal,
-            "started": format_time(self.definition.started_ms),
-            "queued": self.is_queued,
-            "learner_running": self.standing.learner_running,
-            "impressions": self.impressions,
-            "impressions_per_minute": self.per_minute,
-            "decision": report and report.decision,
-            "verdict": report and report.verdict,
-            "lift_over_control": choice.lift_over_control
-            if choice and report and report.decision != "fix_data"
-            else None,
-            "shipped_as_advised": self.is_as_advised,
-            "health": self.health_label.text,
-            "needs_attention": self.needs_attention,
-            "figures_as_of": figures_ms and format_time(figures_ms),
-            "analysis_progress": self.analysis.progress,
-            "analysis_failure": self.analysis.failure,
-        }
-
-    def whole(self) -> dict[str, Any]:
-        """All of its pages, for JSON. A snapshot holds a secret, so only named parts of it go in."""
-        findings, plots, definition = self.analysis.findings, self.plots(), self.definition
-        seen = self.snapshot.summary if self.snapshot else LearnerSummary()
-        return self.brief() | {
-            "experiment": self.experiment,
-            "revision": definition.revision,
-            "set_aside": seen.set_aside,
-            "notices": seen.notices,
-            "relearned": seen.relearned,
-            "dropped_context": [{"key": key, "value": value, "count": n} for key, value, n in seen.dropped_context],
-            "report_is_outdated": self.is_outdated,
-            "shipped": definition.shipped,
-            "shipped_by_context": definition.shipped_by_context,
-            "withdrawn": [{"slot": w.slot, "variant": w.variant, "detail": w.describe()} for w in self.withdrawn],
-            "reactions": self.reactions.lines(),
-            "ignored": [{"from": format_time(start), "to": format_time(end)} for start, end in definition.ignored],
-            "counts": self.counts,
-            "checks": self.health,
-            "report": self.report,
-            "traffic": plots and plots.timeline,
-            "marks": [_mark(mark) for pin in (plots.pins if plots else ()) for mark in pin.marks],
-            "served_by_context": findings.served if findings else [],
-            "history": list(map(_event, self.standing.history)),
-        }
-
-
-def _event(event: HistoryLine) -> dict[str, str]:
-    return {"time": format_time(event.time_ms), "by": event.by, "what": event.what, "reason": event.reason}
-
-
-def _mark(mark: Mark) -> dict[str, str | None]:
-    end = format_time(mark.end_ms) if mark.end_ms and mark.end_ms < MAX_TIME_MS else None
-    return {"kind": mark.kind, "text": mark.text, "by": mark.by or None, "from": format_time(mark.start_ms), "to": end}

@@ -168,7 +168,7 @@ class Admin:
             action, notes = Ship.of(layout), []
         result = self._run(name, action, options)
         if action.layout:
-            notes += shipping_notes(action, *self._out_of_favour(name))
+            notes += shipping_notes(action, *self._withdrawn_and_demoted(name))
         return result._replace(changes=[*result.changes, *notes])
 
     def withdraw(self, name: str, slot: str, variant: str, **options: Unpack[Options]) -> Result:
@@ -179,7 +179,7 @@ class Admin:
         """Brings back a withdrawn or demoted variant. Only later trials can withdraw or demote it again."""
         action = Restore(slot, variant)
         planned = self._plan(name, action, options)
-        if not is_restorable(action, *self._out_of_favour(name)):
+        if not is_restorable(action, *self._withdrawn_and_demoted(name)):
             return Result(name, [], "unchanged")
         return self._send(planned, options)
 
@@ -232,8 +232,7 @@ class Admin:
             planned = planned._replace(queued=planned.queued._replace(pages=past.store(self._settings)))
         return self._send(planned, options)
 
-    def _out_of_favour(self, name: str) -> tuple[tuple[Withdrawal, ...], Reactions]:
-        """What is withdrawn, and what is demoted."""
+    def _withdrawn_and_demoted(self, name: str) -> tuple[tuple[Withdrawal, ...], Reactions]:
         _, snapshot = read_published(self._settings).get(name, (None, None))
         by_guardrails = [each for each in snapshot.withdrawn if not each.by_hand] if snapshot else []
         return all_withdrawn(self.definition(name), by_guardrails), snapshot.reactions if snapshot else Reactions()

@@ -1,4 +1,4 @@
-"""Applies files that are applied again and again, as at each start, without undoing edits made in other ways."""
+"""`apply --if-changed`: a file that is applied at every start must not undo edits that were made in other ways."""
 
 import os
 from collections.abc import Sequence

@@ -7,8 +7,8 @@ from stream.control.read import read_experiments
 from stream.errors import InputError, suggest
 from stream.kafka.cluster import Cluster
 from stream.kafka.connect import Denied, translating_errors
+from stream.kafka.ingest_member import is_being_read
 from stream.kafka.markers import Retirement
-from stream.kafka.membership import is_being_read
 from stream.kafka.probe import now_ms
 from stream.kafka.relay_writer import RelayWriter
 from stream.kafka.settings import Settings

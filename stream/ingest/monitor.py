@@ -15,7 +15,7 @@ from stream.ingest.router import Fate
 _STUCK_SECONDS = 60.0
 
 
-class Monitor(Collector):
+class IngestMonitor(Collector):
     def __init__(self, file: SourcesFile) -> None:
         self.records = {(topic, fate): 0 for topic in file.rules for fate in get_args(Fate)}
         self.events = {(topic, rule.name): 0 for topic, rules in file.rules.items() for rule in rules}

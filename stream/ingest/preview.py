@@ -16,7 +16,7 @@ from stream.kafka.log import Message
 _KINDS_SHOWN = 10
 
 
-class Result(msgspec.Struct, omit_defaults=True):
+class PreviewResult(msgspec.Struct, omit_defaults=True):
     """What one rule made of one record."""
 
     partition: int
@@ -37,7 +37,7 @@ class Preview(msgspec.Struct):
     topic: str
     records: dict[str, int]  # by fate
     rules: dict[str, RuleSummary]
-    results: list[Result] = []
+    results: list[PreviewResult] = []
     unmatched: dict[str, int] = {}  # the commonest values at the paths that the rules test
 
 
@@ -46,14 +46,14 @@ def preview(topic: str, router: Router, messages: Iterable[Message]) -> Preview:
     found = Preview(topic, dict.fromkeys(get_args(Fate), 0), {rule.name: RuleSummary() for rule in router.rules})
     unmatched: Counter[str] = Counter()
     for message in messages:
-        outcomes = router.route(message)
-        found.records[fate_of(outcomes)] += 1
-        for _, rule, outcome, _ in outcomes:
-            result = Result(message.partition() or 0, message.offset() or 0, rule.name if rule else None)
-            if isinstance(outcome, BadEvent):
-                result.dead_letter = str(outcome)
-            elif outcome:
-                result.event = msgspec.json.decode(outcome)
+        outputs = router.route(message)
+        found.records[fate_of(outputs)] += 1
+        for _, rule, output, _ in outputs:
+            result = PreviewResult(message.partition() or 0, message.offset() or 0, rule.name if rule else None)
+            if isinstance(output, BadEvent):
+                result.dead_letter = str(output)
+            elif output:
+                result.event = msgspec.json.decode(output)
             else:
                 continue
             found.results.append(result)

@@ -1,4 +1,4 @@
-"""One spell of relaying a fixed set of partitions. A fault or a rebalance ends it; the next starts from the offsets."""
+"""Relays a fixed set of partitions until a fault or a rebalance. A new relay then starts from the stored offsets."""
 
 import logging
 import threading
@@ -10,8 +10,8 @@ from xxhash import xxh3_64_hexdigest
 
 from stream.errors import Unavailable
 from stream.events.wire import BadEvent
-from stream.ingest.monitor import Monitor
-from stream.ingest.router import Outcome, Router, fate_of
+from stream.ingest.monitor import IngestMonitor
+from stream.ingest.router import Router, RuleOutput, fate_of
 from stream.ingest.rules import Rule
 from stream.kafka import markers
 from stream.kafka.cluster import LEAST_RECORD_BYTES, Cluster
@@ -34,7 +34,7 @@ class Relay:
         routers: Mapping[str, Router],
         digests: Mapping[str, str],
         partitions: Collection[PartitionKey],
-        monitor: Monitor,
+        monitor: IngestMonitor,
         stop: threading.Event,
         stack: ExitStack,
     ) -> None:
@@ -84,22 +84,22 @@ class Relay:
         route, stream = self._routers[topic].route, markers.stream_of(self._editions[topic], key[1])
         for record in records:
             try:
-                outcomes = route(record)
+                outputs = route(record)
             except Unavailable:
                 if (waited := self._route_once_registry_answers(topic, record)) is None:
                     self.reader.reached(key, record.offset() or 0)
                     return False
-                outcomes = waited
-            if outcomes:
-                self._write(topic, stream, record, outcomes)
+                outputs = waited
+            if outputs:
+                self._write(topic, stream, record, outputs)
             else:
                 unmatched += 1
         self._monitor.records[topic, "unmatched"] += unmatched
         return True
 
-    def _write(self, topic: str, stream: bytes, record: Message, outcomes: Sequence[Outcome]) -> None:
-        self._monitor.records[topic, fate_of(outcomes)] += 1
-        for number, rule, result, note in outcomes:
+    def _write(self, topic: str, stream: bytes, record: Message, outputs: Sequence[RuleOutput]) -> None:
+        self._monitor.records[topic, fate_of(outputs)] += 1
+        for number, rule, result, note in outputs:
             target = self._target(rule) if rule else min(self._targets[topic])
             sequence = markers.sequence_of(record.offset() or 0, number)
             if note:
@@ -111,7 +111,7 @@ class Relay:
                 self._writer.put_event(target, stream, sequence, result)
                 self._monitor.events[topic, rule.name] += 1
 
-    def _route_once_registry_answers(self, topic: str, record: Message) -> Sequence[Outcome] | None:
+    def _route_once_registry_answers(self, topic: str, record: Message) -> Sequence[RuleOutput] | None:
         """None if it is asked to stop first. No progress is reported meanwhile, so windows stay open."""
         self._monitor.waiting, warn_at = True, 0.0
         try:

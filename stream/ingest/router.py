@@ -22,7 +22,7 @@ MAX_RECORD_BYTES = 4 << 20
 _encode = msgspec.json.Encoder().encode
 
 
-class Outcome(NamedTuple):
+class RuleOutput(NamedTuple):
     """What one rule made of a record."""
 
     number: int  # the rule's place among its topic's
@@ -44,7 +44,7 @@ class Router:
         self._top_keys = [path[0] for path in self.tested] if all(len(path) == 1 for path in self.tested) else None
         self._accepting = lru_cache(maxsize=1024, typed=True)(self._find_accepting)
 
-    def route(self, message: Message) -> Sequence[Outcome]:
+    def route(self, message: Message) -> Sequence[RuleOutput]:
         """Empty if no rule matches. Raises Unavailable if Schema Registry is needed and does not answer."""
         if (value := message.value()) is None:
             return ()
@@ -59,9 +59,9 @@ class Router:
                 return ()
             record = self.format.read(value, message)
         except BadEvent as error:
-            return [Outcome(0, None, error, _encode(Rejection(message.timestamp()[1])))]
+            return [RuleOutput(0, None, error, _encode(Rejection(message.timestamp()[1])))]
         kafka_ms = message.timestamp()[1]
-        return [outcome for number, rule in matched if (outcome := self._apply(number, rule, record, kafka_ms))]
+        return [output for number, rule in matched if (output := self._apply(number, rule, record, kafka_ms))]
 
     def accepting(self, skimmed: Record) -> list[tuple[int, Rule]]:
         """The rules whose conditions it meets, each with its number."""
@@ -75,19 +75,19 @@ class Router:
         by_path = dict(zip(self.tested, map(as_text, found), strict=True))
         return [(number, rule) for number, rule in enumerate(self.rules) if rule.accepts(by_path)]
 
-    def _apply(self, number: int, rule: Rule, record: Record, kafka_ms: int) -> Outcome | None:
+    def _apply(self, number: int, rule: Rule, record: Record, kafka_ms: int) -> RuleOutput | None:
         time_ms = kafka_ms
         try:
             time_ms = rule.time_ms(record, kafka_ms)
             if time_ms < self.since_ms and rule.kind != "aliases":
-                return Outcome(number, rule, None, self._past_order(rule, record, time_ms))
+                return RuleOutput(number, rule, None, self._past_order(rule, record, time_ms))
             if (event := rule.event(record, time_ms)) is None:
                 return None
             if len(encoded := _encode(event)) > MAX_EVENT_BYTES:
                 raise BadEvent("too_large", f"the event would be larger than {MAX_EVENT_BYTES:,} bytes")
         except BadEvent as error:
-            return Outcome(number, rule, error, _encode(rule.rejection(record, time_ms)))
-        return Outcome(number, rule, encoded)
+            return RuleOutput(number, rule, error, _encode(rule.rejection(record, time_ms)))
+        return RuleOutput(number, rule, encoded)
 
     def _past_order(self, rule: Rule, record: Record, time_ms: int) -> bytes | None:
         """A note for an old record that could still be refunded or repeated."""
@@ -98,8 +98,8 @@ class Router:
         return None
 
 
-def fate_of(outcomes: Sequence[Outcome]) -> Fate:
+def fate_of(outputs: Sequence[RuleOutput]) -> Fate:
     """A record has one fate, though it may match several rules."""
-    if any(isinstance(outcome.result, BadEvent) for outcome in outcomes):
+    if any(isinstance(output.result, BadEvent) for output in outputs):
         return "rejected"
-    return "relayed" if any(outcome.result for outcome in outcomes) else "old" if outcomes else "unmatched"
+    return "relayed" if any(output.result for output in outputs) else "old" if outputs else "unmatched"

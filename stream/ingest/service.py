@@ -10,12 +10,12 @@ from contextlib import ExitStack
 from xxhash import xxh3_64_hexdigest
 
 from stream.errors import InputError
-from stream.ingest.monitor import Monitor
+from stream.ingest.monitor import IngestMonitor
 from stream.ingest.relay import Relay
 from stream.ingest.router import Router
 from stream.kafka.cluster import Cluster
 from stream.kafka.connect import KAFKA_FAULTS, explain
-from stream.kafka.membership import Membership, check_same_rules
+from stream.kafka.ingest_member import IngestMember, check_same_rules
 from stream.kafka.source_reader import check_sources
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,11 @@ _RETRY_SECONDS = 2.0
 
 
 def run_ingest(
-    cluster: Cluster, routers: Mapping[str, Router], digests: Mapping[str, str], monitor: Monitor, stop: threading.Event
+    cluster: Cluster,
+    routers: Mapping[str, Router],
+    digests: Mapping[str, str],
+    monitor: IngestMonitor,
+    stop: threading.Event,
 ) -> None:
     """Returns once `stop` is set. Raises if Kafka or a topic is unusable at the start. `digests` is by topic."""
     settings = cluster.settings
@@ -39,18 +43,18 @@ def run_ingest(
     # A batch is many short-lived objects with no cycles; collecting during one only costs time.
     gc.freeze()
     gc.set_threshold(100_000)
-    membership = Membership(settings, list(routers), digest)
+    member = IngestMember(settings, list(routers), digest)
     try:
-        while membership.partitions is None and not stop.wait(0.05):
+        while member.partitions is None and not stop.wait(0.05):
             pass
         check_same_rules(cluster, digest, stop)  # another may have started at the same moment
         while not stop.is_set():
-            if partitions := membership.partitions:
+            if partitions := member.partitions:
                 log.info("reading %d partitions, in group %s", len(partitions), settings.ingest_group)
                 try:
                     with ExitStack() as stack:
                         relay = Relay(cluster, routers, digests, partitions, monitor, stop, stack)
-                        _relay_until_reassigned(relay, membership, partitions, stop)
+                        _relay_until_reassigned(relay, member, partitions, stop)
                 except (*KAFKA_FAULTS, InputError) as error:
                     monitor.faults += 1
                     log.warning("going on from the stored offsets: %s", explain(settings, error.args[0]))
@@ -59,17 +63,17 @@ def run_ingest(
                 monitor.reported({})
                 stop.wait(0.1)
     finally:
-        membership.leave(5)
+        member.leave(5)
 
 
-def _relay_until_reassigned(relay: Relay, membership: Membership, partitions: object, stop: threading.Event) -> None:
+def _relay_until_reassigned(relay: Relay, member: IngestMember, partitions: object, stop: threading.Event) -> None:
     trouble, ending = None, False
     while not ending:
         report_at = time.monotonic() + REPORT_SECONDS
         while not ending and time.monotonic() < report_at:
             relay.step()
-            ending = stop.is_set() or membership.partitions != partitions
+            ending = stop.is_set() or member.partitions != partitions
         relay.report()
-        membership.store(relay.reader.offsets())
+        member.store(relay.reader.offsets())
         if relay.reader.prober.trouble != trouble and (trouble := relay.reader.prober.trouble):
             log.warning("cannot see where the sources end, so no window closes: %s", trouble)

@@ -5,9 +5,9 @@ from typing import Self
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
 
-from stream.errors import FormatError, Unavailable
+from stream.errors import FormatError
 from stream.kafka.cluster import reach
-from stream.kafka.connect import client, explain, translating_errors
+from stream.kafka.connect import cannot_read, client, translating_errors
 from stream.kafka.log import SILENCE_SECONDS, key_of, reading
 from stream.kafka.settings import Settings
 
@@ -66,11 +66,10 @@ class Fetcher:
             elif error.code() in _GONE:
                 break
             else:
-                cause = explain(self._settings, error, f"Read on topic {self._topic}")
-                raise Unavailable(f"cannot read {self._topic}: {cause}")
+                raise cannot_read(self._settings, self._topic, error)
         self._next = -1
         if message is None and offset < reach(self._settings).end_offsets([(self._topic, 0)])[self._topic, 0]:
-            raise Unavailable(f"cannot read {self._topic}: Kafka did not answer")
+            raise cannot_read(self._settings, self._topic)
         raise MissingRecord(f"{self._topic} no longer has the record at offset {offset}")
 
     def close(self) -> None:

@@ -3,42 +3,27 @@
 import logging
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from concurrent.futures import Future, wait
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, MemberDescription, NewTopic, OffsetSpec  # type: ignore[attr-defined]
 
 from stream.errors import Unavailable
+from stream.kafka.admin_requests import REFUSED, AdminRequests, error_of, is_final
 from stream.kafka.connect import Denied, check_consumer_properties, client, explain, is_denied, translating_errors
 from stream.kafka.progress import FLUSH_MS, PartitionKey
 from stream.kafka.settings import Settings
 
 log = logging.getLogger(__name__)
 
-Key = TypeVar("Key")
-
-REACH_SECONDS = 5.0
 ANSWER_SECONDS = 4.0
 LEAST_RECORD_BYTES = 1_000_000
 _ADMINISTER_SECONDS = 16.0
 _NEVER_SECONDS = 3_000.0
-_TRIES = 8  # how often a request is sent within its time limit
-_SILENT_SECONDS = 3.0  # with no answer from any broker for this long, the whole cluster may have been away
 _EARLIEST, _LATEST = OffsetSpec.earliest(), OffsetSpec.latest()  # type: ignore[no-untyped-call]
-_LOGIN_FAILED = (KafkaError._AUTHENTICATION, KafkaError._SSL)
-_REFUSED = (
-    KafkaError.POLICY_VIOLATION,
-    KafkaError.INVALID_CONFIG,
-    KafkaError.INVALID_REQUEST,
-    KafkaError.INVALID_PARTITIONS,
-    KafkaError.INVALID_REPLICATION_FACTOR,
-    KafkaError.TOPIC_EXCEPTION,
-)
-_FINAL = (*_REFUSED, KafkaError.UNKNOWN_TOPIC_OR_PART, KafkaError.TOPIC_ALREADY_EXISTS, KafkaError.OFFSET_OUT_OF_RANGE)
 
 
 class TopicInfo(NamedTuple):
@@ -68,11 +53,8 @@ class Cluster:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.trim_failures = 0
-        # By time.monotonic(): since when some broker has answered with no long break, and when one last did.
-        self.answering_since = self._answered_at = float("-inf")
-        # The callback must not refer to `self`: the cycle would keep the client's threads alive until a collection.
-        self._errors: deque[KafkaError] = deque(maxlen=100)
-        self._admin = client(AdminClient, settings, {"error_cb": self._errors.append})
+        self.requests = AdminRequests(settings)
+        self._admin = self.requests.client
         self._group_admin: AdminClient | None = None
 
     @staticmethod
@@ -81,22 +63,11 @@ class Cluster:
         return (settings.cluster_class or Cluster)(settings)
 
     def wait_for_broker(self) -> None:
-        deadline, seconds = time.monotonic() + REACH_SECONDS, 0.5
-        while (left := deadline - time.monotonic()) > 0:
-            if self._refresh([self.settings.snapshots], min(seconds, left)):
-                return
-            if (error := self._connection_error()) and error.code() in _LOGIN_FAILED:
-                break
-            seconds *= 2
-        raise Unavailable(
-            f"cannot reach Kafka at {self.settings.bootstrap_servers} "
-            f"({explain(self.settings, self._connection_error() or 'no answer')}); "
-            "start it, or check --bootstrap-servers and --kafka-config"
-        )
+        self.requests.wait_for_broker()
 
     def describe(self, names: Collection[str]) -> dict[str, TopicInfo]:
         topics = dict.fromkeys(names, TopicInfo())
-        found = self._results(self._describe(names), "describe", "Describe", KafkaError.UNKNOWN_TOPIC_OR_PART)
+        found = self.requests.results(self._describe(names), "describe", "Describe", KafkaError.UNKNOWN_TOPIC_OR_PART)
         for name, topic in found.items():
             leaders = tuple(partition.leader.id if partition.leader else None for partition in topic.partitions)
             replicas = min((len(partition.replicas) for partition in topic.partitions), default=0)
@@ -120,7 +91,7 @@ class Cluster:
         """Raises Denied if the cluster says that this login may not write to some of these topics."""
         denied = []
         for name, answer in self._describe(names, with_rights=True).items() if names else ():
-            error = _error_of(answer)
+            error = error_of(answer)
             rights = None if error else answer.result().authorized_operations
             if is_denied(error) or (rights and not {"WRITE", "ALL"} & {right.name for right in rights}):
                 denied.append(name)
@@ -147,8 +118,10 @@ class Cluster:
             resources = [ConfigResource(ConfigResource.Type.TOPIC, name) for name in names]
             return {k.name: v for k, v in self._admin.describe_configs(resources, request_timeout=seconds).items()}
 
-        answers = self._ask(request, _ADMINISTER_SECONDS) if names else {}
-        found = self._results(answers, "read the settings of", "DescribeConfigs", KafkaError.UNKNOWN_TOPIC_OR_PART)
+        answers = self.requests.ask(request, _ADMINISTER_SECONDS) if names else {}
+        found = self.requests.results(
+            answers, "read the settings of", "DescribeConfigs", KafkaError.UNKNOWN_TOPIC_OR_PART
+        )
         return {name: _values(entries) for name, entries in found.items()}
 
     def largest_record(self, topic: str) -> int:
@@ -174,10 +147,10 @@ class Cluster:
                 [new], validate_only=dry_run, request_timeout=seconds, operation_timeout=seconds
             )
 
-        answers = self._ask(request, _ADMINISTER_SECONDS)
-        if (error := _error_of(answers[topic.name])) and error.code() in _REFUSED:
+        answers = self.requests.ask(request, _ADMINISTER_SECONDS)
+        if (error := error_of(answers[topic.name])) and error.code() in REFUSED:
             return explain(self.settings, error)
-        self._results(answers, "create", "Create", KafkaError.TOPIC_ALREADY_EXISTS)
+        self.requests.results(answers, "create", "Create", KafkaError.TOPIC_ALREADY_EXISTS)
         return None
 
     def client_ids(self, group: str) -> list[str]:
@@ -198,7 +171,7 @@ class Cluster:
             answer = self._group_admin.describe_consumer_groups([group], request_timeout=_NEVER_SECONDS)[group]
             if not wait([answer], seconds).done:
                 self._group_admin, seconds = None, min(2 * seconds, _ADMINISTER_SECONDS / 2)
-            elif _is_final(_error_of(answer)) or time.monotonic() > deadline:
+            elif is_final(error_of(answer)) or time.monotonic() > deadline:
                 with translating_errors(self.settings, f"describe group {group}", f"Describe on group {group}"):
                     return list(answer.result().members)
             else:
@@ -215,7 +188,9 @@ class Cluster:
 
         def run() -> None:
             try:
-                self._results(self._ask(request, _ADMINISTER_SECONDS, [topic]), "delete old records of", "Delete")
+                self.requests.results(
+                    self.requests.ask(request, _ADMINISTER_SECONDS, [topic]), "delete old records of", "Delete"
+                )
             except Unavailable as error:
                 self.trim_failures += 1
                 log.warning("%s keeps growing: %s", topic, error)
@@ -223,7 +198,7 @@ class Cluster:
         threading.Thread(target=run, name="mvt-trim", daemon=True).start()
 
     def _describe(self, names: Collection[str], *, with_rights: bool = False) -> Mapping[str, Future[Any]]:
-        return self._ask(
+        return self.requests.ask(
             lambda seconds: self._admin.describe_topics(
                 TopicCollection(list(names)), include_authorized_operations=with_rights, request_timeout=seconds
             ),
@@ -240,70 +215,10 @@ class Cluster:
             return {(each.topic, each.partition): _offset_in(answer) for each, answer in asked.items()}
 
         offsets = {}
-        for key, answer in self._ask(request, ANSWER_SECONDS, {each.topic for each in wanted}).items():
+        for key, answer in self.requests.ask(request, ANSWER_SECONDS, {each.topic for each in wanted}).items():
             with translating_errors(self.settings, f"get the offsets of {key[0]}", f"Describe on topic {key[0]}"):
                 offsets[key] = answer.result()
         return offsets
-
-    def _ask(
-        self, request: Callable[[float], Mapping[Key, Future[Any]]], seconds: float, topics: Collection[str] = ()
-    ) -> Mapping[Key, Future[Any]]:
-        """Sends a request until it gets a final answer or the time is up. Returns futures that are done.
-
-        librdkafka picks the broker for a request from cached metadata, and would go on picking a dead one for
-        minutes. So the metadata, with the leaders of `topics`, is refreshed before each new try. Earlier tries stay
-        open, as their broker may only be slow.
-        """
-        deadline, tries = time.monotonic() + seconds, []
-        while True:
-            next_try_at = time.monotonic() + seconds / _TRIES
-            tries.append(request(max(deadline - time.monotonic(), seconds / _TRIES)))
-            wait(tries[-1].values(), seconds / _TRIES)
-            for answers in tries:
-                if all(answer.done() and _is_final(_error_of(answer)) for answer in answers.values()):
-                    self._note_answer()
-                    return answers
-            if time.monotonic() >= deadline:
-                wait(tries[0].values())
-                return tries[0]
-            time.sleep(max(0.0, min(next_try_at - time.monotonic(), 0.25)))
-            self._refresh(topics or [self.settings.snapshots], 1.0)
-
-    def _refresh(self, topics: Collection[str], seconds: float) -> bool:
-        """Whether any broker answered."""
-        try:
-            for topic in topics:
-                self._admin.list_topics(topic, seconds)
-        except KafkaException:
-            return False
-        self._note_answer()
-        return True
-
-    def _note_answer(self) -> None:
-        now = time.monotonic()
-        if now > self._answered_at + _SILENT_SECONDS:
-            self.answering_since = now
-        self._answered_at = now
-        self._admin.poll(0)
-        self._errors.clear()
-
-    def _connection_error(self) -> KafkaError | None:
-        """The error that best says why no broker has answered lately."""
-        self._admin.poll(0)
-        errors = [error for error in self._errors.copy() if error.code() != KafkaError._ALL_BROKERS_DOWN]
-        return min(errors, key=lambda error: error.code() not in _LOGIN_FAILED, default=None)
-
-    def _results(
-        self, answers: Mapping[str, Future[Any]], task: str, right: str, harmless: int | None = None
-    ) -> dict[str, Any]:
-        """By topic, leaving out those whose error is `harmless`. Names every topic for which the right is missing."""
-        errors = {name: error for name, answer in answers.items() if (error := _error_of(answer))}
-        if denied := ", ".join(name for name, error in errors.items() if is_denied(error)):
-            raise Denied(f"cannot {task} a topic: not authorized; grant {right} on topic {denied}")
-        for name, error in errors.items():
-            if error.code() != harmless:
-                raise Unavailable(f"cannot {task} {name}: {explain(self.settings, self._connection_error() or error)}")
-        return {name: answer.result() for name, answer in answers.items() if name not in errors}
 
 
 def reach(settings: Settings) -> Cluster:
@@ -328,17 +243,6 @@ def _offset_in(answer: Future[Any]) -> Future[int]:
 
     answer.add_done_callback(settle)
     return offset
-
-
-def _error_of(answer: Future[Any]) -> KafkaError | None:
-    failure = answer.exception()
-    if failure is not None and not isinstance(failure, KafkaException):
-        raise failure
-    return None if failure is None else failure.args[0]
-
-
-def _is_final(error: KafkaError | None) -> bool:
-    return error is None or error.code() in _FINAL or is_denied(error)
 
 
 def _values(entries: Mapping[str, Any]) -> dict[str, str]:

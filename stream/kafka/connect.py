@@ -70,6 +70,12 @@ def translating_errors(settings: Settings, task: str, right: str = "") -> Iterat
         raise kind(f"cannot {task}: {explain(settings, error.args[0], right)}") from None
 
 
+def cannot_read(settings: Settings, topic: str, error: KafkaError | None = None) -> Unavailable:
+    """With no error, Kafka has fallen silent."""
+    cause = "Kafka did not answer" if error is None else explain(settings, error, f"Read on topic {topic}")
+    return Unavailable(f"cannot read {topic}: {cause}")
+
+
 def is_denied(error: object) -> bool:
     return isinstance(error, KafkaError) and error.code() in _DENIED
 

@@ -30,7 +30,7 @@ class Example(msgspec.Struct):
     value: str | None
 
 
-class Cause(msgspec.Struct):
+class ReasonSummary(msgspec.Struct):
     reason: str
     count: int = 0
     examples: list[Example] = []
@@ -70,14 +70,14 @@ class DeadLetters:
         self._held, self.size = [], 0
 
 
-def summarise(settings: Settings, examples: int, *, with_values: bool = False) -> list[Cause]:
+def summarise(settings: Settings, examples: int, *, with_values: bool = False) -> list[ReasonSummary]:
     """This group's dead letters by reason, commonest first, with the latest examples that differ.
 
     A record may hold a visitor's id or other personal data, so its start is given only `with_values`.
     """
-    causes: dict[str, Cause] = {}
+    causes: dict[str, ReasonSummary] = {}
     for headers, value in _read(settings):
-        cause = causes.setdefault(headers["reason"], Cause(headers["reason"]))
+        cause = causes.setdefault(headers["reason"], ReasonSummary(headers["reason"]))
         cause.count += 1
         text = value[:_EXAMPLE_BYTES].decode(errors="backslashreplace") if with_values and value is not None else None
         example = Example(headers["topic"], headers["partition"], headers["offset"], headers["detail"], text)

@@ -7,7 +7,7 @@ from typing import Self
 from confluent_kafka import OFFSET_BEGINNING, OFFSET_END, Consumer, KafkaError, Message, TopicPartition
 
 from stream.errors import Unavailable
-from stream.kafka.connect import client, explain, translating_errors
+from stream.kafka.connect import cannot_read, client, translating_errors
 from stream.kafka.settings import Settings
 
 __all__ = ["OFFSET_END", "SILENCE_SECONDS", "Log", "Message", "entries", "key_of", "latest", "reading"]
@@ -47,7 +47,7 @@ class Log:
             with translating_errors(settings, f"read {topic}"):
                 found = self._consumer.list_topics(topic, SILENCE_SECONDS / 3).topics[topic]
             if found.error and found.error.code() != KafkaError.UNKNOWN_TOPIC_OR_PART:
-                raise Unavailable(f"cannot read {topic}: {explain(settings, found.error, f'Read on topic {topic}')}")
+                raise cannot_read(settings, topic, found.error)
         except Unavailable:
             self.close()
             raise
@@ -64,7 +64,7 @@ class Log:
                 yield from self._records(messages)
                 heard = time.monotonic()
             elif time.monotonic() > heard + SILENCE_SECONDS:
-                raise Unavailable(f"cannot read {self._topic}: Kafka did not answer")
+                raise cannot_read(self._settings, self._topic)
 
     def more(self, seconds: float = 0.0) -> list[Message]:
         return self._records(self._consumer.consume(1000, seconds))
@@ -86,8 +86,7 @@ class Log:
             elif error.code() == KafkaError._PARTITION_EOF:
                 self._unfinished.discard(message.partition() or 0)
             else:
-                cause = explain(self._settings, error, f"Read on topic {self._topic}")
-                raise Unavailable(f"cannot read {self._topic}: {cause}")
+                raise cannot_read(self._settings, self._topic, error)
         return records
 
 

@@ -57,8 +57,8 @@ Marker: TypeAlias = ProgressMarker | Retirement
 _MARKER = msgspec.json.Decoder(Marker)
 
 
-class Origin(NamedTuple):
-    """Where an event came from."""
+class EventKey(NamedTuple):
+    """Says which source record an event came from."""
 
     stream: bytes  # an edition and a source partition
     previous: int  # the sequence number of the event that its writer sent before it
@@ -78,14 +78,14 @@ def event_key(stream: bytes, previous: int, sequence: int) -> bytes:
     return b"%b/%d/%d" % (stream, previous, sequence)
 
 
-def origin_of(key: bytes) -> Origin | None:
+def read_event_key(key: bytes) -> EventKey | None:
     """None unless `event_key` could have made it."""
     try:
         stream, previous, sequence = key.removesuffix(NOTE_SUFFIX).rsplit(b"/", 2)
-        origin = Origin(stream, int(previous), int(sequence))
+        parts = EventKey(stream, int(previous), int(sequence))
     except ValueError:
         return None
-    return origin if origin.sequence < 2**63 else None
+    return parts if parts.sequence < 2**63 else None
 
 
 def read_marker(value: bytes | None) -> Marker | None:

@@ -51,7 +51,7 @@ class Prober:
             # A slow answer may span a fault. Its time and leaders would be from before the fault ended, so ask again.
             time_ms, topics, ends = self._read_ends()
         leaders = [topic.leaders for topic in topics.values()]
-        failover = leaders != self._leaders and self.cluster.answering_since <= self._probed_at
+        failover = leaders != self._leaders and self.cluster.requests.answering_since <= self._probed_at
         self._leaders, self._probed_at = leaders, time.monotonic()
         ids = {name: topic.id for name, topic in topics.items()}
         return Probe(time_ms, ids, ends, self.trouble is not None, failover)

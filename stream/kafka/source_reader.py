@@ -14,7 +14,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Topic
 
 from stream.errors import InputError, Unavailable
 from stream.kafka.cluster import ANSWER_SECONDS, Cluster
-from stream.kafka.connect import client, explain, translating_errors
+from stream.kafka.connect import cannot_read, client, translating_errors
 from stream.kafka.log import SILENCE_SECONDS, reading
 from stream.kafka.markers import MAX_PARTITIONS, Position
 from stream.kafka.probe import Probe, Prober
@@ -167,7 +167,7 @@ def recent_records(cluster: Cluster, topic: str, count: int) -> list[Message]:
                 else:
                     wanted.pop(number, None)
             if time.monotonic() > heard + SILENCE_SECONDS:
-                raise Unavailable(f"cannot read {topic}: Kafka did not answer")
+                raise cannot_read(settings, topic)
     finally:
         consumer.close()
     return sorted(records, key=lambda record: (record.partition(), record.offset()))
@@ -176,8 +176,7 @@ def recent_records(cluster: Cluster, topic: str, count: int) -> list[Message]:
 def _raise_if_fault(settings: Settings, message: Message) -> None:
     """Raises Unavailable for any error but the notice that a partition's end was reached."""
     if (error := message.error()) is not None and error.code() != KafkaError._PARTITION_EOF:
-        topic = message.topic() or "the sources"
-        raise Unavailable(f"cannot read {topic}: {explain(settings, error, f'Read on topic {topic}')}")
+        raise cannot_read(settings, message.topic() or "the sources", error)
 
 
 def _consumer(settings: Settings, out_of_range: str) -> Consumer:

@@ -18,9 +18,7 @@ _USUAL_DELAY_MS = 5_000  # markers come every second
 _FIRST_READ_MS = 3_600_000
 
 
-class Standing(NamedTuple):
-    """Of one source."""
-
+class SourceStanding(NamedTuple):
     topic: str
     progress_ms: int
     holding: bool  # it keeps the watermark back by more than is usual
@@ -50,14 +48,14 @@ class Sources:
                 case None:
                     return True  # and so it becomes a dead letter
             return False
-        if (origin := markers.origin_of(key)) is None:
+        if (parts := markers.read_event_key(key)) is None:
             return True
-        if (partition := self._streams.get((topic, origin.stream))) is not None:
-            if origin.sequence <= partition.sequence:
+        if (partition := self._streams.get((topic, parts.stream))) is not None:
+            if parts.sequence <= partition.sequence:
                 return False
             # If the event before it failed to reach Kafka, it will be written again and must not look like a copy.
-            if origin.previous <= partition.sequence:
-                partition.sequence = origin.sequence
+            if parts.previous <= partition.sequence:
+                partition.sequence = parts.sequence
         if is_note := key.endswith(markers.NOTE_SUFFIX):
             self._notes.append(value)
         return not is_note
@@ -67,13 +65,13 @@ class Sources:
         notes, self._notes = self._notes, []
         return notes
 
-    def standings(self) -> list[Standing]:
+    def standings(self) -> list[SourceStanding]:
         least_ms: dict[str, int] = {}
         for source in self._all():
             progress_ms = source.safe_ms or source.first_heard_ms
             least_ms[source.topic] = min(progress_ms, least_ms.get(source.topic, progress_ms))
         behind_ms = self._progress.inputs_ms() - _USUAL_DELAY_MS
-        return [Standing(topic, time_ms, time_ms < behind_ms) for topic, time_ms in sorted(least_ms.items())]
+        return [SourceStanding(topic, time_ms, time_ms < behind_ms) for topic, time_ms in sorted(least_ms.items())]
 
     def take_retired(self) -> list[Retired]:
         """The sources that a person has retired since the last call, once each has left both input topics."""

@@ -22,7 +22,7 @@ _POLL_SECONDS = 0.2
 _REPEAT_LOG_SECONDS = 60.0
 
 
-class Batch(NamedTuple):
+class TailBatch(NamedTuple):
     messages: list[Message]
     caught_up: bool  # every partition has been read to the end of what is committed, at least once
     topic_id: str | None  # None while it is not known
@@ -43,7 +43,7 @@ class Tail:
         self._check_at = 0.0
         self._warned_at: float | None = None
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[TailBatch]:
         """Gives a batch, often empty, several times a second until `stop` is set. Faults are logged and retried.
 
         After a fault, or if the topic is made again or gains partitions, it starts from the beginning again.
@@ -57,7 +57,9 @@ class Tail:
                 self._topic = None
                 self._stop.wait(_CHECK_SECONDS)
             else:
-                yield Batch(messages, self._topic is not None and not self._unfinished, self._topic and self._topic.id)
+                yield TailBatch(
+                    messages, self._topic is not None and not self._unfinished, self._topic and self._topic.id
+                )
         self._close_consumer()
         self._cluster = self._description = None
 

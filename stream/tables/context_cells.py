@@ -13,7 +13,7 @@ from stream.experiment.columns import Column
 from stream.experiment.readings import hash_text, numbers_of
 from stream.records.trials import Trials
 from stream.tables.amounts import Amounts
-from stream.tables.fields import as_text, fold, shown
+from stream.tables.fields import fold, name_cell, shown
 
 # As in an event, true is 1, and what is not finite is missing.
 _WORDS = {"true": 1.0, "false": 0.0} | dict.fromkeys(("?", ".", "inf", "-inf", "infinity", "-infinity"), math.nan)
@@ -65,7 +65,7 @@ def text_of(cell: str) -> str:
 
 def text_cell(text: str) -> str:
     """The CSV cell that `text_of` turns back into this text, and that a spreadsheet keeps as text."""
-    return f"'{text}" if text.lower() in _NO_TEXT else as_text(text)
+    return f"'{text}" if text.lower() in _NO_TEXT else name_cell(text)
 
 
 def is_doubtful(cell: str) -> bool:

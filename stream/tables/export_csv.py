@@ -17,7 +17,7 @@ from stream.records.trials import PERIOD_MS
 from stream.tables.amounts import amount_text
 from stream.tables.context_cells import number_cells, text_cell
 from stream.tables.export_columns import ExportColumn
-from stream.tables.fields import as_text
+from stream.tables.fields import name_cell
 
 _SPECIAL = re.compile(r'[,"\r\n]')
 _PAD = 0xFF
@@ -29,7 +29,7 @@ def write_csv(file: BinaryIO, batches: Iterable[list[ExportColumn]]) -> None:
     """Writes UTF-8 in which a spreadsheet runs nothing."""
     for number, columns in enumerate(batches):
         if number == 0:
-            file.write(b",".join(_quoted(as_text(column.title)) for column in columns) + b"\n")
+            file.write(b",".join(_quoted(name_cell(column.title)) for column in columns) + b"\n")
         formats, widths = zip(*map(_format_of, columns), strict=True)
         step = 1 + _BLOCK_BYTES // sum(widths)
         for start in range(0, len(columns[0].values), step):
@@ -48,7 +48,9 @@ def write_csv(file: BinaryIO, batches: Iterable[list[ExportColumn]]) -> None:
 def _format_of(column: ExportColumn) -> tuple[Callable[[Array], Array], int]:
     """What turns the column's values into a matrix, and how wide that can be."""
     if column.kind in ("name", "text"):
-        names = _matrix([_quoted(cell) for cell in map(as_text if column.kind == "name" else text_cell, column.names)])
+        names = _matrix(
+            [_quoted(cell) for cell in map(name_cell if column.kind == "name" else text_cell, column.names)]
+        )
         return lambda values: names.take(values, axis=0), names.shape[1]
     formats: dict[str, Callable[[Array], Array]] = {
         "time": _times,

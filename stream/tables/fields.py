@@ -26,7 +26,7 @@ def fold(text: str) -> str:
     return " ".join(plain_text(text).casefold().split())
 
 
-def as_text(name: str) -> str:
+def name_cell(name: str) -> str:
     """The cell that keeps `name` text in a spreadsheet."""
     return f"'{name}" if _NOT_TEXT.fullmatch(name) else name
 
@@ -50,7 +50,7 @@ class Names:
     def __init__(self, names: Sequence[str], separators: str = "") -> None:
         self._dropped = str.maketrans("", "", separators)
         self._exact = {name: index for index, name in enumerate(names)}
-        self._exact |= {as_text(name): index for index, name in enumerate(names)}
+        self._exact |= {name_cell(name): index for index, name in enumerate(names)}
         self._copies = Counter(map(self._key, names))
         self._loose = {self._key(name): index for index, name in enumerate(names)}
 

@@ -12,6 +12,7 @@ from dateutil.parser import parse
 
 from stream.arrays import Ints
 from stream.errors import InputError
+from stream.experiment.durations import DAY_MS
 from stream.records.trials import PERIOD_MS, UNDATED
 from stream.tables.fields import fold, is_missing, shown
 from stream.tables.labels import in_natural_order, in_time_order
@@ -19,7 +20,6 @@ from stream.tables.labels import in_natural_order, in_time_order
 MAX_LABELS = 20_000
 HOURS = 24
 
-_DAY_MS = HOURS * PERIOD_MS
 _SPREADSHEET_1970 = 25_569
 _DAY_AND_MONTH = re.compile(r"(?:[a-z]+,? )?(\d\d?)([./-]) ?(\d\d?)\2 ?(?:\d\d|\d{4})\b")
 _NAMED_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
@@ -65,8 +65,8 @@ class _Cell(NamedTuple):
     whole_day: bool  # a date with no time of its own, to which an hour column adds
 
 
-class Periods:
-    """`add` gives each cell a ticket; `resolved` then says which period each ticket stands for.
+class PeriodReader:
+    """`add` gives each distinct cell an index. Once all are known, `resolved` says which period each index stands for.
 
     A column that the user did not name is held to more: no gaps, and no labels among dates. Either suggests
     that it is filled in only after a conversion.
@@ -74,7 +74,7 @@ class Periods:
 
     def __init__(self, named: bool) -> None:
         self.named = named
-        self._tickets: dict[_Cell, int] = {}
+        self._indexes: dict[_Cell, int] = {}
         self._labels: dict[str, str] = {}  # by folded label, one way in which it is spelled
         self._dated = False
         self._day_first: set[bool] = set()
@@ -91,12 +91,12 @@ class Periods:
         elif meaning:
             self._dated = True
             start = meaning if isinstance(meaning, int) else _spelled(meaning, True)
-            whole_day = bool(_MIDNIGHT.search(text)) or (start % _DAY_MS == 0 and ":" not in text)
+            whole_day = bool(_MIDNIGHT.search(text)) or (start % DAY_MS == 0 and ":" not in text)
         if self._dated and self._labels and not self.named:
             raise InputError(f"has dates and also {shown(min(self._labels))}; give a date on every row")
-        return self._tickets.setdefault(_Cell(meaning, whole_day), len(self._tickets))
+        return self._indexes.setdefault(_Cell(meaning, whole_day), len(self._indexes))
 
-    def resolved(self, tickets: Ints, hours: Ints, by_time: bool) -> tuple[Ints, tuple[str, ...]]:
+    def resolved(self, indexes: Ints, hours: Ints, by_time: bool) -> tuple[Ints, tuple[str, ...]]:
         """Each row's period. Labels, with their hours, are numbered -1, -2, ... in their natural order.
 
         With `by_time` they are numbered in order of time if that is known, and then their names are returned too.
@@ -107,9 +107,9 @@ class Periods:
         labels = {label: -1 - rank for rank, label in enumerate(known or in_natural_order(self._labels))}
         names = [self._labels[label] for label in known or ()]
         day_first = True in self._day_first
-        meanings, whole_days = zip(*self._tickets, strict=True)
+        meanings, whole_days = zip(*self._indexes, strict=True)
         starts = [m if isinstance(m, int) else labels.get(m) or _spelled(m, day_first) for m in meanings]
-        periods: Ints = np.array(starts)[tickets] + np.array(whole_days)[tickets] * hours * PERIOD_MS
+        periods: Ints = np.array(starts)[indexes] + np.array(whole_days)[indexes] * hours * PERIOD_MS
         if hours.any():
             labelled = periods < 0
             used, rank = np.unique((-1 - periods[labelled]) * HOURS + hours[labelled], return_inverse=True)
@@ -161,7 +161,7 @@ class ExactSpan:
             return None
         starts = int(dated.min()), int(dated.max())
         exact = (min(self._times), max(self._times)) if self._times else starts
-        return exact if all(0 <= time - start < _DAY_MS for time, start in zip(exact, starts, strict=True)) else starts
+        return exact if all(0 <= time - start < DAY_MS for time, start in zip(exact, starts, strict=True)) else starts
 
 
 def exact_ms(text: str) -> int | None:

@@ -1,15 +1,11 @@
 """Reads tables of outcomes, for `import` and `report --from`."""
 
-import csv
 import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from functools import cache, partial
 from itertools import islice
-from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import TextIO, Unpack
+from typing import Unpack
 
 import numpy as np
 from msgspec.structs import asdict, replace
@@ -23,18 +19,12 @@ from stream.records.trials import Table, Trials, period_text
 from stream.tables.amounts import Amounts, decimal_mark
 from stream.tables.common_texts import with_common_texts
 from stream.tables.context_cells import text_of
-from stream.tables.export import check_format
-from stream.tables.fields import (
-    fold,
-    read_arm,
-    read_converted,
-    read_count,
-    read_metric,
-)
+from stream.tables.fields import fold, read_arm, read_converted, read_count, read_metric
 from stream.tables.header import SEARCHED_LINES, ColumnTitles, Header, find_header
 from stream.tables.metric_columns import MetricColumns
 from stream.tables.period_columns import ASK, with_period
-from stream.tables.periods import HOURS, ExactSpan, Periods, read_hour
+from stream.tables.periods import HOURS, ExactSpan, PeriodReader, read_hour
+from stream.tables.rows import as_csv, column_cells, numbered_rows, open_csv
 from stream.tables.table_columns import CatalogColumns, CellReader
 from stream.tables.visitors import Visitors
 
@@ -67,20 +57,20 @@ def _read(path: str | os.PathLike[str], catalog: Catalog, titles: ColumnTitles, 
     try:
         if os.stat(path).st_size > MAX_TABLE_BYTES:
             raise InputError(f"larger than {MAX_TABLE_BYTES:,} bytes; sum its rows into impressions and conversions")
-        with _as_csv(path) as (source, is_typed), _opened(source) as file:
+        with as_csv(path) as (source, is_typed), open_csv(source) as file:
             given = find_header(list(islice(file, SEARCHED_LINES)), catalog, titles)
             named = bool(given.period) or titles.get("period") is False
-            header = given if named else with_period(given, lambda: (row for _, row in _rows(file, given)))
-            cells, text = partial(_cells, source, header), str if is_typed else text_of
+            header = given if named else with_period(given, lambda: (row for _, row in numbered_rows(file, given)))
+            cells, text = partial(column_cells, source, header), str if is_typed else text_of
 
             def mark(place: int, enough: int | None = _DECIDING_CELLS) -> str | None:
                 return "." if is_typed else decimal_mark(cells(place), enough)
 
             amounts = Amounts(cache(lambda: mark(header.own["value"], None)))
             columns = CatalogColumns(header, catalog, mark, text)
-            reader = _Reader(header, catalog, Periods(named), amounts, columns, for_report)
-            tallies = reader.read(_rows(file, header))
-            rows = (row for _, row in _rows(file, header))
+            reader = _TableReader(header, catalog, PeriodReader(named), amounts, columns, for_report)
+            tallies = reader.read(numbered_rows(file, header))
+            rows = (row for _, row in numbered_rows(file, header))
             texts = tuple(with_common_texts(catalog, tallies.rows, header, rows, text, stored=not for_report))
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
@@ -93,57 +83,12 @@ def _read(path: str | os.PathLike[str], catalog: Catalog, titles: ColumnTitles, 
     return tallies._replace(texts=texts)
 
 
-@contextmanager
-def _as_csv(path: str | os.PathLike[str]) -> Iterator[tuple[str | os.PathLike[str], bool]]:
-    """The table as a CSV file, and whether it had types: then decimals have a point, and texts are as they stand."""
-    if Path(path).suffix.lower() != ".parquet":
-        yield path, False
-        return
-    check_format("parquet")
-    from stream.tables.parquet import parquet_to_csv
-
-    with TemporaryDirectory() as folder:
-        parquet_to_csv(path, copy := Path(folder, "table.csv"))
-        yield copy, True
-
-
-def _opened(path: str | os.PathLike[str]) -> TextIO:
-    return open(path, encoding="utf-8-sig", newline="")
-
-
-def _cells(path: str | os.PathLike[str], header: Header, place: int) -> Iterator[str]:
-    """One column, read afresh."""
-    with _opened(path) as file:
-        yield from (row[place] for _, row in _rows(file, header))
-
-
-def _rows(file: TextIO, header: Header) -> Iterator[tuple[int, list[str]]]:
-    """The rows below the header that are not blank, with their numbers, at the header's width."""
-    file.seek(0)
-    width, number = len(header.cells), header.row
-    rows = csv.reader(file, delimiter=header.separator, skipinitialspace=True, strict=True)
-    try:
-        for number, row in enumerate(islice(rows, header.row, None), header.row + 1):
-            if not "".join(row).strip():
-                continue
-            if len(row) != width:
-                if "".join(row[width:]).strip():
-                    raise InputError(
-                        f"row {number}: has {len(row)} cells and the header has {width}; "
-                        f"put quotes around a cell that holds {header.separator!r}"
-                    )
-                row = (row + [""] * width)[:width]
-            yield number, row
-    except csv.Error as error:
-        raise InputError(f"row {number + 1}: not valid CSV ({error}); look for a stray quote") from None
-
-
-class _Reader:
+class _TableReader:
     def __init__(
         self,
         header: Header,
         catalog: Catalog,
-        periods: Periods,
+        periods: PeriodReader,
         amounts: Amounts,
         columns: CatalogColumns,
         for_report: bool,
@@ -211,7 +156,7 @@ class _Reader:
         yield from self._visitors.remarks() if self._visitors else ()
 
     def _tally(self, numbers: Sequence[int], chunk: list[str]) -> Trials:
-        """Until the periods are resolved, `time_ms` holds the period's ticket times 24, plus the hour."""
+        """Until the periods are resolved, `time_ms` holds the index of the period's cell times 24, plus the hour."""
         codes, readings = self._columns.read(numbers, chunk)
         own = {role: field.meanings(numbers, chunk) for role, field in self._own.items()}
         if self._periods.ambiguous is not None and not self._ambiguous_row:

@@ -18,7 +18,7 @@ from confluent_kafka import OFFSET_BEGINNING, Consumer, TopicPartition
 
 from stream.ingest.file import FORMATS, SourcesFile
 from stream.ingest.formats import Formats
-from stream.ingest.monitor import Monitor
+from stream.ingest.monitor import IngestMonitor
 from stream.ingest.relay import Relay
 from stream.ingest.router import Router
 from stream.ingest.service import REPORT_SECONDS
@@ -45,7 +45,7 @@ def only_decode(site, topic, count, decode):
 
 
 def ingest(site, topic, count, file, formats):
-    routers, monitor = {topic: Router(file.rules[topic], formats)}, Monitor(file)
+    routers, monitor = {topic: Router(file.rules[topic], formats)}, IngestMonitor(file)
     with ExitStack() as stack:
         keys = [(topic, number) for number in range(PARTITIONS)]
         relay = Relay(reach(site.settings), routers, file.digests, keys, monitor, threading.Event(), stack)

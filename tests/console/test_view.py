@@ -7,6 +7,7 @@ from msgspec.structs import replace
 
 from stream.console.access import Access
 from stream.console.analyses import Analysis
+from stream.console.api import details
 from stream.console.findings import Findings
 from stream.console.mirror import ImpressionRate
 from stream.console.templating import templates
@@ -43,7 +44,7 @@ def test_edits_the_learners_steps_and_ignored_spans_are_marked_on_the_traffic():
         HistoryLine(START_MS + 4 * DAY_MS, "learner", "withdrawn: title=new"),
     ]
     view = view_of(history, ignored=((START_MS + 6 * DAY_MS, START_MS + 7 * DAY_MS),))
-    marks = [(mark["kind"], mark["by"], bool(mark["to"])) for mark in view.whole()["marks"]]
+    marks = [(mark["kind"], mark["by"], bool(mark["to"])) for mark in details(view)["marks"]]
     assert marks == [("edit", "operator", False), ("step", "learner", False), ("ignored", None, True)]
     drawn = templates().get_template("views.html").module.traffic(view.plots())
     assert all(part in drawn for part in ('"pin step"', "· the learner", "· operator", '"band ignored"'))
@@ -55,7 +56,7 @@ def test_a_probe_and_a_demoted_variant_are_announced_and_it_can_be_restored():
         Fall("variant", "title", "urgent", START_MS, 0.0, 0.02),
     )
     view = view_of(reactions=Reactions(probe, (fall,)))
-    assert (view.health_label.text, view.needs_attention, len(view.whole()["reactions"])) == (
+    assert (view.health_label.text, view.needs_attention, len(details(view)["reactions"])) == (
         "Variant demoted",
         True,
         2,
@@ -73,7 +74,7 @@ def test_it_says_whether_what_is_shipped_is_what_the_report_advises():
 
 def test_the_manual_lists_every_key_of_the_json():
     manual = (Path(__file__).parents[2] / "docs" / "console.md").read_text()
-    assert [key for key in view_of().whole() if f"`{key}`" not in manual] == []
+    assert [key for key in details(view_of()) if f"`{key}`" not in manual] == []
 
 
 def test_the_pace_holds_between_rare_snapshots_and_falls_to_zero_when_they_stop():

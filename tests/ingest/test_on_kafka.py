@@ -12,7 +12,7 @@ from confluent_kafka.admin import NewPartitions
 from stream import Admin, Client
 from stream.control.read import read_summed
 from stream.errors import InputError, Unavailable
-from stream.kafka import membership
+from stream.kafka import ingest_member
 from stream.kafka.cluster import reach
 from stream.kafka.dead_letters import summarise
 from stream.kafka.log import Log
@@ -133,7 +133,7 @@ def test_segment_events_drive_a_revenue_experiment(site, registry, monkeypatch):
     assert [(cause.reason, cause.count) for cause in summarise(site.settings, 1)] == [("wrong_format", 1)]
 
     with monkeypatch.context() as patch, pytest.raises(InputError, match="still reading"):
-        patch.setattr(membership, "SESSION_MS", 0)
+        patch.setattr(ingest_member, "SESSION_MS", 0)
         until(lambda: shop.events in reach(site.settings).assigned_topics(site.settings.ingest_group))
         Admin(site.settings).retire(shop.events)
     stop(*pair)

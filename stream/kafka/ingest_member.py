@@ -17,7 +17,7 @@ from stream.kafka.settings import Settings
 _CLIENT_ID = "mvt-ingest:"  # then the digest of its rules
 
 
-class Membership(Member):
+class IngestMember(Member):
     def __init__(self, settings: Settings, topics: Collection[str], digest: str) -> None:
         self.partitions: frozenset[PartitionKey] | None = None  # None until the group has taken it in
         self._assigned_so_far: set[PartitionKey] = set()
