@@ -7,9 +7,8 @@ from tests.support.events import T0
 
 
 def long_name(number, length):
-    return f"Free delivery on order {number:04} when you sign up today, and ten percent off all that you buy after it"[
-        :length
-    ]
+    name = f"Free delivery on order {number:04} when you sign up today, and ten percent off all that you buy after it"
+    return name[:length]
 
 
 def page_with_long_names(count):

@@ -39,7 +39,7 @@ class Site:
 
     @property
     def probing(self):
-        return hasattr(self.snapshot, "reactions") and self.snapshot.reactions.probe is not None
+        return self.snapshot.reactions.probe is not None
 
     @property
     def demoted(self):
@@ -78,17 +78,17 @@ class Site:
         time_ms = self.now + np.arange(count) * step_ms // count
         shown = Policy(self.snapshot).choose(keys, world.contexts[arrivals])
         works = rng.random(count)
-        reactions = react(world, rng, arrivals, shown, shift=0.12 * self.nights * np.sin(2 * np.pi * time_ms / DAY))
-        self.lost += reactions.lost / (world.best_reward - world.random_reward or 1)
+        responses = react(world, rng, arrivals, shown, shift=0.12 * self.nights * np.sin(2 * np.pi * time_ms / DAY))
+        self.lost += responses.lost / (world.best_reward - world.random_reward or 1)
         factor = np.ones(count)
         for names, own in self.factors.items():
             columns, codes = np.reshape(names, (-1, 2)).T
             factor[(shown[:, columns] == codes).all(axis=1)] *= own
         delay_ms = self.delay(delay_rng, shown, world.experiment.window_ms)
         events = np.zeros(count, _EVENT)
-        events["key"], events["value"] = keys, reactions.values if world.orders else np.nan
+        events["key"], events["value"] = keys, responses.values if world.orders else np.nan
         coming, goal = [self._coming], world.experiment.goal.metric
-        for metric, happened in {**reactions.events, goal: reactions.converted & (works < factor)}.items():
+        for metric, happened in {**responses.events, goal: responses.converted & (works < factor)}.items():
             events["metric"] = metric_hashes([metric])
             events["time_ms"] = time_ms + (delay_ms if metric == goal else np.minimum(delay_ms, MINUTE))
             coming.append(events[happened])
