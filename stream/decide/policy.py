@@ -55,7 +55,7 @@ class Policy:
         self._salt = xxh3_64_intdigest(experiment.name.encode())
         self._layout = chooser.search.namer(tuple(experiment.slots))
         self._tokens = Tokens(secret, experiment.name, snapshot.sequence, chooser.search) if secret else None
-        self._demoted = Demoted(snapshot, chooser.search, chooser.contexts) if snapshot.reactions.demoted else None
+        self._demoted = Demoted(snapshot, chooser.search) if snapshot.reactions.demoted else None
         self._running = snapshot.state == "running"
         share = share_in_force(snapshot.state, experiment)
         self._share_below = int(share * 2**64) if share < 1 else None

@@ -4,15 +4,17 @@ Both are done by adding a large amount to the variant's weight in those visitors
 layout without it, or with it, so rules, exclusions and withdrawals hold as they always do.
 """
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
 from stream.arrays import Codes, Hashes, Ints, Singles
-from stream.decide.contexts import Context, Contexts
+from stream.decide.contexts import Context
 from stream.decide.draw import Draws
 from stream.decide.search import Search
+from stream.experiment.columns import Column
 from stream.hashing import splitmix64
 from stream.jit import kernel
 from stream.records.snapshot import Snapshot
@@ -32,19 +34,21 @@ class _Lot(NamedTuple):
 class Demoted:
     """The variants that a token no longer holds."""
 
-    def __init__(self, snapshot: Snapshot, search: Search, contexts: Contexts) -> None:
-        self._contexts = contexts
-        falls = [fall for fall in snapshot.reactions.demoted if fall.value in search.picks.get(fall.name, ())]
-        # Each pick has a row of context codes, which names no value if it is demoted everywhere.
-        self._picks = [
-            (search.picks[fall.name][fall.value], contexts.one(dict([fall.context])) if fall.context else contexts.none)
-            for fall in falls
-        ]
+    def __init__(self, snapshot: Snapshot, search: Search) -> None:
+        self._everywhere: set[int] = set()
+        self._confined: list[tuple[int, Column, list[int]]] = []  # a pick, and the key and codes for which it is
+        for fall in snapshot.reactions.demoted:
+            if (pick := search.picks.get(fall.name, {}).get(fall.value)) is None:
+                continue
+            if not fall.context:
+                self._everywhere.add(pick)
+            elif codes := fall.context.codes(snapshot.catalog):
+                self._confined.append((pick, snapshot.catalog.context_columns[fall.context.key], codes))
 
     def among(self, picks: list[int], context: Context | None) -> set[int]:
-        none = self._contexts.none
-        row = self._contexts.one(context) if context else none
-        return {pick for pick, codes in self._picks if pick in picks and ((codes == none) | (codes == row)).all()}
+        given = context if isinstance(context, Mapping) else {}
+        here = {pick for pick, key, codes in self._confined if key.code_of(given.get(key.name)) in codes}
+        return (self._everywhere | here).intersection(picks)
 
 
 def draws_of(snapshot: Snapshot, search: Search) -> Draws:

@@ -23,6 +23,7 @@ from stream.experiment.readings import (
     number_text,
     numbers_of,
     text_reading,
+    within_bounds,
 )
 
 Kind: TypeAlias = Literal["listed", "number", "text"]
@@ -112,6 +113,17 @@ class Column(msgspec.Struct, frozen=True, dict=True):
         """For a binned key: the codes that `code_of` gives the values with these readings."""
         starts, codes = self._steps
         return codes.take(np.searchsorted(starts, readings, "right"))
+
+    def bounds_of(self, first: int, last: int) -> tuple[int, ...]:
+        """For a binned key: the readings that have these codes or those between, as `within_bounds` takes them."""
+        starts, codes = self._steps
+        inside = (first <= codes) & (codes <= last)
+        return tuple(np.r_[0, starts][np.diff(inside, prepend=False)].tolist())
+
+    def bins_within(self, bounds: Sequence[int]) -> list[int]:
+        """For a binned key: the codes of the bins that have any of these readings."""
+        starts = np.r_[0, self._steps[0], bounds].astype(np.uint32)
+        return sorted(set(self.bins_of(starts[within_bounds(starts, bounds)]).tolist()) - {0})
 
     @cached_property
     def _steps(self) -> tuple[Readings, Codes]:

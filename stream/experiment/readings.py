@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from xxhash import xxh32_intdigest
 
-from stream.arrays import Array, Floats, Readings, Singles
+from stream.arrays import Array, Flags, Floats, Readings, Singles
 
 _SIGN = np.uint32(1 << 31)
 _LARGEST = float(np.finfo(np.float32).max)
@@ -85,6 +85,12 @@ def text_reading(value: object) -> int:
 def hash_text(reading: int) -> str:
     """Stands for a text whose spelling is not kept."""
     return f"#{reading:08x}"
+
+
+def within_bounds(readings: Array, bounds: Sequence[int]) -> Flags:
+    """`bounds` give a set of readings: in order, those at which it starts, stops, starts again, and so on."""
+    inside: Flags = np.searchsorted(bounds, readings, "right") % 2 == 1
+    return inside
 
 
 def is_hash(text: str) -> bool:

@@ -14,7 +14,8 @@ import numpy as np
 
 from stream.arrays import Flags, Floats, Ints, Packed
 from stream.jit import kernel
-from stream.learn.recent import PAGE, Judged
+from stream.learn.recent import Judged
+from stream.learn.subjects import PAGE, Subjects
 
 # The tests. Three are of falls, to these multiples of the present ratio. Then comes a return to the full rate, against
 # the present ratio and against half of the rate.
@@ -47,9 +48,10 @@ class FallEvidence:
         subjects = np.flatnonzero(fallen | (self.expected >= _KEPT_SHARE * self.expected[PAGE]))
         return {"subjects": Packed.of(subjects), "table": Packed.of(self._table[:, subjects])}
 
-    def add(self, trials: Judged, ratios: Floats, usual: Floats, lowest: Floats) -> None:
+    def add(self, trials: Judged, subjects: Subjects, usual: Floats, lowest: Floats) -> None:
         """`usual` and `lowest` are the page's multiples at the time of each trial."""
-        _add(self._table, trials.time_ms, trials.subjects, trials.expected, trials.converted, ratios, usual, lowest)
+        columns = trials.time_ms, trials.subjects, trials.expected, trials.converted
+        _add(self._table, *columns, subjects.runs, subjects.ratios, usual, lowest)
 
     def cleared(self, variants: Ints, page_ratio: float) -> Flags:
         """Which of these, in a probe, cannot be why the page's conversions fell. Any of three things shows that."""
@@ -76,6 +78,7 @@ def _add(
     subjects: Ints,
     expected: Floats,
     converted: Floats,
+    runs: Ints,
     ratios: Floats,
     usual: Floats,
     lowest: Floats,
@@ -89,6 +92,10 @@ def _add(
             for subject in subjects[row]:
                 observed[subject] += converted[row]
                 due[subject] += expected[row] * usual[row]
+        for run in range(len(runs)):
+            for subject in range(runs[run, 0], runs[run, 1] + 1):
+                observed[run - len(runs)] += observed[subject]
+                due[run - len(runs)] += due[subject]
         for subject in range(len(ratios)):
             if due[subject] > 0:
                 _add_bin(table[:, subject], subject, observed, due, least, ratios[subject], time_ms[start])

@@ -7,15 +7,17 @@ latest, its evidence is stored and a cursor moves past it. So a look costs the s
 from typing import NamedTuple
 
 import numpy as np
+from xxhash import xxh3_64_intdigest
 
 from stream.arrays import Packed, Singles
 from stream.experiment.revisions import Definition
 from stream.learn.daily_cycle import DailyCycle
 from stream.learn.delays import usual_grace_ms
 from stream.learn.fall_evidence import FallEvidence
-from stream.learn.recent import Judged, Subjects, TrialSample
+from stream.learn.recent import Judged, TrialSample
 from stream.learn.selection import Selection
 from stream.learn.spellings import Spellings, spelled
+from stream.learn.subjects import Subjects
 from stream.learn.trainer import Trainer
 from stream.model.pieces import most_rows
 from stream.records.counts import Counts
@@ -122,13 +124,13 @@ class FallWatch:
         if not len(trials):
             return None
 
-        if state.sizes != features.catalog.sizes:
-            state.sizes, state.evidence, state.held_weights = features.catalog.sizes, {}, None
+        if state.features != (features_hash := xxh3_64_intdigest(features.hashes.tobytes())):
+            state.features, state.evidence, state.held_weights = features_hash, {}, None
         subjects = Subjects(spelled(features.catalog, self._spellings, lambda key, reading: None, ()), reactions.falls)
         weights = state.held_weights.unpack(np.float32) if state.held_weights else posterior.rate_weights
         judged = Judged.of(trials, subjects, features, weights, trainer.delays, until_ms)
-        if reactions.probe and reactions.probe.context and (context := subjects.number(*reactions.probe.context)):
-            judged = judged.only(context)
+        if reactions.probe and reactions.probe.context:
+            judged = judged.only(subjects.within(reactions.probe.context))
         if (old := min(len(trials) - _STILL_JUDGED, int(np.count_nonzero(judged.arrived > 0.5)) - 1)) > 0:
             state.cursor_ms = max(state.cursor_ms, int(trials.time_ms[old]))
 
@@ -140,7 +142,7 @@ class FallWatch:
             if len(part.time_ms):
                 cycle.add(part.time_ms, part.converted * teaches, part.expected * teaches)
                 usual, lowest = cycle.usual(part.time_ms)
-                evidence.add(part, subjects.ratios, usual, lowest * _CAUTION_MARGIN**state.caution)
+                evidence.add(part, subjects, usual, lowest * _CAUTION_MARGIN**state.caution)
                 if is_final:
                     state.hours, state.evidence = cycle.state(), evidence.state(subjects.ratios < 1)
 
@@ -169,4 +171,4 @@ def _counted(parts: list[Trials], until_ms: int, trainer: Trainer, definition: D
     heard = int(trials.time_ms.searchsorted(until_ms))
     stride = 1 + heard // max(_LEAST_ROWS, most_rows(trainer.features) // 4)  # a wide page's predictions are slow
     page = Page(trials[np.arange(0, heard, stride)] if stride > 1 else trials[:heard], ())
-    return Selection().select(page, definition.ignored, ()).binned(trainer.features.catalog), len(trials) - heard
+    return Selection().select(page, definition.ignored, ()), len(trials) - heard

@@ -10,12 +10,13 @@ from collections.abc import Callable
 
 from msgspec.structs import replace
 
+from stream.experiment.file import Experiment
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS, Span, format_second
 from stream.learn.fall_evidence import LEAST_RATIO, MENDED, RISEN
 from stream.learn.fall_watch import FallLook, FallWatch
-from stream.learn.recent import PAGE, Subjects
-from stream.records.reactions import Choice, Fall, Reactions, ReactionStep, ReactorState
+from stream.learn.subjects import PAGE, Subjects
+from stream.records.reactions import BrokenSpan, Choice, Fall, Reactions, ReactionStep, ReactorState, Segment
 from stream.records.trials import Trials
 
 RISEN_NATS, _MENDED_NATS = 6.0, 5.0
@@ -24,7 +25,7 @@ RISEN_NATS, _MENDED_NATS = 6.0, 5.0
 _RETEST_STOPPED, _RETEST_CONVERTING = (3, 0.003, 0.02), (30, 0.006, 0.04)
 _LASTING_CONVERSIONS, _LASTING_SHARE = 300, 0.2  # a demoted variant that brings these is still the best on offer
 _ENDS_STOP = 50  # conversions
-_MOST_SPANS = 200
+_MOST_SPANS, _MOST_BOUNDS = 200, 10_000  # that a snapshot has room for
 
 
 class Falls:
@@ -50,8 +51,8 @@ class Falls:
         if fall.kind == "page":
             self._state.stops += [(fall.start_ms, MAX_TIME_MS)] * fall.is_stop
         # To the model, a context with no conversions would look like a change in the effects.
-        elif (fall.kind == "variant" or fall.is_stop) and (span := subjects.span_of(fall)):
-            self.change(left_out=(*self.reactions.left_out, span)[-_MOST_SPANS:])
+        elif fall.kind == "variant" or fall.is_stop:
+            self.change(left_out=_latest([*self.reactions.left_out, subjects.span_of(fall)]))
         if fall.kind == "variant":
             self.step("demoted", f"demoted: {fall.describe()}")
 
@@ -71,6 +72,10 @@ class Falls:
             if new.restored_ms.get(fall.name, {}).get(fall.value) != old.restored_ms.get(fall.name, {}).get(fall.value):
                 self._end(fall, now_ms)
                 self.step("taken_back", f"taken back: {fall.subject} was restored")
+        for fall in self.reactions.falls:
+            if fall.context and not _is_declared(fall.context, new.experiment):
+                self._end(fall, now_ms)
+                self._tell(f"{fall.subject} is no longer followed, since that context has been removed")
         if new.experiment.model.preset == "paper":
             for fall in self.reactions.demoted:
                 self._hand_over(fall, "the paper preset demotes nothing")
@@ -168,6 +173,17 @@ class Falls:
 
     def _replace(self, old: Fall, new: Fall) -> None:
         self.change(falls=tuple(new if each == old else each for each in self.reactions.falls))
+
+
+def _is_declared(segment: Segment, experiment: Experiment) -> bool:
+    declared = experiment.context.get(segment.key, ())
+    return isinstance(declared, str) or segment.value in declared
+
+
+def _latest(spans: list[BrokenSpan]) -> tuple[BrokenSpan, ...]:
+    while len(spans) > _MOST_SPANS or sum(len(span.readings[1]) for span in spans if span.readings) > _MOST_BOUNDS:
+        del spans[0]
+    return tuple(spans)
 
 
 def ratio_of(own: float, others: float) -> float:

@@ -26,13 +26,15 @@ from stream.experiment.spans import format_second
 from stream.learn.fall_evidence import HALVED, LOWER, RISEN, STOPPED
 from stream.learn.fall_watch import FallLook, FallWatch
 from stream.learn.falls import RISEN_NATS, Falls, ratio_of
-from stream.learn.recent import PAGE, Judged, Subjects
-from stream.records.reactions import NEXT_TO_NONE, Choice, Fall, LayoutProbe, Reactions, ReactorState
+from stream.learn.recent import Judged
+from stream.learn.subjects import PAGE, Subjects
+from stream.records.reactions import Choice, Fall, LayoutProbe, Reactions, ReactorState, Segment
 from stream.records.withdrawals import Withdrawal
 
 # Thresholds, in nats.
 _PAGE_ALARMS = np.array([10.0, 7.5, 7.0])  # to probe, for each size of fall
 _VARIANT_ALARM, _CONTEXT_ALARM, _FOR_CAUTION = 9.0, 14.0, 3.0
+_CONTEXT_EXPLAINS = 9.0  # to probe one context first, when there is an alarm anyway
 _GUILTY, _CLEAR_LEAD = 6.0, 2.0  # to end a probe; the lead is over any other subject that would explain the fall
 
 _LEADING = 0.25  # of the conversions; variants with less are left to the model
@@ -96,12 +98,12 @@ class Reactor:
     def _consider_probe(self, look: FallLook, usable: set[Choice]) -> None:
         state, evidence, subjects = self._state, look.evidence, look.subjects
         leading = _leading(look.present, subjects, usable)
-        stopped = evidence.cusums[STOPPED] * (_common_contexts(look) & (subjects.ratios >= NEXT_TO_NONE))
-        if alarm := self._alarm(look, leading):
-            self._suspect(look, leading, *alarm)
-        elif stopped.max() > _CONTEXT_ALARM + _FOR_CAUTION * self._watch.caution:
+        alarm, stopped = self._alarm(look, leading), evidence.cusums[STOPPED] * _common_contexts(look)
+        if stopped.max() > (_CONTEXT_EXPLAINS if alarm else _CONTEXT_ALARM) + _FOR_CAUTION * self._watch.caution:
             context = int(stopped.argmax())
-            self._suspect_context(look, context, usable, int(evidence.start_ms[STOPPED, context]))
+            self._suspect_segment(look, _segment(look, context), usable, int(evidence.start_ms[STOPPED, context]))
+        elif alarm:
+            self._suspect(look, leading, *alarm)
         elif look.doubts and not state.doubted and len(leading):
             self._start_probe(look, leading, "the model's predictions have been off", _DOUBT_SHARE)
         elif self.reactions.probe and not look.doubts:
@@ -123,22 +125,23 @@ class Reactor:
             return f"the conversions of {look.subjects.spelled(number)}", int(evidence.start_ms[test, number])
         return None
 
-    def _suspect(self, look: FallLook, variants: Ints, what: str, start_ms: int, context: Choice | None = None) -> None:
+    def _suspect(
+        self, look: FallLook, variants: Ints, what: str, start_ms: int, context: Segment | None = None
+    ) -> None:
         self._start_probe(look, variants, f"{what} have fallen since {format_second(start_ms)}", 1.0, context)
         self._state.suspect_ms, self._state.seen_at = start_ms, look.trials
         self._watch.hold_weights(look)
 
-    def _suspect_context(self, look: FallLook, number: int, usable: set[Choice], start_ms: int) -> None:
-        subjects = look.subjects
-        leading = _leading(look.present.only(number), subjects, usable)
-        self._suspect(look, leading, f"the conversions of {subjects.spelled(number)}", start_ms, subjects.names(number))
+    def _suspect_segment(self, look: FallLook, segment: Segment, usable: set[Choice], start_ms: int) -> None:
+        leading = _leading(look.present.only(look.subjects.within(segment)), look.subjects, usable)
+        self._suspect(look, leading, f"the conversions of {segment.describe()}", start_ms, segment)
 
     def _start_probe(
-        self, look: FallLook, leading: Ints, reason: str, share: float, context: Choice | None = None
+        self, look: FallLook, leading: Ints, reason: str, share: float, context: Segment | None = None
     ) -> None:
         if self.reactions.probe:
             self._end_probe("a larger one takes its place")
-        variants = tuple(look.subjects.names(number) for number in leading.tolist())
+        variants = tuple(look.subjects.variant(number) for number in leading.tolist())
         share = min(share, look.most_share, _SWAPPED_SLOTS / max(len({slot for slot, _ in variants}), 1))
         self.falls.change(probe=(probe := LayoutProbe(reason, look.until_ms, variants, round(share, 3), context)))
         self.falls.step("probe_started", f"probe started: {probe.describe()}")
@@ -147,18 +150,21 @@ class Reactor:
         evidence, subjects = look.evidence, look.subjects
         is_empty = not look.present.rates.any()
         self._state.seen_at = self._state.seen_at if is_empty else look.trials
-        if probe.context and (subjects.number(*probe.context) is None or look.trials > self._state.seen_at + _UNSEEN):
+        if probe.context and look.trials > self._state.seen_at + _UNSEEN:
             self._end_probe("its context is no longer seen")
             return
-        variants = np.array([subjects.number(*variant) for variant in probe.variants], np.int64)
-        suspects = variants if probe.context else np.r_[variants, np.flatnonzero(_common_contexts(look))]
-        guilt = evidence.sums[: HALVED + 1, suspects].max(axis=0)
+        variants = np.array([subjects.of_variant(*variant) for variant in probe.variants], np.int64)
+        guilt, contexts = evidence.sums[: HALVED + 1].max(axis=0), np.flatnonzero(_common_contexts(look))
+        # Contexts overlap, and so would be each other's rivals. Only the likeliest is a suspect.
+        suspects = variants if probe.context else np.r_[variants, contexts[guilt[contexts].argsort()[-1:]]]
+        guilt = guilt[suspects]
         second, first = np.sort(np.r_[0, 0, guilt])[-2:]
         if first > _GUILTY and (first > second + _CLEAR_LEAD or first > 3 * _GUILTY):
             blamed = int(suspects[guilt.argmax()])
             if subjects.is_context[blamed]:  # a variant may yet be the cause, if it is broken only there
-                self._end_probe(f"the fall is among the visitors with {subjects.spelled(blamed)}")
-                self._suspect_context(look, blamed, usable, start_ms)
+                segment = _segment(look, blamed)
+                self._end_probe(f"the fall is among the visitors with {segment.describe()}")
+                self._suspect_segment(look, segment, usable, start_ms)
                 return
             self._demote(blamed, probe.context, start_ms, look)
             if len(others := variants[(guilt[: len(variants)] > _CLEAR_LEAD) & (variants != blamed)]):
@@ -179,18 +185,17 @@ class Reactor:
             self._end_probe("no variant is broken, and conversions are as usual")
             return
         if probe.context:
-            before = float(subjects.ratios[subjects.number(*probe.context)])
-            fall = Fall("context", *probe.context, start_ms, ratio_of(before * observed, expected))
+            earlier = [each.ratio for each in self.reactions.falls if each.subject == probe.context.describe()]
+            ratio = ratio_of(math.prod(earlier) * observed, expected)
+            fall = Fall("context", "", "", start_ms, ratio, context=probe.context)
         else:
             fall = Fall("page", "", "", start_ms, ratio_of(observed, evidence.expected[PAGE]))
         self.falls.begin(fall, subjects)
         self._end_probe(f"no variant is broken: {fall.describe()}")
 
-    def _demote(self, number: int, context: Choice | None, start_ms: int, look: FallLook) -> None:
+    def _demote(self, number: int, context: Segment | None, start_ms: int, look: FallLook) -> None:
         subjects, ratio = look.subjects, ratio_of(*look.evidence.ratio_parts[:, number])
-        slot, variant = subjects.names(number)
-        context = context if context and subjects.can_confine(slot, context[0]) else None
-        fall = Fall("variant", slot, variant, start_ms, ratio, context=context)
+        fall = Fall("variant", *subjects.variant(number), start_ms, ratio, context=context)
         if fall.is_stop:
             self._state.held = []
         self._end_probe(f"the fall is in the layouts with {fall.subject}, and not in the tracking")
@@ -213,9 +218,14 @@ def _served(definition: Definition, withdrawn: Sequence[Withdrawal]) -> set[Choi
 
 def _leading(present: Judged, subjects: Subjects, usable: set[Choice]) -> Ints:
     """The usable variants that bring many of these trials' conversions, and whose slot has another to try."""
-    choices, many = Counter(slot for slot, _ in usable), np.flatnonzero(present.shares(subjects.count) >= _LEADING)
-    named = {number: subjects.names(number) for number in many.tolist() if number not in subjects.firsts}
+    choices, many = Counter(slot for slot, _ in usable), present.shares(subjects.count) >= _LEADING
+    named = {number: subjects.variant(number) for number in np.flatnonzero(many & subjects.is_variant).tolist()}
     return np.array([number for number, own in named.items() if own in usable and choices[own[0]] > 1], np.int64)
+
+
+def _segment(look: FallLook, number: int) -> Segment:
+    stopped_ms = look.evidence.start_ms[STOPPED]
+    return look.subjects.segment(number, silent=stopped_ms <= stopped_ms[number])
 
 
 def _common_contexts(look: FallLook) -> Flags:

@@ -6,6 +6,7 @@ import msgspec
 import numpy as np
 
 from stream.arrays import Array, Flags, Floats, Ints
+from stream.experiment.readings import within_bounds
 from stream.experiment.spans import MAX_TIME_MS, Span, union
 from stream.learn.visitor_cap import VisitorCap
 from stream.records.checkpoint import LeftOut, Outage
@@ -74,19 +75,24 @@ def without_broken(trials: Trials, spans: Sequence[BrokenSpan]) -> Trials:
     first_ms, last_ms = trials.time_ms.min(initial=MAX_TIME_MS), trials.time_ms.max(initial=0)
     for span in spans:
         if span.start_ms <= last_ms and first_ms < span.end_ms:
-            inside = (trials.time_ms >= span.start_ms) & (trials.time_ms < span.end_ms)
-            for column, code in span.codes:
-                inside &= _column(trials.codes, column) == code
-            if span.readings:
-                key, least, most = span.readings
-                inside &= (least <= (readings := _column(trials.readings, key))) & (readings <= most)
-            trials = trials[~inside]
+            during = (trials.time_ms >= span.start_ms) & (trials.time_ms < span.end_ms)
+            trials = trials[~(during & trials_of(span, trials))]
     return trials
 
 
-def _column(table: Array | None, index: int) -> Array | int:
-    """Trials from before an edit added a column have 0 in it."""
-    return 0 if table is None or index >= table.shape[1] else table[:, index]
+def trials_of(span: BrokenSpan, trials: Trials) -> Flags:
+    """Which have its variant and are in its segment, whatever their time."""
+
+    def column(table: Array | None, index: int) -> Array:  # trials from before an edit added it have 0
+        return np.zeros(len(trials), np.uint32) if table is None or index >= table.shape[1] else table[:, index]
+
+    inside = np.ones(len(trials), np.bool_)
+    for place, code in span.codes:
+        inside &= column(trials.codes, place) == code
+    if span.readings:
+        key, bounds = span.readings
+        inside &= within_bounds(column(trials.readings, key), bounds)
+    return inside
 
 
 def within(time_ms: Ints, spans: Iterable[Span]) -> Flags:

@@ -7,7 +7,7 @@ from statistics import NormalDist
 import numpy as np
 from msgspec.structs import replace
 
-from stream.arrays import Singles
+from stream.arrays import Array, Singles
 from stream.experiment.features import Features, Group
 from stream.records.posterior import Posterior
 from stream.records.reactions import Fall
@@ -21,22 +21,28 @@ def lowered(posterior: Posterior, features: Features, demoted: Sequence[Fall]) -
     """With each of these variants' weights lowered by its fall, so that it is served only where it still wins."""
     if not demoted:
         return posterior
-    columns = features.catalog.columns
     bias = float(np.clip(posterior.rate_weights[0], *_BIAS_RANGE))
     probits, logs = np.zeros((2, features.size), np.float32)
     for fall in demoted:
-        names = {fall.name: fall.value} | dict([fall.context] if fall.context else [])
-        codes = np.array(
-            [[each.codes.get(names[each.name], 0) if each.name in names else 0 for each in columns]], np.uint16
-        )
-        on = features.active(codes)[0]  # a trainer that is behind may not have the weight yet
-        place = on[(on >= 0) & (features.group_of[on] == (Group.VARIANT_CONTEXT if fall.context else Group.VARIANT))]
+        place = _weights_of(fall, features)
         by = NormalDist().inv_cdf(NormalDist().cdf(bias) * fall.ratio) - bias
-        probits[place], logs[place] = _STOPPED if fall.is_stop else by, math.log(fall.ratio)
+        probits[place] += _STOPPED if fall.is_stop else by
+        logs[place] += math.log(fall.ratio)
     if not (value := posterior.value):
         return replace(posterior, mean=posterior.mean + probits)
     value = replace(value, conversions=value.conversions + probits, orders=value.orders + probits)
     return replace(posterior, mean=posterior.mean + logs, value=value)
+
+
+def _weights_of(fall: Fall, features: Features) -> Array:
+    """The variant's own, or its weight in each context of the fall. A trainer that is behind may have none yet."""
+    catalog, segment = features.catalog, fall.context
+    rows = catalog.encode({fall.name: fall.value})[None]
+    if segment:
+        of_key = np.array([column.name == segment.key for column in catalog.columns])
+        rows = rows + np.outer(segment.codes(catalog), of_key).astype(np.uint16)
+    on, group = features.active(rows).ravel(), Group.VARIANT_CONTEXT if segment else Group.VARIANT
+    return np.extract((on >= 0) & (features.group_of[on] == group), on)
 
 
 def moved(posterior: Posterior, old: Features, new: Features) -> Posterior:

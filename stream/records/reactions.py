@@ -5,14 +5,37 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 
 from stream.arrays import Packed
+from stream.experiment.catalog import Catalog
 from stream.experiment.file import spell
 from stream.experiment.spans import MAX_TIME_MS, Span, format_second
 
 ReactionStep: TypeAlias = Literal["probe_started", "probe_ended", "demoted", "taken_back", "forgot"]
-Choice: TypeAlias = tuple[str, str]  # a slot and a variant, or a context key and a value
+Choice: TypeAlias = tuple[str, str]  # a slot and a variant
 _Share = Annotated[float, msgspec.Meta(ge=0, lt=1)]
 
 NEXT_TO_NONE = 0.1  # a ratio below this is spoken of as no conversions
+
+
+class Segment(msgspec.Struct, frozen=True, array_like=True):
+    """The visitors with a listed context value, or with certain numbers or texts.
+
+    Bins are fitted anew now and then, so it holds the readings themselves.
+    """
+
+    key: str
+    value: str  # for numbers or texts, only a name
+    bounds: tuple[int, ...] = ()  # of their readings; see `within_bounds`
+
+    def codes(self, catalog: Catalog) -> list[int]:
+        """Of the key's values or bins that have any of these visitors."""
+        if (column := catalog.context_columns.get(self.key)) is None:
+            return []
+        if column.is_binned:
+            return column.bins_within(self.bounds)
+        return [column.codes[self.value]] if self.value in column.codes else []
+
+    def describe(self) -> str:
+        return spell({self.key: self.value})
 
 
 class LayoutProbe(msgspec.Struct, frozen=True):
@@ -22,7 +45,7 @@ class LayoutProbe(msgspec.Struct, frozen=True):
     start_ms: int
     variants: tuple[Choice, ...]
     share: _Share
-    context: Choice | None = None  # if the fall is in one context, only its trials are judged
+    context: Segment | None = None  # if the fall is in one segment, only its trials are judged
 
     def describe(self) -> str:
         listed = ", ".join(spell({slot: variant}) for slot, variant in self.variants)
@@ -33,18 +56,17 @@ class Fall(msgspec.Struct, frozen=True):
     """Conversions are well below what the model expects. A variant with a fall is said to be demoted."""
 
     kind: Literal["variant", "context", "page"]
-    name: str  # of the slot or context key
-    value: str
+    name: str  # of a variant's slot; otherwise empty
+    value: str  # the variant
     start_ms: int
     ratio: float  # of its conversions to those expected
     retest_share: _Share = 0.0  # of visitors, who are shown a demoted variant to find out when it is mended
-    context: Choice | None = None  # the only one in which a variant is demoted
+    context: Segment | None = None  # the only visitors that it affects
 
     @property
     def subject(self) -> str:
-        if self.kind == "page":
-            return "the page"
-        return spell({self.name: self.value}) + (f" for {spell(dict([self.context]))}" if self.context else "")
+        variant = [spell({self.name: self.value})] if self.name else []
+        return " for ".join([*variant, self.context.describe()] if self.context else variant) or "the page"
 
     @property
     def is_stop(self) -> bool:
@@ -65,7 +87,7 @@ class BrokenSpan(msgspec.Struct, frozen=True, array_like=True):
     codes: tuple[tuple[int, int], ...]  # the catalog's column and code of a variant, a listed context value or both
     start_ms: int
     end_ms: int
-    readings: tuple[int, int, int] | None = None  # for a bin: its key's place among them, and its least and most
+    readings: tuple[int, tuple[int, ...]] | None = None  # a place among the binned keys, and a segment's bounds
 
     def is_of(self, fall: Fall) -> bool:
         return (self.subject, self.end_ms) == (fall.subject, MAX_TIME_MS)
@@ -119,7 +141,7 @@ class FallWatchState(msgspec.Struct):
     looked_at: int = 0  # trials by the last look
     settled: bytes = b""  # a page, which samples the trials that have settled since then
     sampling: tuple[int, int] = (1, 0)  # its stride, and the trials that it was drawn from
-    sizes: tuple[int, ...] = ()  # of the binned catalog that `evidence` and `held_weights` are for
+    features: int = 0  # a hash of the weights' names, for which `evidence` and `held_weights` hold
     evidence: dict[str, Packed] = {}
     held_weights: Packed | None = None
     hours: dict[str, Packed] = {}

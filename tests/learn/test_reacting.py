@@ -1,5 +1,6 @@
 """A variant or the tracking breaks on a simulated site. In its world v0 leads in both slots, and a tenth convert."""
 
+from copy import deepcopy
 from functools import cache
 from itertools import compress
 
@@ -9,15 +10,18 @@ from msgspec.structs import replace
 
 from stream import Learner, Policy, Snapshot
 from stream.analysis.analysis import analyse
+from stream.experiment.columns import Column
 from stream.experiment.file import Holdout
 from stream.experiment.goal import Goal, Guardrail
+from stream.experiment.readings import within_bounds
 from stream.simulate.truth import OrderValues, Signal, log_normal
 from stream.simulate.worlds import World, page, true_features
 from tests.support.breaking_site import DAY, HOUR, MINUTE, START, Site
-from tests.support.events import LAYOUT, T0, conversion, experiment, impression
+from tests.support.events import T0, conversion, experiment, impression
 from tests.support.group import Group
 
 FIRST, SECOND, ON_D0 = (0, 1), (1, 1), (2, 1)  # the column and code of slot0=v0, slot1=v0 and device=d0
+A = {"title": "a"}
 CONTROL = {"slot0": "v1", "slot1": "v1"}
 
 
@@ -172,24 +176,109 @@ def test_tracking_that_breaks_on_one_device_is_named():
     assert "device=d0 lacked its conversions" in site.snapshot.summary.health[-1].detail
 
 
-@pytest.mark.parametrize(("kind", "values"), [("text", ["de", "fr", "it"]), ("number", [5, 50, 500])])
-def test_a_text_or_a_range_with_no_conversions_is_named_and_teaches_the_model_nothing(kind, values):
-    learner, rng = Learner(experiment(window="1m", context={"key": kind})), np.random.default_rng(0)
-    for step in range(16):
-        time_ms, ids, drawn = T0 + step * HOUR, range(step * 600, step * 600 + 600), rng.integers(3, size=600)
-        contexts = [{"key": values[each]} for each in drawn]
-        made = Policy(learner.snapshot()).decide_many(ids, contexts)
-        bought = rng.random(600) < 0.2 * ((step < 9) | (drawn > 0))
-        learner.add(
-            [impression(id, time_ms, layout=d.layout, context=c) for id, d, c in zip(ids, made, contexts, strict=True)],
-            [conversion(id, time_ms) for id in compress(ids, bought)],
-        )
-        learner.advance(time_ms + HOUR)
-    snapshot = learner.snapshot()
-    (fall,) = snapshot.reactions.falls
-    column = snapshot.catalog.context_columns["key"]
-    assert (fall.kind, fall.value) == ("context", column.values[column.code_of(values[0]) - 1])
-    assert snapshot.probability(LAYOUT, {"key": values[0]}) == pytest.approx(0.2, abs=0.05)
+class Keyed:
+    """A site with one context key. Title a converts a fifth of its visitors, and b a little fewer."""
+
+    def __init__(self, kind, seed=0):
+        self.learner = Learner(experiment(window="1m", slots={"title": ["a", "b"]}, context={"key": kind}))
+        self.kind, self.rng, self.hour = kind, np.random.default_rng(seed), 0
+
+    def value(self, place):
+        """A visitor's place is between 0 and 1. The last quarter have texts that nobody else has."""
+        if self.kind == "number":
+            return round(200 * place, 2)
+        return f"t{int(4 * place)}" if place < 0.75 or self.kind != "text" else f"rare {place}"
+
+    def run(self, hours, broken=lambda places, is_a: False, per_hour=500):
+        """Returns each visitor's place, and whether they saw a."""
+        seen = []
+        for self.hour in range(self.hour + 1, self.hour + 1 + hours):  # noqa: B020
+            time_ms, places = T0 + self.hour * HOUR, self.rng.random(per_hour)
+            ids, contexts = self.rng.integers(2**52, size=per_hour).tolist(), [{"key": self.value(p)} for p in places]
+            made = zip(ids, Policy(self.snapshot()).decide_many(ids, contexts), contexts, strict=True)
+            shown = [(id, decision.layout, context) for id, decision, context in made]
+            is_a = np.array([layout["title"] == "a" for _, layout, _ in shown])
+            bought = (self.rng.random(per_hour) < np.where(is_a, 0.2, 0.14)) & ~np.asarray(broken(places, is_a))
+            self.learner.add(
+                [impression(id, time_ms + n, layout=own, context=c) for n, (id, own, c) in enumerate(shown)],
+                [conversion(id, time_ms + per_hour) for id in compress(ids, bought)],
+            )
+            self.learner.advance(time_ms + HOUR)
+            seen.append((places, is_a))
+        return np.concatenate(seen, axis=1)
+
+    def snapshot(self):
+        return Snapshot.from_bytes(self.learner.snapshot().to_bytes())
+
+
+@cache
+def _keyed(kind):
+    site = Keyed(["t0", "t1", "t2", "t3"] if kind == "listed" else kind)
+    site.run(4, per_hour=2_500)
+    return site
+
+
+SEGMENTS = pytest.mark.parametrize(
+    ("kind", "low", "high"),
+    [("text", 0, 0.25), ("text", 0.75, 1), ("number", 0.8, 1), ("number", 0, 0.5), ("number", 0.4, 0.6)],
+    ids=["a text", "the rare texts", "large numbers", "half of the numbers", "middling numbers"],
+)
+
+
+@SEGMENTS
+def test_tracking_that_stops_for_some_texts_or_numbers_teaches_the_model_nothing(kind, low, high):
+    site = deepcopy(_keyed(kind))
+    site.run(8, lambda places, _: (low <= places) & (places < high))
+    snapshot = site.snapshot()
+    assert {(fall.kind, fall.is_stop) for fall in snapshot.reactions.falls} == {("context", True)}
+    rate = snapshot.probability({"title": "a"}, {"key": site.value((low + high) / 2)})
+    assert rate == pytest.approx(0.2, abs=0.03)
+    site.run(2)
+    assert site.snapshot().reactions.falls == ()
+
+
+@SEGMENTS
+def test_a_variant_that_breaks_for_some_texts_or_numbers_is_demoted_only_for_them(kind, low, high):
+    def broken(places, is_a):
+        return (low <= places) & (places < high) & is_a.astype(bool)
+
+    site = deepcopy(_keyed(kind))
+    before = Policy(site.snapshot())
+    site.run(5, broken)
+    places, is_a = site.run(2, broken)
+    inside = (low <= places) & (places < high)
+    assert all(fall.context for fall in site.snapshot().reactions.falls)
+    assert (is_a[inside].mean() < 0.2, is_a[~inside].mean() > 0.75) == (True, True)
+    for place, status in (((low + high) / 2, "replaced"), ((high + 0.2) % 1, "kept")):
+        context = {"key": site.value(place)}
+        token = next(each.token for n in range(20) if (each := before.decide(id=n, context=context)).layout == A)
+        assert Policy(site.snapshot()).decide(None, context, token=token).token_status == status
+
+
+def test_a_variant_may_be_demoted_in_two_contexts_and_removing_one_ends_its_demotion():
+    site = deepcopy(_keyed("listed"))
+    site.run(8, lambda places, is_a: is_a & (places < 0.5))
+    demoted = site.snapshot().reactions.demoted
+    assert sorted(fall.subject for fall in demoted) == ["title=a for key=t0", "title=a for key=t1"]
+    site.learner.apply(replace(site.snapshot().experiment, context={"key": ["t1", "t2", "t3"]}))
+    assert [fall.subject for fall in site.snapshot().reactions.falls] == ["title=a for key=t1"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "old", "new", "codes", "now"),
+    [
+        ("number", [10, 20, 30], [15, 20, 25, 40], (2, 3), [1, 2, 3, 4]),
+        ("number", [10, 20, 30], [10, 30, 40], (4, 4), [3, 4]),
+        ("number", [10], [20], (3, 3), [3]),  # missing
+        ("text", [7, 5], [9, 5, 7], (1, 1), [3]),
+        ("text", [7, 5], [9, 5, 7], (3, 3), [1, 4]),  # a rare text has become common
+    ],
+)
+def test_a_segment_keeps_its_visitors_when_the_bins_change(kind, old, new, codes, now):
+    old, new = (Column.with_bins("key", kind, edges, missing=True) for edges in (old, new))
+    bounds, readings = old.bounds_of(*codes), np.arange(50, dtype=np.uint32)
+    assert (within_bounds(readings, bounds) == np.isin(old.bins_of(readings), codes)).all()
+    assert new.bins_within(bounds) == now
 
 
 def test_nights_start_no_probe():
