@@ -12,12 +12,13 @@ import msgspec
 import numpy as np
 
 from stream.control.admin import Admin
-from tests.bench.pages import contexts
+from tests.bench.pages import METRIC_RATES, contexts
 from tests.support.broker import Broker
 from tests.support.processes import Site
 from tests.support.traffic import admin, now, producer
 
 _CHUNK = 50_000
+_JSON = msgspec.json.encode
 
 
 @contextlib.contextmanager
@@ -49,50 +50,55 @@ def installed(address, experiments, partitions=6):
 
 
 def events(experiments, count, from_ms, to_ms, rng, reloads=1):
-    """Chunks of (key, record) for each topic: uniformly random layouts, of which 3% convert within a minute."""
-    page, encode = experiments[0], msgspec.json.encode
+    """Chunks of (key, record) for each topic. Layouts are uniformly random, and what follows comes within a minute.
+
+    Each is keyed by what its experiment attributes by, as a partitioned join needs.
+    """
+    page = experiments[0]
     for first in range(0, count, _CHUNK):
         size = min(_CHUNK, count - first)
-        ids = rng.bytes(16 * size).hex(" ", 16).split()
-        visitors = (
-            [f"visitor-{ids[row][:12]}" for row in rng.integers(size // reloads, size=size)] if reloads > 1 else None
-        )
+        ids = rng.bytes(16 * size).hex(" ", 16).encode().split()
+        person = rng.integers(size // reloads, size=size) if reloads > 1 else np.arange(size)
+        visitors = [b"visitor-" + ids[row][:12] for row in person.tolist()]
         times = (from_ms + (first + np.arange(size)) * (to_ms - from_ms) // count).tolist()
-        names = rng.choice([each.name for each in experiments], size).tolist()
-        layouts = zip(*(rng.choice(values, size).tolist() for values in page.slots.values()), strict=True)
-        keys = zip(*contexts(page, rng, size).values(), strict=True) if page.context else [()] * size
-        shown, converted = [], []
-        for row, (id, time, name, layout, context) in enumerate(zip(ids, times, names, layouts, keys, strict=True)):
-            visitor = visitors[row] if visitors else f"visitor-{id[:12]}"
-            event = {"id": id, "experiment": name, "time": time, "visitor": visitor}
-            event["layout"] = dict(zip(page.slots, layout, strict=True))
-            if context:
-                event["context"] = dict(zip(page.context, context, strict=True))
-            shown.append((id, encode(event)))
-            if page.goal.value:
-                converted += [(id, encode(each)) for each in _shopping(row, id, visitor, time, to_ms, rng)]
-            elif row % 33 == 0:
-                key = {"impression": id} if page.attribution == "impression" else {"visitor": visitor}
-                converted.append((id, encode(key | {"time": min(to_ms, time + int(rng.integers(60_000)))})))
-        yield shown, converted
+        names = _drawn([each.name for each in experiments], rng.integers(len(experiments), size=size))
+        layouts = [_drawn(variants, rng.integers(len(variants), size=size)[person]) for variants in page.slots.values()]
+        values = [_JSON(column)[1:-1].split(b",") for column in contexts(page, rng, size).values()]
+        form = b'{"id":"%s","experiment":%s,"time":%d,"visitor":"%s","layout":' + _object(page.slots)
+        form += (b',"context":' + _object(page.context)) * bool(page.context)
+        form += b',"arm":"bandit","snapshot":1234}' if page.goal.value else b"}"
+        records = map(form.__mod__, zip(ids, names, times, visitors, *layouts, *values, strict=True))
+        keys = visitors if page.attribution == "visitor" else ids
+        yield list(zip(keys, records, strict=True)), _what_follows(page, keys, times, to_ms, rng)
 
 
-def _shopping(row, id, visitor, time, to_ms, rng):
-    """The shop's other events: 10% add to the cart, 3% buy, a third of those after logging in, and 1% get an error."""
-    if row % 100 == 7:
-        yield {"visitor": visitor, "time": time, "metric": "page_error"}
-    if row % 11 == 0 or row % 100 == 1:
-        yield {"visitor": visitor, "time": min(to_ms, time + int(rng.integers(20_000))), "metric": "add_to_cart"}
-    if row % 33 == 0:
-        time, buyer = min(to_ms, time + int(rng.integers(20_000, 60_000))), visitor if row % 99 else f"user-{id[:12]}"
-        if buyer != visitor:
-            yield {"visitor": buyer, "alias": visitor, "time": time}
-        yield {"visitor": buyer, "time": time, "metric": "purchase", "value": round(rng.lognormal(4, 0.7), 2), "id": id}
+def _drawn(names, places):
+    return np.array(list(map(_JSON, names)), object)[places].tolist()
 
 
-def fill(site, experiments, count, span_ms, reloads=1):
-    """Visitors over the last `span_ms`, keyed by id as a partitioned join needs. Returns the number of records."""
-    sender, total = producer(site, **{"partitioner": "murmur2_random", "linger.ms": 50}), 0
+def _object(names):
+    return b"{" + b",".join(_JSON(name) + b":%s" for name in names) + b"}"
+
+
+def _what_follows(page, keys, times, to_ms, rng):
+    """In order of their impressions. In a shop, half of the buyers log in first, and buy under their new id."""
+    found = []
+    for metric in (page.goal.metric, *page.other_metrics):
+        for row in np.flatnonzero(rng.random(len(keys)) < METRIC_RATES[metric]).tolist():
+            id = keys[row].decode()
+            event = {page.attribution: id, "time": min(to_ms, times[row] + int(rng.integers(60_000)))}
+            if metric == "purchase" and row % 2:
+                found.append((row, event | {"alias": f"user-{id[-12:]}"}))
+                event["visitor"] = f"user-{id[-12:]}"
+            if metric == "purchase":
+                event |= {"value": round(rng.lognormal(4, 0.7), 2), "id": f"order-{id[-12:]}-{row}"}
+            found.append((row, event | {"metric": metric} if metric else event))
+    return [(keys[row], _JSON(event)) for row, event in sorted(found, key=lambda pair: pair[0])]
+
+
+def fill(site, experiments, count, span_ms, reloads=1, **config):
+    """Impressions over the last `span_ms`. Returns the number of records."""
+    sender, total = producer(site, **{"partitioner": "murmur2_random", "linger.ms": 50} | config), 0
     for chunk in events(experiments, count, now() - span_ms, now(), np.random.default_rng(count), reloads):
         for topic, records in zip((site.settings.impressions, site.settings.conversions), chunk, strict=True):
             for key, record in records:

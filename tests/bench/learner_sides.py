@@ -51,14 +51,42 @@ def floor(settings, records):
     """Only reads the records, with their origin and time, and decodes them into arrays."""
     (page,) = (definition.experiment for definition in Admin(settings).definitions().values())
 
-    def struct(table):
-        return msgspec.defstruct("Part", [(name, Literal[tuple(values)]) for name, values in table.items()], gc=False)
+    listed = {key: values for key, values in page.context.items() if not isinstance(values, str)}
+    numbers, texts = ([key for key in page.context if page.context[key] == kind] for kind in ("number", "text"))
+
+    def struct(table, *more):
+        fields = [(name, Literal[tuple(values)]) for name, values in table.items()]
+        return msgspec.defstruct("Part", [*fields, *more], gc=False)
+
+    def decoder(*fields):
+        return msgspec.json.Decoder(msgspec.defstruct("Event", fields, gc=False)).decode
 
     fields = [("id", str), ("experiment", str), ("time", int), ("visitor", str), ("layout", struct(page.slots))]
-    fields += [("context", struct(page.context))] * bool(page.context)
-    shown = msgspec.json.Decoder(msgspec.defstruct("Shown", fields, gc=False)).decode
-    done = msgspec.json.Decoder(msgspec.defstruct("Done", [("impression", str), ("time", int)], gc=False)).decode
-    codes = {value: code for names in (page.slots | page.context).values() for code, value in enumerate(names)}
+    context = struct(listed, *((key, float) for key in numbers), *((key, str) for key in texts))
+    fields += [("context", context)] * bool(page.context) + [("arm", str), ("snapshot", int)] * page.goal.value
+    orders = [("metric", str, ""), ("value", float, 0.0), ("id", str, ""), ("alias", str, "")] * page.goal.value
+    shown, done = decoder(*fields), decoder((page.attribution, str), ("time", int), *orders)
+    codes = {value: code for names in (page.slots | listed).values() for code, value in enumerate(names)}
+
+    def shop_columns(rows, others):
+        contexts = [astuple(row.context) for row in rows]
+        first_text = len(listed) + len(numbers)
+        return [
+            [hash(row.visitor) for row in rows + others],
+            [codes[name] for values in contexts for name in values[: len(listed)]],
+            [number for values in contexts for number in values[len(listed) : first_text]],
+            [hash(text) for values in contexts for text in values[first_text:]],
+            [hash(row.arm) for row in rows] + [row.snapshot for row in rows],
+            [hash(text) for row in others for text in (row.metric, row.id, row.alias)],
+            [row.value for row in others],
+        ]
+
+    def plain_columns(rows, others):
+        return [
+            [hash(row.id) for row in rows] + [hash(row.impression) for row in others],
+            [codes[name] for row in rows for name in astuple(row.context)] if page.context else [],
+        ]
+
     config = {"group.id": "floor", "enable.auto.commit": False, "fetch.queue.backoff.ms": 10, "fetch.wait.max.ms": 100}
     consumer, impressions = Consumer(settings.client_config(config)), settings.impressions
     topics = consumer.list_topics().topics
@@ -72,10 +100,9 @@ def floor(settings, records):
         columns = [
             [message.partition() for message in batch],
             [message.timestamp()[1] for message in batch],
-            [hash(row.id) for row in rows] + [hash(row.impression) for row in others],
             [row.time for row in rows] + [row.time for row in others],
             [codes[name] for row in rows for name in astuple(row.layout)],
-            [codes[name] for row in rows for name in astuple(row.context)] if page.context else [],
+            *(shop_columns if page.goal.value else plain_columns)(rows, others),
         ]
         seen += len([np.array(column, np.int64) for column in columns][0])  # noqa: RUF015 (all are to be built)
     return clocks() - start, {}

@@ -9,9 +9,10 @@ public class Event {
     static final JsonFactory JSON = new JsonFactory();
     static final long WARM = Long.getLong("warm"); // records for the JIT compiler, which are not timed
     static final long TIMED = Long.getLong("records");
+    static final boolean BY_VISITOR = Boolean.getBoolean("byVisitor");
     static long seen, joined, cpu, wall;
 
-    public String id; // the impression's
+    public String id; // the impression's, or the visitor's
     public long time;
     public byte[] codes; // a byte for each variant and context value
 
@@ -23,9 +24,10 @@ public class Event {
             for (String name; (name = parser.nextFieldName()) != null; ) {
                 if (parser.nextToken() == JsonToken.START_OBJECT) {
                     while (parser.nextFieldName() != null) {
-                        codes.write(parser.nextTextValue().hashCode());
+                        parser.nextToken();
+                        codes.write(parser.getText().hashCode());
                     }
-                } else if (name.equals("id") || name.equals("impression")) {
+                } else if (BY_VISITOR ? name.equals("visitor") : name.equals("id") || name.equals("impression")) {
                     event.id = parser.getText();
                 } else if (name.equals("time")) {
                     event.time = parser.getLongValue();
