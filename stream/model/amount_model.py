@@ -87,7 +87,9 @@ class AmountModel:
             batch = self._prepared(waiting[:step], values, period_labels(step, _SAME_LEVEL))
             if (kept := self._body.step(batch.body, step // _SHORTEST_STEP, batch.runs)) < 1:
                 self._tail.forget(kept)  # it is too noisy to notice the same change as soon
-            self.kept *= kept * self._tail.step(batch.tail, step // _SHORTEST_STEP, batch.runs)
+            # The tail also forgets when it has taken one large order for an effect. That is no change to tell of.
+            self._tail.step(batch.tail, step // _SHORTEST_STEP, batch.runs)
+            self.kept *= kept
             waiting = waiting[step:]
         self._waiting = waiting[np.arange(len(waiting))]  # a copy, which lets the rest go
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stream.arrays import Flags, Floats
+from stream.experiment.features import Features, Group
 from stream.model.evidence import Fit
 from stream.model.quadratic import Quadratic
 
@@ -25,6 +26,7 @@ _CHANGE_SD = 0.1  # how far a weight is expected to move, in probits
 # shows as the others' loss, and effects seldom vanish entirely.
 _DAMPING = 0.6
 _KEPT = 4.0  # an alarm scales the evidence down until the alternative is only this many squared standard errors away
+_CLEAR = 25.0  # squared standard errors, summed over a term's weights after the prior has shrunk them
 _PROBE_AT = 4.0  # nats
 _SMOOTHING = np.array([1, 0.25])  # two moving averages of the base rate: one for sudden falls, one for small ones
 _FLOOR_DECAY = 0.02  # for each step: slow enough that last night's low is remembered
@@ -46,18 +48,19 @@ class ChangeDetector(NamedTuple):
         return cls(np.zeros(size), np.zeros(size), np.zeros(2), np.zeros(2), np.full(2, np.inf), 0)
 
     def after(
-        self, step: Quadratic, fit: Fit, tested: Flags, mature: bool, probes_falls: bool
+        self, step: Quadratic, fit: Fit, features: Features, mature: bool, probes_falls: bool
     ) -> tuple["ChangeDetector", float]:
         """The detector after one more step, and the share of the evidence to keep, which is 1 unless it alarms.
 
-        `fit` already includes the step, and `tested` marks the weights that the first alternative may move. Until the
-        model is `mature`, its estimate of the base rate moves as it learns the weights, so no probe is started.
+        `fit` already includes the step. Until the model is `mature`, its estimate of the base rate moves as it learns
+        the weights, so no probe is started.
         """
         # Outside a probe, use the errors that remain after the fit. The errors before it are large whenever a layout
         # is tried for the first time, which is no change.
         errors = step.gradient if self.probing else step.gradient - step.times(fit.mean - step.weights)
+        tested = np.isin(features.group_of, [Group.VARIANT, Group.VARIANT_CONTEXT])
         suggested = tested * self.errors / (self.information + _CHANGE_SD**-2)
-        corrections = _DAMPING * suggested, -_DAMPING * step.weights
+        corrections = _DAMPING * suggested, -_DAMPING * step.weights * _established(fit, features)
         gains = [(correction * errors).sum() - step.square(correction) / 2 for correction in corrections]
         cusums = np.maximum(self.cusums + gains, 0)
         if cusums.max() > _ALARM:
@@ -74,3 +77,16 @@ class ChangeDetector(NamedTuple):
         probing = _PROBE_STEPS if suspect and step.square(step.weights) < _ENOUGH_CONTRAST else max(self.probing - 1, 0)
         recent = self.errors * _DECAY + errors, self.information * _DECAY + step.diagonal()
         return ChangeDetector(*recent, cusums, levels, floors if mature else self.floors, probing), 1.0
+
+
+def _established(fit: Fit, features: Features) -> Flags:
+    """The weights that the second alternative shrinks. On a large page, a context's term must have a clear effect.
+
+    Thousands of weights that do not matter each fit a little noise. Together they predict worse than zeros would,
+    though nothing has changed.
+    """
+    if fit.evidence.information.partition.is_joint:
+        return np.ones(features.size, np.bool_)
+    squares = np.bincount(features.term_of, fit.mean**2 * fit.evidence.diagonal)
+    established: Flags = (squares > _CLEAR)[features.term_of] | (features.group_of <= Group.PAIR)
+    return established

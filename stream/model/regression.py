@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stream.arrays import Array, Floats, Packed
-from stream.experiment.features import Features, Group
+from stream.experiment.features import Features
 from stream.grouping import sums
 from stream.model.change_detector import ChangeDetector
 from stream.model.evidence import STREAM_TOLERANCE, TABLE_TOLERANCE, Evidence, Fit, absorb
@@ -126,8 +126,9 @@ class Regression:
         self.periods += periods
         old = self._belief
         belief, fit, quadratic = self._updated(old, rows, runs, STREAM_TOLERANCE, count_own_information=False)
-        tested = np.isin(self._features.group_of, [Group.VARIANT, Group.VARIANT_CONTEXT])
-        self._detector, kept = self._detector.after(quadratic, fit, tested, self.periods > _WARM_UP, self._probes_falls)
+        self._detector, kept = self._detector.after(
+            quadratic, fit, self._features, self.periods > _WARM_UP, self._probes_falls
+        )
         if kept < 1:  # the weights have changed, so take the step again from less evidence
             self.periods = int(self.periods * kept)
             faded = old.faded(kept, Level.unknown(len(old.mean), quadratic.observations.guess))
