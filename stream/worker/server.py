@@ -6,7 +6,9 @@ Other servers keep it, but cost every caller more: on a route that only does the
 and uvicorn's h11 parser 3.7 times. Here only requests with the offer pay, up to a sixth more for a decision.
 """
 
+import asyncio
 from collections.abc import Awaitable, Callable
+from typing import cast
 
 import httptools
 import uvicorn
@@ -16,8 +18,38 @@ from stream.listening import http_server
 from stream.worker.http import Message, Receive, Send
 
 
+class DeferredWrites:
+    """What uvicorn uses of a transport. It sends what was written when the event loop next turns.
+
+    So a reply's head and body take one system call and one packet. And the requests that arrived together are all
+    handled before any is answered, which keeps that code in the processor's caches.
+    """
+
+    def __init__(self, transport: asyncio.Transport, loop: asyncio.AbstractEventLoop) -> None:
+        self._transport, self._call_soon, self._unsent = transport, loop.call_soon, b""
+        self.is_closing = transport.is_closing
+
+    def write(self, data: bytes) -> None:
+        if not self._unsent:
+            self._call_soon(self._flush)
+        self._unsent += data
+
+    def close(self) -> None:
+        self._flush()
+        self._transport.close()
+
+    def _flush(self) -> None:
+        data, self._unsent = self._unsent, b""
+        if not self.is_closing():
+            self._transport.write(data)
+
+
 class Http1Protocol(HttpToolsProtocol):
     """Declines every upgrade: it parses the request's headers again without `Upgrade`, and goes on from there."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self.transport = cast(asyncio.Transport, DeferredWrites(transport, self.loop))
 
     def data_received(self, data: bytes) -> None:
         self._unset_keepalive_if_required()
