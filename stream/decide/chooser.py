@@ -5,18 +5,16 @@ from collections.abc import Mapping
 import numpy as np
 
 from stream.arrays import Codes, Flags, Hashes, Ints, Singles
-from stream.decide.contexts import Context, Contexts
-from stream.decide.control_traffic import ControlVisitors
-from stream.decide.probe import draws_of
-from stream.decide.search import Allowed, Exclude, Search
+from stream.decide.bandit import Bandit
+from stream.decide.contexts import Context, contexts_of
+from stream.decide.search import ROUNDS, Allowed, Exclude, Search
 from stream.decide.shipped import ShippedLayouts
 from stream.errors import InputError
 from stream.experiment.file import Layout, spell
 from stream.hashing import GOLDEN_RATIO
 from stream.records.snapshot import Snapshot
-from stream.records.withdrawals import ControlTraffic
 
-_CHUNK_WEIGHTS = 1 << 16  # drawn at a time, so that they stay in the processor's cache
+_PICK = np.dtype(np.int64)  # quicker for numpy than the type
 _BEST_RESTARTS = 512
 
 
@@ -26,21 +24,21 @@ class Chooser:
     def __init__(self, snapshot: Snapshot, restarts: int | None, rounds: int) -> None:
         experiment, self._snapshot = snapshot.experiment, snapshot
         self.search = search = Search.of(experiment, snapshot.features)
-        self._plan = search.plan(restarts, rounds)
-        self.draws = draws_of(snapshot, self.search)
+        self.plan = search.plan(restarts, rounds)
+        self.bandit = Bandit(snapshot, search, self.plan)
+        self._slots = len(search.slots)
         self._control = search.picks_of(experiment.control_layout) if experiment.control_layout else None
         holdout = snapshot.served.holdout if snapshot.state == "running" else None
         self.holdout_below = int(holdout.share * 2**64) if holdout else 0
         self._holdout = search.picks_of(holdout.layout) if holdout and holdout.layout else None
         shipped = None if snapshot.paused else snapshot.shipped
         self._shipped = ShippedLayouts(shipped, snapshot, search) if shipped else None
-        self.contexts = Contexts(self._shipped.catalog if self._shipped else snapshot.catalog, experiment.context)
+        self.contexts = contexts_of(
+            self._shipped.catalog if self._shipped else snapshot.catalog, tuple(experiment.context)
+        )
         self._withdrawn = tuple(search.picks[each.slot][each.variant] for each in snapshot.withdrawn)
         self._avoid = self._withdrawn if self._shipped is None else ()  # see `_for_shipped`
         self.usual = search.allowed({}, self._avoid) if self._avoid else search.everything
-        self._control_visitors = None
-        if snapshot.control_traffic != ControlTraffic() and experiment.control_layout:
-            self._control_visitors = ControlVisitors(snapshot.control_traffic, experiment, search)
 
     def allowed(self, exclude: Exclude | None) -> Allowed:
         return self.search.allowed(exclude, self._avoid) if exclude else self.usual
@@ -48,25 +46,24 @@ class Chooser:
     def held_out(self, seeds: Hashes) -> Flags:
         return seeds * np.uint64(GOLDEN_RATIO) < np.uint64(self.holdout_below)
 
-    def pick(self, seeds: Hashes, contexts: Codes, allowed: Allowed, weights: Singles | None = None) -> Ints:
-        """For the bandit or the holdout, as each seed has it. `weights` are their draws, if made already."""
-        picks = np.empty((len(seeds), len(self.search.slots)), np.int64)
-        size = max(1, _CHUNK_WEIGHTS // self._snapshot.features.size)
-        for start in range(0, len(seeds), size):
-            rows = slice(start, start + size)
-            own_weights = None if weights is None else weights[rows]
-            picks[rows] = self.for_bandit(seeds[rows], contexts[rows], allowed, own_weights)
-            if self.holdout_below and (held := self.held_out(seeds[rows])).any():
-                picks[rows][held] = self.for_holdout(seeds[rows][held], contexts[rows][held], allowed)
+    def irregular(self, seeds: Hashes) -> Flags:
+        """The seeds for which `pick` may give a layout that a change in one slot would improve under their draw."""
+        if self._shipped is not None or self.plan.rounds < ROUNDS:
+            return np.ones(len(seeds), np.bool_)
+        return self.held_out(seeds) | self.bandit.swapped(seeds)
+
+    def pick(self, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
+        """For the bandit or the holdout, as each seed has it."""
+        picks = self.for_bandit(seeds, contexts, allowed)
+        if self.holdout_below and (held := self.held_out(seeds)).any():
+            picks[held] = self.for_holdout(seeds[held], contexts[held], allowed)
         return picks
 
-    def for_bandit(self, seeds: Hashes, contexts: Codes, allowed: Allowed, weights: Singles | None = None) -> Ints:
+    def for_bandit(self, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
         if self._shipped is not None:
             return self._for_shipped(self._shipped, seeds, contexts, allowed)
-        weights = self.draws.weights(seeds, contexts) if weights is None else weights
-        picks = self.search.best(weights, seeds, contexts, allowed, self._plan)
-        if self._control_visitors is not None:
-            self._control_visitors.swap(picks, seeds, allowed)
+        picks = np.empty((len(seeds), self._slots), _PICK)
+        self.bandit.choose(seeds, contexts, allowed.state, allowed.known, picks)
         return picks
 
     def for_holdout(self, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
@@ -80,7 +77,7 @@ class Chooser:
 
     def completed(self, kept: list[int], seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
         """As many of these picks as are allowed together, and the bandit's choice in the other slots."""
-        return self._favouring(kept, self.draws.weights(seeds), seeds, contexts, allowed)
+        return self._favouring(kept, self.bandit.weights(seeds), seeds, contexts, allowed)
 
     def forced(self, force: Mapping[str, str], usual: Layout, contexts: Codes, exclude: Exclude | None) -> Ints:
         """These variants, even withdrawn ones. The other slots keep the `usual` ones, as far as the rules allow."""
@@ -102,7 +99,7 @@ class Chooser:
         search, weights, snapshot = self.search, self._mean(), self._snapshot
         contexts = self.contexts.many([context])[:, : len(snapshot.catalog.columns)].copy()
         if context is None:  # add each context's weights to the variants' own, in proportion to its traffic
-            for place, key, column in self.contexts.keys[: len(snapshot.experiment.context)]:
+            for place, key, column, _ in self.contexts.keys[: len(snapshot.experiment.context)]:
                 contexts[0, place] = 0
                 seen = snapshot.summary.context_seen.get(key, {})
                 total = sum(seen.values()) or 1
@@ -144,4 +141,4 @@ class Chooser:
     def _favouring(self, picks: list[int], weights: Singles, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
         # This bonus outweighs all the other weights together, so the search keeps every one of `picks` that it can.
         weights[:, self.search.singles[0][picks]] += 1 + 2 * np.abs(weights[0]).sum()
-        return self.search.best(weights, seeds, contexts, allowed, self._plan)
+        return self.search.best(weights, seeds, contexts, allowed, self.plan)

@@ -14,7 +14,7 @@ Forbid rules are tracked in `state` as variants are placed and taken away, so th
 Hot loops count in unsigned integers, which spares numba a test for negative indexes.
 """
 
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -30,8 +30,23 @@ _UNIFORM_TRIES = 20_000
 _NEVER = np.float32(-np.inf)
 
 
+class Plan(NamedTuple):
+    """All that `search` needs to know of a page. `Search` makes it."""
+
+    bounds: Ints
+    links: Ints
+    groups: Ints  # a row for each group of slots that rules tie together, which marks its slots
+    singles: Array  # where each variant's own weight is, and in the later rows its weight in each context
+    context_rows: Ints  # for each column of the catalog, the row of `singles` before its first value's; -1 for a slot
+    pairs: Array  # where the weight of each variant with each of an earlier slot is
+    pair: Singles  # scratch space; threads may share it, because kernels keep the GIL
+    restarts: int
+    enough: int
+    rounds: int
+
+
 @kernel
-def _mark(variant: Count, step: Count, links: Ints, state: Ints) -> None:
+def mark(variant: Count, step: Count, links: Ints, state: Ints) -> None:
     """Tells the rules that a variant was placed (step 1) or taken away (step -1)."""
     for link in range(links[variant], links[variant + 1]):
         rule = links[link]
@@ -106,7 +121,7 @@ def _fill(layout: Ints, gain: Singles, pair: Singles, bounds: Ints, links: Ints,
                 gains[depth + 1, variants] += peak
                 work[trial, chosen], work[path, depth] = pick, chosen
                 if len(state) > variants:
-                    _mark(pick, np.int64(1), links, state)
+                    mark(pick, np.int64(1), links, state)
                 depth += 1
                 continue
             best, steps = bound, 0 if first_only else steps  # with one slot left, the bound is the score
@@ -117,7 +132,7 @@ def _fill(layout: Ints, gain: Singles, pair: Singles, bounds: Ints, links: Ints,
             return bool(best > _NEVER)
         depth -= 1
         if len(state) > variants:
-            _mark(work[trial, work[path, depth]], np.int64(-1), links, state)
+            mark(work[trial, work[path, depth]], np.int64(-1), links, state)
         work[trial, work[path, depth]] = -1
 
 
@@ -139,10 +154,10 @@ def random_allowed(
             if state[v]:
                 break
             layout[placed] = v
-            _mark(v, np.int64(1), links, state)
+            mark(v, np.int64(1), links, state)
             placed += 1
         for slot in range(placed):
-            _mark(layout[slot], np.int64(-1), links, state)
+            mark(layout[slot], np.int64(-1), links, state)
         if placed == slots:
             return True
     random_gain = np.empty(bounds[slots], np.float32)
@@ -174,7 +189,7 @@ def _ascend(layout: Ints, gain: Singles, pair: Singles, bounds: Ints, links: Int
         first, end, top = np.uint64(bounds[slot]), np.uint64(bounds[slot + 1]), _NEVER
         in_rules = ruled and links[now] < links[now + 1]
         if in_rules:
-            _mark(now, np.int64(-1), links, state)
+            mark(now, np.int64(-1), links, state)
         # One loop finds the highest gain and another its variant. Doing both in one would need a branch that the
         # processor cannot predict.
         for u in range(first, end):
@@ -188,35 +203,21 @@ def _ascend(layout: Ints, gain: Singles, pair: Singles, bounds: Ints, links: Int
                 gain[v] += pair[pick, v] - pair[now, v]
             layout[slot], settled, in_rules = pick, 1, ruled
         if in_rules:
-            _mark(layout[slot], np.int64(1), links, state)
+            mark(layout[slot], np.int64(1), links, state)
         if settled == slots:
             break
         slot = slot + 1 if slot + 1 < slots else 0
 
 
 @kernel
-def search(
-    weights: Singles,
-    seeds: Hashes,
-    contexts: Codes,
-    out: Ints,
-    state: Ints,
-    known: Ints,
-    tables: Ints,
-    singles: Array,
-    pairs: Array,
-    pair: Singles,
-) -> None:
-    """The best layout found for each row of weights. `pair` is scratch space, and `Search` makes the rest.
+def search(plan: Plan, weights: Singles, seeds: Hashes, contexts: Codes, state: Ints, known: Ints, out: Ints) -> None:
+    """The best layout found for each seed's row of weights. `known` is one allowed layout.
 
     It climbs from `restarts` random layouts, or until `enough` climbs have ended on the best so far. Then it searches
     each group of slots that rules tie together by branch and bound, with the other slots as they are in the best
     layout, and climbs once more. Changing one slot at a time cannot cross the gaps that rules leave.
     """
-    # These come as one array, since on a small page passing arguments costs more than the search.
-    bounds, context_rows = tables[tables[0] : tables[1]], tables[tables[1] : tables[2]]
-    groups, links = tables[tables[2] : tables[3]], tables[tables[3] :]
-    restarts, enough, rounds = tables[4], tables[5], tables[6]
+    bounds, links, groups, singles, context_rows, pairs, pair, restarts, enough, rounds = plan
     slots, variants, width = len(known), singles.shape[1], pair.shape[1]
     ruled = len(state) > variants
     base, gain = np.empty(variants, np.float32), np.empty(variants, np.float32)
@@ -237,13 +238,13 @@ def search(
                 k += np.uint64(bounds[slot])
 
         seed, best, agreeing = next_seed(next_seed(seeds[row])), -np.inf, 0
-        for attempt in range(restarts + len(groups) // slots):
+        for attempt in range(restarts + len(groups)):
             group = attempt - restarts
             if group < 0 and agreeing == enough:
                 continue
             if group >= 0:
                 for slot in range(slots):
-                    layout[slot] = -1 if groups[group * slots + slot] else out[row, slot]
+                    layout[slot] = -1 if groups[group, slot] else out[row, slot]
             elif ruled:
                 seed = next_seed(seed + np.uint64(attempt + 1))
                 if not random_allowed(seed, layout, bounds, links, state, np.int64(3), np.int64(_START_STEPS)):
@@ -265,7 +266,7 @@ def search(
                     for v in range(width):
                         gain[v] += pair[now, v]
                     if ruled:
-                        _mark(now, np.int64(1), links, state)
+                        mark(now, np.int64(1), links, state)
             if group >= 0:
                 _fill(layout, gain, pair, bounds, links, state, np.int64(_GROUP_STEPS))
                 if restarts == 0 and layout[0] >= 0:  # the group was the whole page, so this is the best
@@ -273,13 +274,13 @@ def search(
                         out[row, slot] = layout[slot]
                     break
                 for slot in range(slots):
-                    if groups[group * slots + slot]:
+                    if groups[group, slot]:
                         if layout[slot] < 0:
                             layout[slot] = out[row, slot] if attempt else known[slot]
                         now = layout[slot]
                         for v in range(width):
                             gain[v] += pair[now, v]
-                        _mark(now, np.int64(1), links, state)
+                        mark(now, np.int64(1), links, state)
 
             _ascend(layout, gain, pair, bounds, links, state, rounds)
 
@@ -288,7 +289,7 @@ def search(
                 score += gain[layout[slot]] + base[layout[slot]]  # twice the score: each pair is in two gains
                 same &= layout[slot] == out[row, slot]
                 if ruled:
-                    _mark(layout[slot], np.int64(-1), links, state)
+                    mark(layout[slot], np.int64(-1), links, state)
             if same:
                 agreeing += 1
             elif score > best or attempt == 0:

@@ -1,6 +1,7 @@
 """From a caller's contexts to rows of the catalog's codes."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 import numpy as np
@@ -12,8 +13,10 @@ from stream.experiment.columns import Column
 
 Context: TypeAlias = Mapping[str, object]
 
-_REMEMBERED = 512
 _NOT_A_MAPPING = 'context: give values by key, such as {"device": "mobile"}'
+
+
+ContextKey: TypeAlias = tuple[int, str, Column, Callable[[str], int | None]]
 
 
 class Contexts:
@@ -23,38 +26,41 @@ class Contexts:
     """
 
     def __init__(self, catalog: Catalog, declared: Collection[str]) -> None:
-        self.keys: list[tuple[int, str, Column]] = [
-            (place, column.name, column) for place, column in enumerate(catalog.columns) if column.name in declared
+        self.keys: list[ContextKey] = [
+            (place, column.name, column, _exact_codes(column))
+            for place, column in enumerate(catalog.columns)
+            if column.name in declared
         ]
-        self._missing = [column.missing_code for column in catalog.columns]
-        self._rows: dict[tuple[int, ...], Codes] = {}
-        self.none = self.many([None])
+        self.none: Codes = np.array([[column.missing_code for column in catalog.columns]], np.uint16)
 
     def many(self, contexts: Sequence[Context | None]) -> Codes:
-        rows = np.tile(np.array(self._missing, np.uint16), (len(contexts), 1))
-        for place, key, column in self.keys:
+        rows = self.none.repeat(len(contexts), axis=0)
+        for place, key, column, exact in self.keys:
             try:
                 values = [each.get(key) if each else None for each in contexts]
             except AttributeError:
                 raise InputError(_NOT_A_MAPPING) from None
-            if column.is_binned:
+            if column.kind == "number":
                 rows[:, place] = column.bins_of(column.readings_of(values))
             else:
-                exact = column.codes.get
                 rows[:, place] = [(type(value) is str and exact(value)) or column.code_of(value) for value in values]
         return rows
 
     def one(self, context: Context) -> Codes:
-        """Do not change the row. It is reused, since making an array takes as long as searching a small page."""
-        codes = self._missing.copy()
+        row = self.none.copy()
         try:
-            for place, key, column in self.keys:
-                codes[place] = column.code_of(context.get(key))
+            for place, key, column, exact in self.keys:
+                value = context.get(key)
+                row[0, place] = (type(value) is str and exact(value)) or column.code_of(value)
         except AttributeError:
             raise InputError(_NOT_A_MAPPING) from None
-        row = self._rows.get(given := tuple(codes))
-        if row is None:
-            row = np.array([codes], np.uint16)
-            if len(self._rows) < _REMEMBERED:
-                self._rows[given] = row
         return row
+
+
+def _exact_codes(column: Column) -> Callable[[str], int | None]:
+    """Gives the code of a text that is spelled just as the column has it. Most are, and it is quick."""
+    return {name: column.code_of(name) for name in (() if column.kind == "number" else column.values)}.get
+
+
+# Snapshots arrive every second, and their names seldom change.
+contexts_of = lru_cache(maxsize=1024)(Contexts)

@@ -6,6 +6,7 @@ It also means that independent weights can be drawn singly, and a decision need 
 
 from functools import lru_cache
 from statistics import NormalDist
+from typing import NamedTuple
 
 import numpy as np
 
@@ -25,40 +26,45 @@ _SPARSE = 4  # a weight costs about so many times as much when it is drawn singl
 _NOISE_SD, _ROW_LENGTH = 4_096, 32_000
 _WHOLE_QUANTILES = np.rint(_QUANTILES * _NOISE_SD).astype(np.int16)
 
+_NO_FACTOR, _ALL_NEEDED = np.zeros(0, np.int32), np.zeros((0, 5), np.int64)
+_NO_CONTEXTS = np.zeros((0, 0), np.uint16)
+
+
+class DrawTables(NamedTuple):
+    normal: Singles  # each weight's mean, and the scale of its noise
+    factor: Array  # see `triangle`; empty if the weights are independent
+    widths: Singles
+    names: Array  # each weight's hash in two halves, because every processor can vectorise 32-bit products
+    needed: Ints  # see `_needed`
+
 
 class Draws:
     def __init__(self, posterior: Posterior, features: Features) -> None:
         narrowed = {Group.PAIR: posterior.pair_width, Group.VARIANT_CONTEXT: posterior.context_width}
         spread = np.array([narrowed.get(group, 1.0) for group in Group])[features.group_of]
-        self._factor, scale = None, spread * posterior.sd
+        strips, scale = _NO_FACTOR, spread * posterior.sd
         if posterior.factor.size:
             factor = posterior.factor * spread.astype(np.float32)
             unit = np.sqrt(np.square(factor).sum(axis=1)).clip(1e-30) / np.float32(_ROW_LENGTH)
-            self._factor, scale = in_strips(np.rint(factor / unit[:, None])), unit / _NOISE_SD
-        self._normal = np.array([posterior.mean, scale], np.float32)
-        self._widths = np.ascontiguousarray(posterior.widths, np.float32)
-        # Each name's hash is split in two, because every processor can vectorise 32-bit products.
-        self._names = np.array([features.hashes, features.hashes >> np.uint64(32)]).astype(np.uint32)
-        self._needed = _needed(features) if self._factor is None else None
+            strips, scale = in_strips(np.rint(factor / unit[:, None])), unit / _NOISE_SD
+        normal, widths = np.array([posterior.mean, scale], np.float32), np.array(posterior.widths, np.float32)
+        self.tables = DrawTables(normal, strips, widths, _names(features), _needed(features))
 
-    def weights(self, seeds: Hashes, contexts: Codes | None = None) -> Singles:
-        """A row of weights for each seed. Seeds need only differ; they need not look random.
-
-        With a row of `contexts` for each, the weights that a search in that context does not read may hold anything.
-        """
-        out = np.empty((len(seeds), self._normal.shape[1]), np.float32)
-        if self._factor is not None:
-            _draw_jointly(self._normal, self._factor, self._widths, self._names, seeds, out)
-        elif contexts is None or self._needed is None:
-            _draw_all(self._normal, self._widths, self._names, seeds, out)
-        else:
-            _draw_needed(self._normal, self._widths, self._names, self._needed, seeds, contexts, out)
+    def weights(self, seeds: Hashes, contexts: Codes = _NO_CONTEXTS) -> Singles:
+        """A row of weights for each seed. Seeds need only differ; they need not look random."""
+        out = np.empty((len(seeds), self.tables.normal.shape[1]), np.float32)
+        draw(self.tables, seeds, contexts, out)
         return out
 
 
 @lru_cache(maxsize=1024)
-def _needed(features: Features) -> Ints | None:
-    """The weights that a search reads, or None if it is quicker to draw them all.
+def _names(features: Features) -> Array:
+    return np.array([features.hashes, features.hashes >> np.uint64(32)]).astype(np.uint32)
+
+
+@lru_cache(maxsize=1024)
+def _needed(features: Features) -> Ints:
+    """The weights that a search reads, or no rows if it is quicker to draw them all.
 
     A row (first, count, stride, key, key's stride) stands for `count` weights that lie `stride` apart. With a key, they
     start at `first + (code − 1) · key's stride`.
@@ -71,7 +77,19 @@ def _needed(features: Features) -> Ints | None:
         elif group == Group.VARIANT_CONTEXT:
             rows.append((first, height, width, b, 1) if columns[a].is_slot else (first, width, 1, a, width))
     needed = np.array(rows, np.int64)
-    return needed if _SPARSE * needed[:, 1].sum() < features.size else None
+    return needed if _SPARSE * needed[:, 1].sum() < features.size else _ALL_NEEDED
+
+
+@kernel
+def draw(tables: DrawTables, seeds: Hashes, contexts: Codes, out: Singles) -> None:
+    """With a row of `contexts` for each seed, the weights that a search there does not read may be left as they are."""
+    normal, factor, widths, names, needed = tables
+    if len(factor):
+        _draw_jointly(normal, factor, widths, names, seeds, out)
+    elif len(needed) and len(contexts):
+        _draw_needed(normal, widths, names, needed, seeds, contexts, out)
+    else:
+        _draw_all(normal, widths, names, seeds, out)
 
 
 @inlined
@@ -100,7 +118,7 @@ def _draw_needed(
 
 @kernel
 def _draw_all(normal: Singles, widths: Singles, names: Array, seeds: Hashes, out: Singles) -> None:
-    """Each row of `out` is mean + width * noise * scale. `normal` holds the means and the scales."""
+    """Each row of `out` is mean + width * noise * scale."""
     size = normal.shape[1]
     ranks = np.empty(size, np.uint32)
     for row in range(len(seeds)):

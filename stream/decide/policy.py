@@ -11,7 +11,6 @@ from stream.arrays import Codes, Flags, Hashes
 from stream.decide.chooser import Chooser
 from stream.decide.contexts import Context
 from stream.decide.decision import Arm, Decision, TokenStatus
-from stream.decide.draw import Draws
 from stream.decide.keys import Key, key_text, random_id, random_ids, spelling
 from stream.decide.probe import Demoted
 from stream.decide.propensity import Propensities
@@ -25,9 +24,7 @@ from stream.experiment.file import Experiment, Holdout, Layout
 from stream.experiment.revisions import share_in_force
 from stream.hashing import GOLDEN_RATIO
 from stream.records.posterior import Posterior
-from stream.records.reactions import LayoutProbe, Reactions
 from stream.records.snapshot import Origin, Snapshot
-from stream.records.withdrawals import ControlTraffic
 
 __all__ = ["Decision", "Key", "Policy", "warm_up"]
 
@@ -59,9 +56,7 @@ class Policy:
         self._running = snapshot.state == "running"
         share = share_in_force(snapshot.state, experiment)
         self._share_below = int(share * 2**64) if share < 1 else None
-        self._propensities = None
-        if experiment.propensities:
-            self._propensities = Propensities(snapshot, chooser.draws, chooser.search.cost_ns())
+        self._propensities = Propensities(snapshot, chooser) if experiment.propensities else None
 
     def decide(
         self,
@@ -116,7 +111,7 @@ class Policy:
             picks = chooser.for_bandit(seeds, contexts, allowed)
         row, propensity = picks.tobytes(), None
         if self._propensities is not None:
-            propensity = 1.0 if is_off else self._propensities.of(picks, contexts, allowed, chooser.pick)
+            propensity = 1.0 if is_off else self._propensities.of(picks, contexts, allowed)
         if tokens is None:
             token = None
         elif may_pin:
@@ -159,6 +154,8 @@ class Policy:
         A seed stands for a visitor, and each row has the catalog's codes, context included.
         """
         chooser, seeds = self._chooser, np.ascontiguousarray(seeds, np.uint64)
+        if seeds.ndim != 1:
+            raise InputError("seeds: give a list with one for each layout wanted")
         contexts = chooser.search.checked(context_codes, len(seeds))
         return chooser.search.codes(chooser.pick(seeds, contexts, chooser.usual), contexts)
 
@@ -193,7 +190,7 @@ class Policy:
         decisions = list(map(Decision, ids, layouts, arms, repeat(self._sequence)))
         if propensities := self._propensities:
             for made, own, context in zip(decisions, picks, codes, strict=True):
-                made.propensity = 1.0 if made.arm == "off" else propensities.of(own, context, allowed, chooser.pick)
+                made.propensity = 1.0 if made.arm == "off" else propensities.of(own, context, allowed)
         return decisions
 
     def _forced(
@@ -218,15 +215,13 @@ def warm_up() -> None:
         window="1s",
         control={"slot": "a"},
         slots={"slot": ["a", "b"]},
-        context={"key": list("abcdefgh")},  # enough values that a decision draws only its own
         holdout=Holdout(0.5),
     )
     catalog = Catalog.of(experiment)
     ones = np.ones(Features(catalog, experiment.model.interactions).size, np.float32)
     origin, seeds = Origin(name=experiment.name, sequence=0), np.arange(4, dtype=np.uint64)
     snapshot = Snapshot(origin=origin, experiment=experiment, catalog=catalog, posterior=Posterior(ones, ones))
-    reactions = Reactions(LayoutProbe("", 0, (("slot", "a"),), 0.5))
-    for changes in ({"control_traffic": ControlTraffic(0.5), "reactions": reactions}, {"shipped": experiment.control}):
-        Policy(msgspec.structs.replace(snapshot, **changes)).choose(seeds)
-    for posterior in (snapshot.posterior, Posterior(ones, ones, np.diag(ones))):
-        Draws(posterior, snapshot.features).weights(seeds)
+    Policy(msgspec.structs.replace(snapshot, shipped=experiment.control)).choose(seeds)
+    Policy(snapshot).choose(seeds)
+    asking = msgspec.structs.replace(snapshot, experiment=msgspec.structs.replace(experiment, propensities=True))
+    Policy(asking).decide(exclude={"slot": ["a"]}, force={"slot": "b"})

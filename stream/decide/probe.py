@@ -10,9 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from stream.arrays import Codes, Hashes, Ints, Singles
+from stream.arrays import Hashes, Ints, Singles
 from stream.decide.contexts import Context
-from stream.decide.draw import Draws
 from stream.decide.search import Search
 from stream.experiment.columns import Column
 from stream.hashing import splitmix64
@@ -23,7 +22,16 @@ _DECISIVE = 16.0  # more than any difference between two layouts' scores
 _RETEST_MS = 3_600_000  # then other visitors are drawn, so that nobody is left with a broken variant
 
 
-class _Lot(NamedTuple):
+class Probes(NamedTuple):
+    """A visitor is in a probe if the hash of their seed and its salt is below its threshold."""
+
+    salts: Hashes
+    thresholds: Hashes
+    places: Ints  # of the variant's weight
+    added: Singles
+
+
+class _Sample(NamedTuple):
     slot: str
     variant: str
     share: float  # of the visitors
@@ -51,34 +59,27 @@ class Demoted:
         return (self._everywhere | here).intersection(picks)
 
 
-def draws_of(snapshot: Snapshot, search: Search) -> Draws:
+def probes_of(snapshot: Snapshot, search: Search) -> Probes:
     probe, hour = snapshot.reactions.probe, (snapshot.summary.watermark_ms or 0) // _RETEST_MS
-    lots = [_Lot(fall.name, fall.value, fall.retest_share, _DECISIVE, hour) for fall in snapshot.reactions.demoted]
-    lots += [_Lot(*variant, probe.share, -_DECISIVE, probe.start_ms) for variant in probe.variants] if probe else []
-    served = [lot for lot in lots if lot.variant in search.picks.get(lot.slot, ())]
-    return _Probing(snapshot, search, served) if served else Draws(snapshot.posterior, snapshot.features)
-
-
-class _Probing(Draws):
-    def __init__(self, snapshot: Snapshot, search: Search, lots: list[_Lot]) -> None:
-        super().__init__(snapshot.posterior, snapshot.features)
-        # Each lot has its own salt, so that variants come and go independently and a fall points to one of them.
-        salts = [xxh3_64_intdigest(f"{lot.slot}\0{lot.variant}\0{lot.round}".encode()) for lot in lots]
-        self._lots = np.array(
-            [(salt, int(lot.share * 2**64)) for salt, lot in zip(salts, lots, strict=True)], np.uint64
-        )
-        self._places = np.array([search.singles[0][search.picks[lot.slot][lot.variant]] for lot in lots], np.int64)
-        self._added = np.array([lot.added for lot in lots], np.float32)
-
-    def weights(self, seeds: Hashes, contexts: Codes | None = None) -> Singles:
-        weights = super().weights(seeds, contexts)
-        _add(weights, seeds, self._lots, self._places, self._added)
-        return weights
+    samples = [
+        _Sample(fall.name, fall.value, fall.retest_share, _DECISIVE, hour) for fall in snapshot.reactions.demoted
+    ]
+    if probe:
+        samples += [_Sample(*variant, probe.share, -_DECISIVE, probe.start_ms) for variant in probe.variants]
+    served = [each for each in samples if each.variant in search.picks.get(each.slot, ())]
+    # Each has its own salt, so that variants come and go independently and a fall points to one of them.
+    salts = [xxh3_64_intdigest(f"{each.slot}\0{each.variant}\0{each.round}".encode()) for each in served]
+    return Probes(
+        np.array(salts, np.uint64),
+        np.array([int(each.share * 2**64) for each in served], np.uint64),
+        np.array([search.singles[0][search.picks[each.slot][each.variant]] for each in served], np.int64),
+        np.array([each.added for each in served], np.float32),
+    )
 
 
 @kernel
-def _add(weights: Singles, seeds: Hashes, lots: Hashes, places: Ints, added: Singles) -> None:
-    for row in range(len(seeds)):
-        for lot in range(len(lots)):
-            if splitmix64(seeds[row] ^ lots[lot, 0]) < lots[lot, 1]:
-                weights[row, places[lot]] += added[lot]
+def apply_probes(probes: Probes, seeds: Hashes, weights: Singles) -> None:
+    for probe in range(len(probes.salts)):
+        for row in range(len(seeds)):
+            if splitmix64(seeds[row] ^ probes.salts[probe]) < probes.thresholds[probe]:
+                weights[row, probes.places[probe]] += probes.added[probe]

@@ -11,46 +11,42 @@ An inverse-propensity estimate divides by the chance p, so it is 1/p that must b
 
 The mean of this estimate is (1 - (1 - p) ** (n + 1)) / p: within 1% of 1/p for any p above 5/n. The seeds depend only
 on the experiment and the snapshot's number, so workers agree, and the errors of successive snapshots average out.
+
+For a common context, all n decisions are made once and kept. A rare one makes only those that `contenders` cannot rule
+out for the layout in question. Both give the same figure.
 """
 
-from collections.abc import Callable
-from functools import cache
-from typing import TypeAlias
+import math
+from functools import cache, cached_property
 
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from stream.arrays import Codes, Hashes, Ints, Singles
-from stream.decide.draw import Draws
+from stream.arrays import Codes, Flags, Hashes, Ints, Singles
+from stream.decide.chooser import Chooser
+from stream.decide.contenders import BLOCK, in_blocks, mark_contenders
 from stream.decide.search import Allowed
 from stream.records.snapshot import Snapshot
-
-# Makes decisions from seeds, context rows, what is allowed, and the weights drawn for those seeds.
-Decide: TypeAlias = Callable[[Hashes, Codes, Allowed, Singles | None], Ints]
 
 MOST_DRAWS = 16_384
 FEWEST_DRAWS = 4
 _HITS = 1_000  # r, which gives a relative standard error of at most 3.2%
-_BLOCKS = 16  # decisions are made a block at a time, so that a likely layout does not wait for all of them
+_HITS_IN_MANY_CONTEXTS = 200  # 7.1%; most decisions then need an estimate of their own
 _MOST_WEIGHTS = 1 << 22  # kept for one snapshot, at four bytes each
 _BUDGET_NS = 40_000_000
 _CONTEXTS_IN_BUDGET = 16
 _MOST_CASES = 256
 _MOST_LAYOUTS = 1_024
+# A case is common if the page has few contexts and nothing is excluded, or once it has had this many layouts.
+_FEW_CONTEXTS, _COMMON_LAYOUTS = 16, 8
 
 
-def draws_for(snapshot: Snapshot, search_ns: float) -> int:
-    """n: as many decisions as fit the budget. It goes by the page's size and not by a clock, so that workers agree.
+class _Case:
+    """One context with one set of exclusions."""
 
-    The weights are drawn once, but each context needs its own searches, so there are fewer with many contexts.
-    """
-    weights = snapshot.features.size
-    contexts = np.prod(
-        [len(snapshot.catalog.context_columns[key].values) for key in snapshot.experiment.context], dtype=float
-    )
-    draw_ns = 2.2 * weights + 0.04 * snapshot.posterior.factor.size
-    affordable = _BUDGET_NS / (draw_ns + search_ns * min(contexts, _CONTEXTS_IN_BUDGET))
-    return int(max(FEWEST_DRAWS, min(affordable, MOST_DRAWS, _MOST_WEIGHTS / weights)))
+    def __init__(self) -> None:
+        self.chances: dict[bytes, float] = {}
+        self.labels: Hashes | None = None  # of every sample decision's layout
 
 
 class Propensities:
@@ -59,17 +55,16 @@ class Propensities:
     Threads may share one with no lock, because whatever two of them both work out and store is the same.
     """
 
-    def __init__(self, snapshot: Snapshot, draws: Draws, search_ns: float) -> None:
-        self.draws = draws_for(snapshot, search_ns)
-        first = xxh3_64_intdigest(f"{snapshot.experiment.name} {snapshot.sequence}".encode())
-        # Consecutive seeds fall in the holdout almost exactly as often as its share says.
-        seeds = np.arange(self.draws, dtype=np.uint64) + np.uint64(first)
-        self._seeds = blocks = np.array_split(seeds, min(_BLOCKS, 1 + self.draws // _HITS))
-        shipped = snapshot.shipped is not None
-        self._weights = cache(lambda block: None if shipped else draws.weights(blocks[block]))
+    def __init__(self, snapshot: Snapshot, chooser: Chooser) -> None:
+        columns = snapshot.catalog.context_columns
+        contexts = math.prod(len(columns[key].values) for key in snapshot.experiment.context)
+        self.draws = _draws(snapshot, chooser.search.cost_ns() * min(contexts, _CONTEXTS_IN_BUDGET))
+        self._hits_wanted = _HITS if contexts <= _MOST_CASES else _HITS_IN_MANY_CONTEXTS
+        self._first_seed = np.uint64(xxh3_64_intdigest(f"{snapshot.experiment.name} {snapshot.sequence}".encode()))
+        self._chooser, self._has_few_contexts = chooser, contexts <= _FEW_CONTEXTS
         self._cases: dict[tuple[bytes, frozenset[int]], _Case] = {}
 
-    def of(self, picks: Ints, context: Codes, allowed: Allowed, decide: Decide) -> float:
+    def of(self, picks: Ints, context: Codes, allowed: Allowed) -> float:
         """The chance of one row of picks, in one row of context."""
         key = (context.tobytes(), allowed.excluded)
         if (case := self._cases.get(key)) is None:
@@ -77,34 +72,56 @@ class Propensities:
                 self._cases.clear()
             case = self._cases[key] = _Case()
         if (chance := case.chances.get(layout := picks.tobytes())) is None:
-            chance = self._estimate(case, picks, context, allowed, decide)
+            hits, wanted = self._hits_of(case, picks.ravel(), context.ravel(), allowed), self._hits_wanted
+            chance = wanted / (int(hits[wanted - 1]) + 1) if len(hits) >= wanted else (len(hits) + 1) / (self.draws + 1)
             if len(case.chances) < _MOST_LAYOUTS:
                 case.chances[layout] = chance
         return chance
 
-    def _estimate(self, case: "_Case", picks: Ints, context: Codes, allowed: Allowed, decide: Decide) -> float:
-        wanted = _label(picks.reshape(1, -1))
-        blocks, labels = case.decided
-        while len(hits := np.flatnonzero(labels == wanted)) < _HITS:
-            if blocks == len(self._seeds):
-                return (len(hits) + 1) / (self.draws + 1)
-            seeds = self._seeds[blocks]
-            more = decide(seeds, context.reshape(1, -1).repeat(len(seeds), axis=0), allowed, self._weights(blocks))
-            case.decided = blocks, labels = blocks + 1, np.concatenate([labels, _label(more)])
-        return _HITS / (int(hits[_HITS - 1]) + 1)
+    def _hits_of(self, case: _Case, picks: Ints, context: Codes, allowed: Allowed) -> Ints:
+        """Which sample decisions give this layout: all of them, or at least the first r."""
+        if (self._has_few_contexts and allowed is self._chooser.usual) or len(case.chances) >= _COMMON_LAYOUTS:
+            if case.labels is None:
+                case.labels = self._decide(np.arange(self.draws), context, allowed)
+            return np.flatnonzero(case.labels == _label(picks))
+        blocks, contenders = self._sample[0], self._sample[1].copy()
+        if blocks is not None:
+            mark_contenders(self._chooser.plan, blocks, picks, context, allowed.state, contenders)
+        left = np.flatnonzero(contenders[: self.draws])
+        hits = left[:0]
+        while len(left) and len(hits) < self._hits_wanted:
+            size = self._hits_wanted * 9 // 8 - len(hits)
+            places, left = left[:size], left[size:]
+            hits = np.concatenate([hits, places[self._decide(places, context, allowed) == _label(picks)]])
+        return hits
+
+    def _decide(self, places: Ints, context: Codes, allowed: Allowed) -> Hashes:
+        return _label(self._chooser.pick(self._seeds(places), context[None].repeat(len(places), axis=0), allowed))
+
+    def _seeds(self, places: Ints) -> Hashes:
+        """Consecutive seeds fall in the holdout almost exactly as often as its share says."""
+        return places.view(np.uint64) + self._first_seed
+
+    @cached_property
+    def _sample(self) -> tuple[Singles | None, Flags]:
+        """The draws, if they can rule any decision out; and the decisions that have to be made in any case."""
+        seeds = self._seeds(np.arange(self.draws + -self.draws % BLOCK))
+        irregular = self._chooser.irregular(seeds)
+        if self.draws < BLOCK or irregular.all():
+            return None, np.ones_like(irregular)
+        return in_blocks(self._chooser.bandit.weights(seeds)), irregular
 
 
-class _Case:
-    """One context with one set of exclusions."""
-
-    def __init__(self) -> None:
-        self.decided: tuple[int, Hashes] = (0, np.zeros(0, np.uint64))  # how many blocks so far, and their layouts
-        self.chances: dict[bytes, float] = {}
+def _draws(snapshot: Snapshot, searches_ns: float) -> int:
+    """n: as many decisions as fit the budget. It goes by the page's size and not by a clock, so that workers agree."""
+    weights = snapshot.features.size
+    affordable = _BUDGET_NS / (2.2 * weights + 0.04 * snapshot.posterior.factor.size + searches_ns)
+    return int(max(FEWEST_DRAWS, min(affordable, MOST_DRAWS, _MOST_WEIGHTS / weights)))
 
 
 def _label(picks: Ints) -> Hashes:
     """A hash of each row, which is quicker to compare than the row."""
-    return picks.view(np.uint64) @ _multipliers(picks.shape[1])
+    return picks.view(np.uint64) @ _multipliers(picks.shape[-1])
 
 
 @cache

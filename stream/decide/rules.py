@@ -46,7 +46,9 @@ class Rules:
         self.effort = 4 if 2 * counts.prod() < sizes.prod(dtype=float) or np.isinf(counts).any() else 1
         # After climbing, each group of connected slots is searched as a whole; all of them at once if that is cheap.
         together = tied.any() and counts[tied].prod() <= EXACT_RULED_LAYOUTS
-        self.groups: Ints = (groups[tied].any(axis=0, keepdims=True) if together else groups[tied]).astype(np.int64)
+        self.groups: Ints = np.ascontiguousarray(
+            groups[tied].any(axis=0, keepdims=True) if together else groups[tied], np.int64
+        )
 
 
 def _count(slots: Ints, bounds: Ints, slot_of: Ints, rules: Sequence[Sequence[int]]) -> float:

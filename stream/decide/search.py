@@ -8,8 +8,9 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from stream.arrays import Array, Codes, Hashes, Ints, Singles
+from stream.arrays import Codes, Hashes, Ints, Singles
 from stream.decide import climb
+from stream.decide.climb import Plan
 from stream.decide.rules import Rules
 from stream.errors import InputError, suggest
 from stream.experiment.features import Features
@@ -21,7 +22,6 @@ ROUNDS = 8
 _FIND_ALLOWED_STEPS = 20_000  # of backtracking, before saying that the rules leave no layout
 
 Exclude: TypeAlias = Mapping[str, Sequence[str]]
-Plan: TypeAlias = tuple[Ints, Array, Array, Singles]  # the last arguments of `climb.search`
 _Slots: TypeAlias = tuple[tuple[str, tuple[str, ...]], ...]
 _Rules: TypeAlias = tuple[tuple[tuple[str, str], ...], ...]
 
@@ -96,7 +96,7 @@ class Search:
     def best(self, weights: Singles, seeds: Hashes, contexts: Codes, allowed: Allowed, plan: Plan) -> Ints:
         """Picks for each row of weights. The arrays must be contiguous and fit the catalog."""
         out = np.empty((len(seeds), len(self.slots)), np.int64)
-        climb.search(weights, seeds, contexts, out, allowed.state, allowed.known, *plan)
+        climb.search(plan, weights, seeds, contexts, allowed.state, allowed.known, out)
         return out
 
     def plan(self, restarts: int | None, rounds: int) -> Plan:
@@ -110,10 +110,8 @@ class Search:
                 (restarts or RESTARTS) * rules.effort,
                 (restarts or ENOUGH) * rules.effort,
             )
-        # One array holds the tables. It starts with where each of them starts, and then the three settings.
-        parts = [self._bounds, self.context_rows, groups.ravel(), rules.links]
-        ends = np.cumsum([len(parts) + 3, *map(len, parts)])
-        return np.concatenate([ends[:-1], [restarts, enough, rounds], *parts]), self.singles, self._pairs, self._scratch
+        tables = self._bounds, rules.links, groups, self.singles, self.context_rows, self._pairs, self._scratch
+        return Plan(*tables, int(restarts), int(enough), int(rounds))
 
     def cost_ns(self) -> float:
         """Roughly how long one search takes by default, fitted to measurements. It is the same on every machine."""
@@ -189,7 +187,6 @@ class Search:
         u, v = np.nonzero(slot[:, None] > slot)  # each pick with those of the slots before its own
         a, b = column[u], column[v]
         self._pairs = (first[a, b] + code[u] * stride[a, b] + code[v] * stride[b, a]).astype(np.uint32)
-        # Shared by threads, which is safe because kernels keep the GIL.
         self._scratch = np.zeros((paired, paired), np.float32)
 
     def _leave_out_avoiding(self, picks: frozenset[int], avoid: tuple[int, ...]) -> Allowed:

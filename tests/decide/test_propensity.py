@@ -10,9 +10,10 @@ from estimators.bandits import ips
 
 from stream import Policy, Snapshot
 from stream.decide import propensity
-from stream.decide.draw import Draws
+from stream.records.reactions import LayoutProbe, Reactions
+from stream.records.withdrawals import ControlTraffic
 from tests.bench.pages import page
-from tests.support.serving import LAYOUT, checkout
+from tests.support.serving import CHECKOUT, LAYOUT, checkout
 from tests.support.snapshots import snapshot_of
 
 MOBILE = {"device": "mobile"}
@@ -63,14 +64,38 @@ def test_workers_and_threads_agree_whatever_they_were_asked_before():
     assert [decision.propensity for decision in many] == [decision.propensity for decision in expected[::6]]
 
 
-def test_asking_changes_no_layout_and_not_asking_draws_nothing_more(monkeypatch):
+def test_asking_changes_no_layout():
     asking, plain = Policy(snapshot()), Policy(snapshot_of(checkout(), sd=0.15))
-    layouts = [asking.decide(visitor).layout for visitor in range(50)]
-    drawn, weights = [], Draws.weights
-    monkeypatch.setattr(Draws, "weights", lambda self, seeds, *more: drawn.extend(seeds) or weights(self, seeds, *more))
     decisions = [plain.decide(visitor) for visitor in range(50)]
-    assert ([decision.layout for decision in decisions], len(drawn)) == (layouts, 50)
+    assert [decision.layout for decision in decisions] == [asking.decide(visitor).layout for visitor in range(50)]
     assert b"propensity" not in msgspec.json.encode(decisions)
+
+
+@pytest.mark.parametrize("options", [{}, {"restarts": 1, "rounds": 1}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"holdout": {"share": 0.2}},
+        {"model": {"interactions": False}},
+        {"context": {"device": ["mobile"], "basket": "number", "zone": list(map(str, range(300)))}},
+        {"slots": CHECKOUT["slots"] | {f"s{n}": list("abcd") for n in range(5)}, "control": None, "forbid": []},
+    ],
+)
+def test_ruling_out_draws_changes_no_propensity(monkeypatch, fields, options):
+    monkeypatch.setattr(propensity, "MOST_DRAWS", 1_500)
+    monkeypatch.setattr(propensity, "_FEW_CONTEXTS", 0)
+    probe = LayoutProbe("", 0, (("button", "red"),), 0.3)
+    traffic = ControlTraffic(0.05, {"image": 0.1})
+    given = msgspec.structs.replace(
+        snapshot(**{"control": LAYOUT} | fields), control_traffic=traffic, reactions=Reactions(probe)
+    )
+    asked = [(n, MOBILE | {"zone": n % 2}, [None, {"image": ["product"]}][n % 3 == 0]) for n in range(40)]
+    found = []
+    for common_layouts in (0, len(asked)):
+        monkeypatch.setattr(propensity, "_COMMON_LAYOUTS", common_layouts)
+        policy = Policy(given, **options)
+        found.append([policy.decide(*each).propensity for each in asked])
+    assert found[0] == found[1] and len(set(found[0])) > 3
 
 
 def test_the_inverse_is_unbiased_even_from_few_draws(monkeypatch):

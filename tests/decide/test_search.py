@@ -151,6 +151,8 @@ def test_best_layouts_takes_any_weights():
 
 def test_codes_beyond_the_catalog_never_reach_the_kernel():
     policy = Policy(snapshot_of(page("grid", [2, 2], context={"device": ["a"]})))
+    with pytest.raises(InputError, match="seeds: "):
+        policy.choose(SEEDS.reshape(10, 10, 10))
     for codes in ([[0, 0, 2]], [[0, 0]], [[0, 0, 1]] * 2):
         with pytest.raises(InputError, match="context codes"):
             policy.choose(SEEDS[:1], np.array(codes, np.uint16))
