@@ -5,7 +5,7 @@ import threading
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
@@ -64,10 +64,11 @@ class Emitter:
         batch, producer = _Batch(self, topic, len(records)), self._producer
         if not len(producer):
             self.answered_at = time.monotonic()
-        produce, delivered = producer.produce, batch.delivered
+        # One call for all. Given one record at a time, the producer's thread would wake and send the first by itself.
+        messages: list[dict[str, Any]] = [{"value": record} for record in records]
         try:
-            for record in records:
-                produce(topic, record, on_delivery=delivered)
+            if producer.produce_batch(topic, messages, on_delivery=batch.delivered) < len(messages):
+                batch.fail(next(message["_error"] for message in messages if "_error" in message))
         except (BufferError, KafkaException) as error:
             batch.fail(error.args[0])
         return batch.receipt

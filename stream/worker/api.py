@@ -9,7 +9,7 @@ from stream.client.records import Event, each, impression_of
 from stream.events import wire
 from stream.events.wire import Alias, Conversion, Id, Impression, Visitor
 from stream.experiment.file import Layout
-from stream.worker.http import MAX_BATCH, Refusal, Reply, Request, encode, parse
+from stream.worker.http import MAX_BATCH, Refusal, Reply, Request, encode, next_turn, parse
 from stream.worker.meter import Meter
 from stream.worker.sender import Sender
 
@@ -47,9 +47,11 @@ class Api:
     async def decide(self, request: Request) -> Reply:
         asked = parse(request.body, _DECIDE)
         policy = self._connection.policy(asked.experiment)
+        await next_turn()
         decision = policy.decide(
             asked.visitor, asked.context, asked.exclude, asked.id, force=asked.force, token=asked.token
         )
+        await next_turn()
         if asked.record:
             record = self._connection.record(impression_of(decision, policy.snapshot, asked.visitor, asked.context))
             decision.recorded = confirmed(await self._sender.send(Impression, [record], brief=True))

@@ -1,6 +1,7 @@
 """Requests and replies. The worker speaks ASGI itself: a framework would cost more than the decision does."""
 
-from collections.abc import Awaitable, Callable
+import types
+from collections.abc import Awaitable, Callable, Generator
 from typing import Any, TypeAlias, TypeVar
 
 import msgspec
@@ -59,6 +60,16 @@ class Refusal(Exception):
 
 class NotJson(InputError):
     """The body cannot be parsed at all."""
+
+
+@types.coroutine
+def next_turn() -> Generator[None, None, None]:
+    """Lets the other requests under way come as far. It is `asyncio.sleep(0)`, at half the cost.
+
+    A whole request is more code than the processor's caches and branch predictors hold. So a busy worker is a third
+    quicker if it parses all the requests that came together, then decides for them all, and then answers them all.
+    """
+    yield
 
 
 async def read_body(receive: Receive, headers: dict[bytes, bytes]) -> bytes:

@@ -11,7 +11,7 @@ from stream.decide.policy import Policy
 from stream.errors import InputError, UnknownExperiment
 from stream.events.wire import Visitor
 from stream.experiment.file import Experiment, Layout
-from stream.worker.http import JSON, NotJson, Reply, Request, encode, parse
+from stream.worker.http import JSON, NotJson, Reply, Request, encode, next_turn, parse
 from stream.worker.meter import Meter
 
 Reason: TypeAlias = Literal["SPLIT", "STATIC", "TARGETING_MATCH"]
@@ -83,7 +83,10 @@ class Ofrep:
     async def flag(self, request: Request) -> Reply:
         context, asked = _read(request.body)
         policy = self._connection.policy(request.path[len(FLAGS) + 1 :])
-        return Reply(200, encode(self._evaluate(policy, context, asked, asked.excluded(), asked.forced())))
+        await next_turn()
+        evaluation = self._evaluate(policy, context, asked, asked.excluded(), asked.forced())
+        await next_turn()
+        return Reply(200, encode(evaluation))
 
     async def flags(self, request: Request) -> Reply:
         context, asked = _read(request.body)

@@ -1,5 +1,6 @@
 """The floor for `POST /v1/decide`: the worker's own server, with a route that only decodes and encodes the JSON."""
 
+import gc
 import socket
 import sys
 
@@ -19,4 +20,6 @@ async def decide(scope, receive, send):
 
 
 if __name__ == "__main__":
+    gc.freeze()
+    gc.set_threshold(50_000)  # both as in a worker
     make_server(decide, stop_seconds=1).run([socket.create_server(("127.0.0.1", int(sys.argv[1])), backlog=BACKLOG)])
