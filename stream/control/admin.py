@@ -9,7 +9,7 @@ from typing import NamedTuple, Unpack
 from stream.control import sources
 from stream.control.history import History
 from stream.control.planning import Options, author, check_known, checked_reason, plan
-from stream.control.read import read_experiment, read_published
+from stream.control.read import published_snapshot, read_experiment, read_published
 from stream.control.sending import CommandSender, Planned, Result
 from stream.errors import InputError
 from stream.experiment.actions import (
@@ -233,7 +233,7 @@ class Admin:
         return self._send(planned, options)
 
     def _withdrawn_and_demoted(self, name: str) -> tuple[tuple[Withdrawal, ...], Reactions]:
-        _, snapshot = read_published(self._settings).get(name, (None, None))
+        snapshot = published_snapshot(self._settings, name)
         by_guardrails = [each for each in snapshot.withdrawn if not each.by_hand] if snapshot else []
         return all_withdrawn(self.definition(name), by_guardrails), snapshot.reactions if snapshot else Reactions()
 

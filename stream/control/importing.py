@@ -5,7 +5,7 @@ from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
-from stream.control.read import read_published, read_sums
+from stream.control.read import published_snapshot, read_sums
 from stream.errors import InputError
 from stream.experiment.actions import Import
 from stream.experiment.revisions import Definition
@@ -39,8 +39,7 @@ class PastTest(NamedTuple):
         return cls(definition.experiment.name, path, rows, action)
 
     def check_not_counted(self, settings: Settings) -> None:
-        _, snapshot = read_published(settings).get(self.name, (None, None))
-        if snapshot is not None:
+        if (snapshot := published_snapshot(settings, self.name)) is not None:
             recent = self.rows[self.rows.time_ms > snapshot.origin.started_ms - PERIOD_MS]
             if len(recent) and any(map(recent.shares_cells_with, read_sums(settings, snapshot))):
                 raise InputError(

@@ -12,7 +12,7 @@ from stream.control.history import History
 from stream.errors import FormatError, UnknownExperiment, suggest
 from stream.kafka.addressed import Fetcher, MissingRecord
 from stream.kafka.cluster import reach
-from stream.kafka.log import Log, latest
+from stream.kafka.log import Log, key_of, latest
 from stream.kafka.settings import Settings
 from stream.records.latest import latest_snapshots
 from stream.records.pages import Page, read_tallies, tallies_prefix
@@ -27,25 +27,31 @@ _SUMMED_ROWS = 200_000
 logger = logging.getLogger(__name__)
 
 
-def read_published(settings: Settings) -> dict[str, tuple[Origin, Snapshot | None]]:
-    """The latest good record of each experiment. Its snapshot is None if it was deleted."""
+def read_published(settings: Settings, only: str | None = None) -> dict[str, tuple[Origin, Snapshot | None]]:
+    """The latest good record of each experiment, or `only` of one. Its snapshot is None if it was deleted."""
     with Log(settings, settings.snapshots) as log:
-        published, skipped = latest_snapshots(message.value() for message in log.to_end())
+        records = (message.value() for message in log.to_end() if only is None or key_of(message) == only)
+        published, skipped = latest_snapshots(records)
     for (reason, detail), count in skipped.items():
         if reason == "unreadable":
             logger.warning("skipped %d of the snapshots: %s", count, detail)
     return published
 
 
-def read_experiments(settings: Settings) -> dict[str, Snapshot]:
+def published_snapshot(settings: Settings, name: str) -> Snapshot | None:
+    """As its learner left it."""
+    return read_published(settings, name).get(name, (None, None))[1]
+
+
+def read_experiments(settings: Settings, only: str | None = None) -> dict[str, Snapshot]:
     """As workers serve them, so with the controls that their learners have yet to run."""
-    history, published = History(reach(settings)), sorted(read_published(settings).items())
+    history, published = History(reach(settings)), sorted(read_published(settings, only).items())
     history.refresh()
     return {name: served for name, (_, snapshot) in published if snapshot and (served := history.as_served(snapshot))}
 
 
 def read_experiment(settings: Settings, name: str) -> Snapshot:
-    snapshots = read_experiments(settings)
+    snapshots = read_experiments(settings, name) or read_experiments(settings)  # the others only for the error
     if name not in snapshots:
         others = f"; {suggest(name, snapshots)}" if snapshots else ""
         raise UnknownExperiment(

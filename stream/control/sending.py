@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stream.control.history import History
-from stream.control.read import read_published
+from stream.control.read import published_snapshot, read_published
 from stream.errors import InputError
 from stream.experiment.actions import CONTROLS, Command, Restore
 from stream.kafka.addressed import append
@@ -96,7 +96,7 @@ class CommandSender:
         """Whether they do so with no learner. They need a snapshot, and only a learner undoes its own steps."""
         if not isinstance(action := command.action, CONTROLS):
             return False
-        _, published = read_published(self._cluster.settings).get(command.name, (None, None))
+        published = published_snapshot(self._cluster.settings, command.name)
         served = published and self._history.as_served(published)
         if served is None:
             return False

@@ -5,7 +5,7 @@ import time
 from confluent_kafka import Producer
 from confluent_kafka.admin import AdminClient
 
-from stream.control.read import read_published
+from stream.control.read import published_snapshot, read_published
 from stream.records.commands import STEP_KEY, Step
 from tests.support.processes import until
 
@@ -40,7 +40,7 @@ def send(site, impressions=(), conversions=(), partition=-1):
 
 
 def snapshot_of(site, name="page"):
-    return read_published(site.settings).get(name, (None, None))[1]
+    return published_snapshot(site.settings, name)
 
 
 def counted(site, name="page", seconds=90, **expected):
