@@ -1,7 +1,13 @@
-"""Decides which snapshots go out with a commit. One that is slow to make comes less often, and delays no other."""
+"""Decides which snapshots go out with a commit. One that is slow to make comes less often, and delays no other.
 
+Every experiment has a snapshot at least once a heartbeat. In a group so large that fitting all posteriors that often
+would take more than the snapshots' share of the time, some of those have new counts but the last posterior.
+"""
+
+import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -18,6 +24,12 @@ _COMMIT_SECONDS = 2.0  # snapshots that do not fit in this wait for the next com
 _RECORD_OVERHEAD_BYTES = 1_000
 
 
+class _Last(NamedTuple):
+    published_at: float = -math.inf  # by time.monotonic()
+    fitted_at: float = -math.inf
+    seconds: float = 0.0  # that the snapshot took then
+
+
 class Publisher:
     def __init__(self, pipeline: Pipeline[KafkaTrialLog], topic: str, largest_record: int) -> None:
         self.published_ms: dict[str, int] = {}
@@ -25,7 +37,8 @@ class Publisher:
         self._changed: set[str] = set()
         self._urgent: set[str] = set()
         self._deleted: dict[str, Definition] = {}
-        self._last: dict[str, tuple[float, float]] = {}  # when each was last made, and the seconds that it took
+        self._last: dict[str, _Last] = {}
+        self._unfitted: set[str] = set()  # of those that are due
         self._watch_at = 0.0
 
     @property
@@ -36,7 +49,7 @@ class Publisher:
     @property
     def is_pressing(self) -> bool:
         """Whether some snapshot cannot wait."""
-        oldest = min((at for at, _ in self._last.values()), default=float("-inf"))
+        oldest = min((each.published_at for each in self._last.values()), default=-math.inf)
         return bool(self._urgent or self._deleted) or time.monotonic() >= oldest + HEARTBEAT_SECONDS
 
     def changed(self, names: Iterable[str], *, urgent: bool = False) -> None:
@@ -56,19 +69,23 @@ class Publisher:
     def due(self, *, backlog: bool, last: bool) -> list[str]:
         """Urgent ones first, and then those that have waited longest."""
         now, experiments = time.monotonic(), self._pipeline.experiments
-        self._last = {name: self._last.get(name, (float("-inf"), 0.0)) for name in experiments}
-        changed = self._changed = self._changed & experiments.keys()
-        share = _SHARE_IN_BACKLOG if backlog else _SHARE
-        total_seconds = sum(self._last[name][1] for name in changed)
+        self._last = {name: self._last.get(name, _Last()) for name in experiments}
+        self._changed &= experiments.keys()
+        share = math.inf if last else _SHARE_IN_BACKLOG if backlog else _SHARE
+        wanted = self._affordable(self._changed, now, share) | (self._urgent & experiments.keys())
+        silent = {name for name, each in self._last.items() if now >= each.published_at + HEARTBEAT_SECONDS}
+        self._unfitted = silent and silent - wanted - self._affordable(experiments, now, share)
+        return sorted(wanted | silent, key=lambda name: (name not in self._urgent, self._last[name].published_at, name))
 
-        def is_due(name: str) -> bool:
-            at, seconds = self._last[name]
-            wait = 0 if last else min(total_seconds, seconds * len(changed)) / share
-            return name in self._urgent or now >= at + (
-                min(wait, HEARTBEAT_SECONDS) if name in changed else HEARTBEAT_SECONDS
-            )
-
-        return sorted(filter(is_due, experiments), key=lambda name: (name not in self._urgent, self._last[name][0]))
+    def _affordable(self, names: Collection[str], now: float, share: float) -> set[str]:
+        """Those that may be fitted again, if these together are to take this share of the time."""
+        lasts = {name: self._last[name] for name in names}
+        total = sum(each.seconds for each in lasts.values())
+        return {
+            name
+            for name, each in lasts.items()
+            if now >= each.fitted_at + min(total, each.seconds * len(lasts)) / share
+        }
 
     def write(
         self,
@@ -84,7 +101,7 @@ class Publisher:
                 self.published_ms.pop(name, None)
                 writer.put(self._topic, name, deletion_record(self._pipeline.next_origin(definition, now_ms())))
         written, deadline, spent = {}, time.monotonic() + _COMMIT_SECONDS, time.thread_time()
-        for snapshot in self._pipeline.snapshots(names, now_ms(), notices, sources):
+        for snapshot in self._pipeline.snapshots(names, now_ms(), notices, sources, self._unfitted):
             name, data = snapshot.origin.name, replace(snapshot, commands_read=commands_read).to_bytes()
             if len(data) <= self._most_bytes:
                 writer.put(self._topic, name, data)
@@ -95,8 +112,12 @@ class Publisher:
                 self._pipeline.set_aside(
                     name, f"{why}; raise the topic's max.message.bytes, and restart the learner first"
                 )
-            self._last[name], spent = (time.monotonic(), time.thread_time() - spent), time.thread_time()
-            self._changed.discard(name)
+            now, seconds, spent = time.monotonic(), time.thread_time() - spent, time.thread_time()
+            if name in self._unfitted:
+                self._last[name] = self._last[name]._replace(published_at=now)
+            else:
+                self._last[name] = _Last(now, now, seconds)
+                self._changed.discard(name)
             self._urgent.discard(name)
             if time.monotonic() > deadline and self._urgent.isdisjoint(names):
                 break

@@ -61,6 +61,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
         self._watch = FallWatch(state.fall_watch, state.spellings)
         self._reactor = Reactor(state.reactor, self._watch, self._tell)
         self._posterior, self._open_counts = Reused[Posterior](), Reused[OpenCounts]()
+        self._served: tuple[Posterior, object] | None = None
 
     @property
     def definition(self) -> Definition:
@@ -213,7 +214,13 @@ class LiveExperiment(Generic[AnyTrialLog]):
                     self._reactor.act(look, definition, self.withdrawn, self._state.latest_ms)
             return lowered(posterior, trainer.features, self.reactions.demoted)
 
-        return self.training.posterior(work_out)
+        posterior = self.training.posterior(work_out)
+        self._served = posterior, self._serving_basis()
+        return posterior
+
+    def last_posterior(self) -> Posterior | None:
+        """None if more than the trials has changed since it was worked out."""
+        return self._served[0] if self._served and self._served[1] == self._serving_basis() else None
 
     def open_counts(self, open_trials: OpenTrials, counts: Counts, watermark_ms: int) -> OpenCounts | None:
         definition = self.definition
@@ -264,6 +271,9 @@ class LiveExperiment(Generic[AnyTrialLog]):
 
     def trainer_state(self) -> TrainerState:
         return self.training.trainer.state(self.definition.era)
+
+    def _serving_basis(self) -> object:
+        return ref(self.training.trainer), self.definition, self.decided, self.reactions.demoted
 
     def _check_health(self, counts: Counts, watermark_ms: int) -> None:
         self.findings = [

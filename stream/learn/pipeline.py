@@ -5,7 +5,7 @@
 Each stage hands its result to the next. An impression waits in the join until `advance` settles it.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from itertools import product
 from typing import Generic, NamedTuple, get_args
@@ -261,9 +261,17 @@ class Pipeline(Generic[AnyTrialLog]):
         return live.state(self._join.open(live.number)[0])
 
     def snapshots(
-        self, names: Iterable[str], now_ms: int = 0, notices: Sequence[str] = (), sources: Sequence[SourceProgress] = ()
+        self,
+        names: Iterable[str],
+        now_ms: int = 0,
+        notices: Sequence[str] = (),
+        sources: Sequence[SourceProgress] = (),
+        unfitted: Container[str] = (),
     ) -> Iterator[Snapshot]:
-        """The next snapshot of each of these experiments. Add no events until you have taken those that you want."""
+        """The next snapshot of each of these experiments. Add no events until you have taken those that you want.
+
+        Those in `unfitted` keep their last posterior, if only their trials have changed.
+        """
         watermark_ms, index = self._state.join.watermark_ms, self._join.open_index()
         lateness_ms = usual_lateness_ms(self._state.lateness)
         for name in names:
@@ -271,7 +279,8 @@ class Pipeline(Generic[AnyTrialLog]):
             definition, before = live.definition, live.decided
             open_trials = OpenTrials(index, live.number)
             live.check_guardrails(open_trials, counts, watermark_ms)
-            posterior = live.posterior(open_trials, counts, watermark_ms, lateness_ms)
+            kept = live.last_posterior() if name in unfitted else None
+            posterior = kept or live.posterior(open_trials, counts, watermark_ms, lateness_ms)
             if live.decided != before:
                 self._changes.to_store.add(name)
             seen = self._intake.metrics_seen(definition.experiment)

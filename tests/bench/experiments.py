@@ -20,7 +20,7 @@ from tests.support.traffic import now, producer, send
 
 TRIALS = 200  # of each experiment, before anything is timed
 EVENTS_A_SECOND = 100  # over them all
-SECONDS = 30
+SECONDS = 50  # one heartbeat
 LIST = {"The list": "/", "The same as JSON": "/api/experiments"}
 
 
@@ -49,7 +49,7 @@ def share_of_a_core(pid):
 
 def wait_for_snapshots(site, count, trials):
     def has_all():
-        time.sleep(3)
+        time.sleep(3 + count / 100)
         counts = [snapshot.counts.trials for _, snapshot in read_published(site.settings).values()]
         return (len(counts), sum(counts)) == (count, trials)
 
@@ -73,15 +73,17 @@ def measure(address, count):
         start, learner = time.perf_counter(), site.learner().ready()
         pid = learner.process.pid
         print(f"Restart: ready after {time.perf_counter() - start:.1f} s, and {cpu_seconds(pid):.1f} CPU s")
-        until(lambda: time.sleep(3) or learner.metric("mvt_published_age_seconds", experiment="small0"), 300)
-        time.sleep(SECONDS)
+        last = max(each.name for each in kinds[0])
+        until(lambda: time.sleep(10) or learner.metric("mvt_published_age_seconds", experiment=last), 900)
+        print(f"Every posterior has been fitted again after {cpu_seconds(pid):.0f} CPU s")
         print(f"With no traffic: {share_of_a_core(pid)}", flush=True)
 
         stop = threading.Event()
         threading.Thread(target=keep_sending, args=(site, kinds, stop), daemon=True).start()
         try:
             print(f"With {EVENTS_A_SECOND} impressions a second: {share_of_a_core(pid)}")
-            print(f"A commit: {learner.metric('mvt_commit_seconds'):.2f} s. Peak memory: {peak_mb(pid):.0f} MB")
+            commit = learner.metric("mvt_last_commit_duration_seconds")
+            print(f"The last commit took {commit:.2f} s. Peak memory: {peak_mb(pid):.0f} MB")
             before = cpu_seconds(pid)
             size = len(learner.get("/metrics").content)
             print(f"One scrape of its metrics: {size / 1e6:.1f} MB, {cpu_seconds(pid) - before:.1f} CPU s\n")
