@@ -222,10 +222,10 @@ class Admin:
         from stream.control.importing import PastTest
 
         options: Options = {"dry_run": dry_run, "reason": reason, "by": by, "if_version": if_version}
-        past = PastTest.read(table, self.definition(name), titles)
+        past = PastTest.read(table, definition := self.definition(name), titles)
         planned = self._plan(name, past.action, options)
         if planned.changes:
-            past.check_not_counted(self._settings)
+            past.check_not_counted(self._settings, definition)
         if planned.changes and not dry_run:
             self._sender.check_learner_can_read([planned.queued])
             topics.prepare(self._cluster)

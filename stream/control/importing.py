@@ -5,12 +5,13 @@ from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
-from stream.control.read import published_snapshot, read_sums
+from stream.control.read import published_snapshot, read_pages, read_sums
 from stream.errors import InputError
 from stream.experiment.actions import Import
 from stream.experiment.revisions import Definition
 from stream.kafka.addressed import append
 from stream.kafka.settings import Settings
+from stream.learn.repeated_table import check_not_imported
 from stream.records.pages import table_pages
 from stream.records.trial_index import Address, key_of_record
 from stream.records.trials import PERIOD_MS, Trials, with_texts_of
@@ -38,13 +39,15 @@ class PastTest(NamedTuple):
         action = undated if undated.digest in definition.imported else rows.as_import(catalog)
         return cls(definition.experiment.name, path, rows, action)
 
-    def check_not_counted(self, settings: Settings) -> None:
+    def check_not_counted(self, settings: Settings, definition: Definition) -> None:
         if (snapshot := published_snapshot(settings, self.name)) is not None:
             recent = self.rows[self.rows.time_ms > snapshot.origin.started_ms - PERIOD_MS]
             if len(recent) and any(map(recent.shares_cells_with, read_sums(settings, snapshot))):
                 raise InputError(
                     f"{self.path}: has hours that {self.name!r} has already counted; is it its own export?"
                 )
+            if definition.imported and snapshot.origin.era == definition.era:
+                check_not_imported(self.rows, definition.catalog, read_pages(settings, snapshot), str(self.path))
 
     def store(self, settings: Settings) -> tuple[Address, ...]:
         """The pages mean nothing until a command names them, so an import that is cut short changes nothing."""

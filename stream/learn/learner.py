@@ -33,6 +33,7 @@ from stream.experiment.spans import MAX_TIME_MS, MIN_TIME_MS, Time, parse_span
 from stream.join.join import Join
 from stream.learn.host import Host
 from stream.learn.pipeline import Pipeline
+from stream.learn.repeated_table import check_not_imported
 from stream.learn.selection import counted_trials
 from stream.learn.trial_log import MemoryLog
 from stream.model.partition import MOST_JOINT_WEIGHTS
@@ -148,6 +149,8 @@ class Learner:
             raise InputError("tallies: give stream.read_table(path, learner.catalog)")
         table = tallies.with_codes(self.catalog.padded(tallies.codes)).without_arms()
         action = table.as_import(with_texts_of(tallies, self.catalog))
+        if (imported := self._live.definition.imported) and action.digest not in imported:
+            check_not_imported(table, self.catalog, self._live.log.pages(0), "tallies")
 
         def add_table(log: MemoryLog) -> None:
             for page in table_pages(table, self.catalog.sizes, action.digest):
