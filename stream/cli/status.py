@@ -71,7 +71,7 @@ def _facts(snapshot: "Snapshot") -> dict[str, Any]:
         "shipped": snapshot.shipped,
         "shipped_by_context": to_builtins(list(snapshot.shipped_by_context)),
         "withdrawn": [_withdrawal(each) for each in snapshot.withdrawn],
-        "reactions": _reactions(snapshot.reactions),
+        "reactions": _reactions(snapshot.reactions.in_state(snapshot.state)),
         "control_traffic": asdict(snapshot.control_traffic),
         **asdict(snapshot.counts),
         "goal": {"metric": goal.metric or None, "value": goal.value},

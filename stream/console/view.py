@@ -81,7 +81,7 @@ class View:
 
     @property
     def reactions(self) -> Reactions:
-        return self.snapshot.reactions if self.snapshot else Reactions()
+        return self.snapshot.reactions.in_state(self.definition.state) if self.snapshot else Reactions()
 
     @property
     def withdrawn(self) -> Sequence[Withdrawal]:

@@ -3,6 +3,7 @@
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
+from msgspec.structs import replace
 
 from stream.arrays import Packed
 from stream.experiment.catalog import Catalog
@@ -109,11 +110,18 @@ class Reactions(msgspec.Struct, frozen=True):
     def is_demoted(self, slot: str, variant: str) -> bool:
         return any((fall.name, fall.value) == (slot, variant) for fall in self.demoted)
 
+    def in_state(self, state: str) -> "Reactions":
+        """As visitors meet them. While the experiment is paused or shipped, nobody is in a probe or a retest."""
+        if state == "running":
+            return self
+        return replace(self, probe=None, falls=tuple(replace(fall, retest_share=0.0) for fall in self.falls))
+
     def lines(self) -> list[str]:
         """How things stand, in words."""
         lines = [f"probing: {self.probe.describe()}"] if self.probe else []
         for fall in self.falls:
             retest = f"; {fall.retest_share:.1%} of visitors see it, to find out when it is mended"
+            retest = retest if fall.retest_share else "; it is tried again once the experiment is running"
             lines.append(f"demoted: {fall.describe()}{retest}" if fall.kind == "variant" else fall.describe())
         if self.forgot_ms:
             when = format_second(self.forgot_ms)

@@ -340,6 +340,16 @@ def test_a_pause_or_shipping_ends_a_probe(site, state):
     assert all(each.layout == CONTROL for each in decisions(site.learner.snapshot()))
 
 
+def test_nobody_is_said_to_be_retested_during_a_pause(demoted):
+    for command, words in (
+        (demoted.learner.pause, "once the experiment is running"),
+        (demoted.learner.resume, "see it"),
+    ):
+        command()
+        snapshot = demoted.learner.snapshot()
+        assert words in snapshot.reactions.in_state(snapshot.state).lines()[0]
+
+
 def test_whoever_ships_a_demoted_variant_is_told_and_obeyed(demoted):
     assert "this serves a demoted variant" in demoted.learner.ship({"slot0": "v0", "slot1": "v0"})[-1]
     assert share_of_first(demoted.learner.snapshot()) == 1
