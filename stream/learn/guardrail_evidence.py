@@ -7,13 +7,14 @@ Trials in an outage count here. An outage hides events from a variant and the co
 broken that nobody buys looks like one. Imported tables do not count: they say nothing of the page as it is served now.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
 import numpy as np
 
 from stream.arrays import Codes, Ints
 from stream.experiment.revisions import Definition
+from stream.experiment.spans import MAX_TIME_MS
 from stream.learn.selection import Selection
 from stream.learn.visitor_cap import VisitorCap
 from stream.model.breaches import Bound, Breaches, TrialBlock, bounds_of
@@ -34,6 +35,7 @@ class Look(NamedTuple):
     breaches: list[Breaches]  # for each bound
     recent: Codes  # of the latest trials
     latest_ms: int
+    read_until_ms: dict[Bound, int]  # for each bound, no trial dated before this was passed over
 
 
 class GuardrailEvidence:
@@ -56,7 +58,12 @@ class GuardrailEvidence:
             self._waiting = [waiting[np.arange(whole, len(waiting))]]
 
     def look(
-        self, both_ends: Callable[[int], Iterable[Trials]], watermark_ms: int, definition: Definition, at_each_end: int
+        self,
+        both_ends: Callable[[int], Iterable[Trials]],
+        watermark_ms: int,
+        definition: Definition,
+        at_each_end: int,
+        slow_metrics: Container[str],
     ) -> Look:
         """Changes nothing. `both_ends` gives so many of the oldest open trials and of the newest, in any order.
 
@@ -68,14 +75,19 @@ class GuardrailEvidence:
         settled = Trials.concatenated([nothing, *self._waiting])
         young = Trials.concatenated([nothing, *both_ends(at_each_end)])
         young = young[np.argsort(young.time_ms, kind="stable")]
+        gap_ms = int(young.time_ms[at_each_end - 1]) if len(young) >= 2 * at_each_end else MAX_TIME_MS
         young = self._selection.copy().select(Page(young, ()), definition.ignored, ())
         settled_until_ms, until_ms = int(settled.time_ms.max(initial=0)), {}
-        for bound in (each.bound for each in breaches if not each.bound.upper):
-            age_ms = _complete_at_ms(young[:at_each_end].of_metric(catalog.metrics.index(bound.metric)))
-            until_ms[bound] = settled_until_ms if age_ms is None else max(settled_until_ms, watermark_ms - age_ms)
+        for bound in (each.bound for each in breaches):
+            if bound.metric in slow_metrics:
+                until_ms[bound] = settled_until_ms
+            elif not bound.upper:
+                age_ms = _complete_at_ms(young[:at_each_end].of_metric(catalog.metrics.index(bound.metric)))
+                until_ms[bound] = settled_until_ms if age_ms is None else max(settled_until_ms, watermark_ms - age_ms)
         trials = Trials.concatenated([settled, _needed(young)])
         _feed(breaches, trials, definition, until_ms)
-        return Look(breaches, trials.codes[-_RECENT:], int(trials.time_ms.max(initial=0)))
+        read_until_ms = {each.bound: min(gap_ms, until_ms.get(each.bound, gap_ms)) for each in breaches}
+        return Look(breaches, trials.codes[-_RECENT:], int(trials.time_ms.max(initial=0)), read_until_ms)
 
     def state(self) -> EvidenceState | None:
         """None if it has taken no trials."""

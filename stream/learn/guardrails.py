@@ -1,7 +1,9 @@
 """Decides, from the evidence, which variants are withdrawn and how much traffic the control needs.
 
-A withdrawal stands until a person restores the variant, or until an edit or `ignore` takes away its grounds. It never
-lapses by itself: a variant that is not served can earn no better record.
+A withdrawal stands until a person restores the variant, or until an edit or `ignore` takes away its grounds. A variant
+that is not served can earn no better record. But one that only brings a slow event sooner, or puts it off, looks
+harmful until the other events have come. If they then clear it, it is served again, and from then on that metric is
+judged by settled trials alone.
 """
 
 from collections.abc import Callable, Iterator, Mapping
@@ -19,6 +21,7 @@ from stream.records.withdrawals import ControlTraffic, GuardrailsState, Withdraw
 _ERROR_RATE = 0.05  # the chance that any harmless variant of an experiment is ever withdrawn
 # Withdrawing stops the evidence just past its threshold, so a review must ask for less, or any edit would undo it.
 _EVIDENCE_TO_STAY = 10.0
+_EVIDENCE_TO_CLEAR = 3.0  # with no command to cast doubt on it, the evidence must have all but gone
 _OPEN_IN_REVIEW = 500_000  # at each end
 
 _WHOLE_CONTROL = 0.01  # of visitors, unless a holdout shows it to as many
@@ -58,6 +61,10 @@ class Guardrails:
         return self._state.control_traffic
 
     @property
+    def slow_metrics(self) -> tuple[str, ...]:
+        return self._state.slow_metrics
+
+    @property
     def open_at_each_end(self) -> int:
         """How many open trials the next look should take. A review must not miss the ones that it rests on."""
         return _OPEN_IN_REVIEW if self._state.in_review else OPEN_AT_EACH_END
@@ -81,6 +88,7 @@ class Guardrails:
                 or any(start_ms <= each.time_ms for start_ms, _ in set(new.ignored) - set(old.ignored))
             ):
                 state.in_review += (each.choice,)
+        state.slow_metrics = tuple(metric for metric in state.slow_metrics if metric in experiment.guardrails)
         if not experiment.guardrails:
             state.control_traffic = ControlTraffic()
 
@@ -99,8 +107,8 @@ class Guardrails:
         self._looked_at, self._skipped = news, 0
         return True
 
-    def act(self, look: Look, definition: Definition, settled_ms: int) -> None:
-        """`settled_ms` is the time of the latest settled trial."""
+    def act(self, look: Look, definition: Definition, settled_ms: int, *, behind: bool) -> None:
+        """`settled_ms` is the time of the latest settled trial. A look that is `behind` has not read them all."""
         state, variants = self._state, {(each.slot, each.name): each for each in _variants(definition)}
         for each in (each for each in state.withdrawn if each.choice in state.in_review):
             self._review(each, variants[each.slot, each.variant], look)
@@ -116,6 +124,10 @@ class Guardrails:
             self._tell(f"withdrawn: {withdrawal.describe()}")
             served.remove(variant)
         state.control_traffic = _control_traffic(served, look, definition.experiment)
+        for each in () if behind else state.withdrawn:
+            if _is_cleared(each, variants[each.slot, each.variant], look):
+                self._end(each, f"now that more {each.metric} events have come, it keeps that guardrail")
+                state.slow_metrics = tuple(sorted({*state.slow_metrics, each.metric}))
 
     def _review(self, withdrawal: Withdrawal, variant: _Variant, look: Look) -> None:
         own = [each for each in look.breaches if each.bound.metric == withdrawal.metric]
@@ -143,6 +155,16 @@ def _variants(definition: Definition) -> Iterator[_Variant]:
         for name in experiment.slots.get(column.name, ()):
             if name != control[column.name]:
                 yield _Variant(column.name, name, index, column.codes[name])
+
+
+def _is_cleared(withdrawal: Withdrawal, variant: _Variant, look: Look) -> bool:
+    """Only a look that has read all the trials behind a withdrawal can overturn it."""
+    return all(
+        look.read_until_ms[each.bound] > withdrawal.time_ms
+        and each.evidence(variant.column)[variant.code] < _EVIDENCE_TO_CLEAR
+        for each in look.breaches
+        if each.bound.metric == withdrawal.metric
+    )
 
 
 def _withdrawal(variant: _Variant, broken: Breaches, time_ms: int) -> Withdrawal:

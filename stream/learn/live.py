@@ -188,8 +188,9 @@ class LiveExperiment(Generic[AnyTrialLog]):
                     watermark_ms,
                     definition,
                     guardrails.open_at_each_end,
+                    guardrails.slow_metrics,
                 )
-                guardrails.act(look, definition, self._state.latest_ms)
+                guardrails.act(look, definition, self._state.latest_ms, behind=training.behind)
 
     def posterior(self, open_trials: OpenTrials, counts: Counts, watermark_ms: int, lateness_ms: int) -> Posterior:
         """The one to serve. Working it out may start or end a probe or a demotion."""

@@ -54,6 +54,7 @@ class GuardrailsState(msgspec.Struct):
     withdrawn: tuple[Withdrawal, ...] = ()
     in_review: tuple[str, ...] = ()  # the choices of those to judge again, once the trials have been read again
     control_traffic: ControlTraffic = ControlTraffic()
+    slow_metrics: tuple[str, ...] = ()  # those on which open trials have misled it; it waits for settled ones
 
 
 class EvidenceState(msgspec.Struct):

@@ -117,6 +117,27 @@ def test_a_lower_bound_on_a_slow_metric_waits_for_its_events(ratio, slowness, ex
     assert withdrawn(learner) == expected
 
 
+@pytest.mark.parametrize(("ratio", "at_last"), [(1, []), (2, ["s0=v1"])])
+def test_a_variant_that_only_brings_a_slow_event_sooner_is_served_again_for_good(ratio, at_last):
+    """Refunds come after eight hours, or after ten minutes."""
+    page = Page(sizes=(2,), window="2d", rate=0.05, ratio=lambda codes, _: np.where(codes[:, 0] == 2, ratio, 1))
+    visits = Visits(replace(page, delay_ms=lambda codes: np.where(codes[:, 0] == 2, 1 / 6, 8) * HOUR_MS), 0)
+    assert visits.run(4_000, 2_000).withdrawn == ["s0=v1"]
+    assert visits.run(60_000, 5_000).withdrawn == at_last
+    steps = [event.what for event in visits.learner.history() if "s0=v1" in event.what and "guardrail" in event.what]
+    assert steps[1:] == ["s0=v1 is served again: now that more m0 events have come, it keeps that guardrail"] * (
+        not at_last
+    )
+
+
+def test_a_withdrawal_stands_when_its_trials_are_among_those_that_a_look_passes_over(monkeypatch):
+    monkeypatch.setattr(guardrails, "OPEN_AT_EACH_END", 4_000)
+    learner, codes = Learner(Page(sizes=(2,), window="1d").experiment()), uniform(4_000, (2,))
+    for part, (shown, rate) in enumerate([(codes, 0.05), (codes, 0.1 * tripled(codes, 0)), (codes // codes, 0.05)]):
+        learner.add_decoded(*events(shown, rate, start_ms=START_MS + part * HOUR_MS))
+        assert withdrawn(learner) == ["s0=v1"] * (part > 0)
+
+
 def test_the_control_stays_when_every_other_variant_goes():
     page = replace(SMALL, more={"forbid": [{"s0": "v0", "s1": "v1"}], "model": {"preset": "paper"}})
     learner, codes = Learner(page.experiment()), uniform(8_000)
