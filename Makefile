@@ -17,7 +17,7 @@ console: .venv/.product
 # The processes already fill the cores, and idle BLAS threads would spin on them.
 test: .venv/.kernels
 	OPENBLAS_NUM_THREADS=1 MVT_TEST_KERNELS=$(CURDIR)/.venv/kernels MVT_TEST_FORK=1 \
-	  $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder
+	  $(BIN)/pytest --numprocesses 4 --dist loadfile --no-loadscope-reorder --durations 10
 
 quick: .venv/.test
 	OPENBLAS_NUM_THREADS=1 $(BIN)/pytest --quick --quiet --numprocesses 2
