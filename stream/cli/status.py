@@ -108,7 +108,7 @@ def _reactions(reactions: "Reactions") -> dict[str, Any]:
     return {
         "probe": probe and {"since": format_second(probe.start_ms), "variants": probe.variants, "share": probe.share},
         "falls": [
-            {name: getattr(fall, name) for name in ("kind", "name", "value", "ratio", "retest_share")}
+            {name: getattr(fall, name) for name in ("kind", "slot", "variant", "ratio", "retest_share")}
             | {"context": fall.context and [fall.context.key, fall.context.value]}
             | {"since": format_second(fall.start_ms)}
             for fall in reactions.falls

@@ -90,7 +90,7 @@ class View:
     @property
     def restorable(self) -> list[tuple[str, str]]:
         """The variants that are withdrawn or demoted, each with its slot."""
-        demoted = [(fall.name, fall.value) for fall in self.reactions.demoted]
+        demoted = [fall.choice for fall in self.reactions.demoted]
         return list(dict.fromkeys([*((each.slot, each.variant) for each in self.withdrawn), *demoted]))
 
     @property

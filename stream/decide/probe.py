@@ -46,7 +46,7 @@ class Demoted:
         self._everywhere: set[int] = set()
         self._confined: list[tuple[int, Column, list[int]]] = []  # a pick, and the key and codes for which it is
         for fall in snapshot.reactions.demoted:
-            if (pick := search.picks.get(fall.name, {}).get(fall.value)) is None:
+            if (pick := search.picks.get(fall.slot, {}).get(fall.variant)) is None:
                 continue
             if not fall.context:
                 self._everywhere.add(pick)
@@ -62,7 +62,7 @@ class Demoted:
 def probes_of(snapshot: Snapshot, search: Search) -> Probes:
     probe, hour = snapshot.reactions.probe, (snapshot.summary.watermark_ms or 0) // _RETEST_MS
     samples = [
-        _Sample(fall.name, fall.value, fall.retest_share, _DECISIVE, hour) for fall in snapshot.reactions.demoted
+        _Sample(fall.slot, fall.variant, fall.retest_share, _DECISIVE, hour) for fall in snapshot.reactions.demoted
     ]
     if probe:
         samples += [_Sample(*variant, probe.share, -_DECISIVE, probe.start_ms) for variant in probe.variants]

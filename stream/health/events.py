@@ -7,8 +7,8 @@ import numpy as np
 
 from stream.arrays import Flags, Ints
 from stream.experiment.file import Experiment
-from stream.health.evidence import Evidence
-from stream.health.lost_conversions import OtherGroups, Outcomes, Suspect, find_suspect
+from stream.health.lost_conversions import OtherGroups, SettledCounts, Suspect, find_suspect
+from stream.health.period_counts import PeriodCounts
 from stream.health.periods import Periods
 from stream.health.quality import is_many, part_of
 from stream.records.health import Check, Finding
@@ -23,7 +23,7 @@ _CURES: dict[Check, str] = {
 
 
 def lost_events(
-    experiment: Experiment, evidence: Evidence, periods: Periods, known: Flags, names: Sequence[str], slots: Ints
+    experiment: Experiment, evidence: PeriodCounts, periods: Periods, known: Flags, names: Sequence[str], slots: Ints
 ) -> list[Finding]:
     """`known` marks the periods whose outcomes count. A variant whose slot is -1 can no longer be served."""
     lost = evidence.unmatched, evidence.late_conversions, evidence.rejected_conversions
@@ -48,7 +48,7 @@ def lost_events(
     served = np.flatnonzero(slots >= 0)
     totals_by_period = (each[known] for each in (evidence.trials, evidence.converted, evidence.earned))
     by_variant = (each[known][:, served] for each in (evidence.variant_trials, evidence.variant_earned))
-    outcomes, all_lost = Outcomes(*totals_by_period, *by_variant), np.sum(lost, axis=0)
+    outcomes, all_lost = SettledCounts(*totals_by_period, *by_variant), np.sum(lost, axis=0)
     other_groups = OtherGroups(evidence.foreign[known], elsewhere)
     if suspect := find_suspect(all_lost[known], outcomes, slots[served], experiment.expect_unmatched, other_groups):
         cause, where = int(np.argmax(totals)), np.flatnonzero(all_lost)

@@ -9,7 +9,7 @@ from stream.experiment.revisions import Definition
 from stream.experiment.spans import format_span, without
 from stream.health import quality
 from stream.health.events import lost_events
-from stream.health.evidence import Evidence
+from stream.health.period_counts import PeriodCounts
 from stream.health.periods import Periods
 from stream.health.traffic import ASSUMED_REPEATS, ArmCounts, Replays, holdout_share, variant_traffic
 from stream.records.checkpoint import Outage
@@ -21,7 +21,7 @@ _CAUSES = {"stopped": "they stopped", "late": "they came too late", "lost": "Kaf
 
 def check_evidence(
     definition: Definition,
-    evidence: Evidence,
+    evidence: PeriodCounts,
     step_ms: int,
     variants: Sequence[tuple[int, int]],
     outages: Sequence[Outage],

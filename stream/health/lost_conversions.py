@@ -38,7 +38,7 @@ _CLEAR = 2.5  # standard errors
 _FIXED_SPREAD = 0.05  # of a variant's share of the traffic, relative to its mean
 
 
-class Outcomes(NamedTuple):
+class SettledCounts(NamedTuple):
     """Settled trials by period. `earned` is in value if the goal has one, and otherwise in conversions."""
 
     trials: Floats
@@ -60,7 +60,7 @@ class Suspect(NamedTuple):
 
 
 def find_suspect(
-    lost: Floats, outcomes: Outcomes, slots: Ints, expected_share: float, other_groups: OtherGroups
+    lost: Floats, outcomes: SettledCounts, slots: Ints, expected_share: float, other_groups: OtherGroups
 ) -> Suspect | None:
     """`slots` has each variant's slot. `expected_share` of all conversions is known to be lost for harmless reasons."""
     lost = np.where(outcomes.trials > 0, lost, 0)
@@ -91,7 +91,7 @@ def find_suspect(
     return max(suspects, key=lambda each: (SEVERITIES.index(each.level), each.share), default=None)
 
 
-def _lacking(outcomes: Outcomes, slots: Ints) -> tuple[Floats, Flags]:
+def _lacking(outcomes: SettledCounts, slots: Ints) -> tuple[Floats, Flags]:
     """How many conversions each variant lacks to draw level, and whether it is clearly behind.
 
     That is infinite for a slot's best, and for one never shown. Each variant is compared with what all traffic earned

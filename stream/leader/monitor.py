@@ -141,6 +141,6 @@ def _of_experiments(leader: "Leader", highest: dict[str, int]) -> Iterator[Sampl
 def _of_reactions(name: str, reactions: Reactions) -> Iterator[Sample]:
     yield from ((metrics.REACTIONS, (name, step), reactions.steps.get(step, 0)) for step in get_args(ReactionStep))
     yield metrics.PROBING, (name,), reactions.probe is not None
-    for slot, variant in {(fall.name, fall.value) for fall in reactions.demoted}:
+    for slot, variant in {fall.choice for fall in reactions.demoted}:
         yield metrics.DEMOTED, (name, slot, variant), 1
     yield metrics.PAGE_RATIO, (name,), next((fall.ratio for fall in reactions.falls if fall.kind == "page"), 1)

@@ -1,10 +1,10 @@
 """Sequential tests of whether a subject's conversions have fallen, or have come back.
 
-Each test sums, bin by bin, the log-likelihood ratio of one multiple of the expected conversions against another.
+Each test sums, block by block, the log-likelihood ratio of one multiple of the expected conversions against another.
 
 - For the page the conversions are taken as Poisson. A fall is from the lowest rate that is ordinary at that time of
   day, and a return is to the usual one.
-- For a variant or a context value the test is conditional on the bin's total, and asks only what share of that was
+- For a variant or a context the test is conditional on the block's total, and asks only what share of that was
   its own. A night, a sale or broken tracking moves all layouts alike, and so adds nothing to it.
 
 A test is kept both as a plain sum since the last step, and as Page's CUSUM, which finds a change whenever it began.
@@ -17,12 +17,12 @@ from stream.jit import kernel
 from stream.learn.recent import Judged
 from stream.learn.subjects import PAGE, Subjects
 
-# The tests. Three are of falls, to these multiples of the present ratio. Then comes a return to the full rate, against
-# the present ratio and against half of the rate.
+# The tests. The first three are of a fall, to the multiples in `_FALLS` of the subject's present ratio. The others are
+# of a return to the full rate: RISEN against its present ratio, and MENDED against half of the rate.
 STOPPED, HALVED, LOWER, RISEN, MENDED = range(5)
 _FALLS = (0.03, 0.5, 0.75)
 LEAST_RATIO = 0.02
-_BIN = 200  # trials in a row that are taken to share a base rate
+_BLOCK = 200  # trials in a row that are taken to share a base rate
 _KEPT_SHARE = 0.01  # the evidence on a subject with less of the traffic is not stored
 
 # The rows of the table. Each of the first three has a row for each test.
@@ -67,6 +67,7 @@ class FallEvidence:
 
 
 def _poisson(observed: Floats, expected: Floats, multiple: float, against: float) -> Floats:
+    """The log-likelihood ratio of one multiple of the expected conversions against another."""
     gains: Floats = observed * np.log(multiple / against) - (multiple - against) * expected
     return gains
 
@@ -83,26 +84,28 @@ def _add(
     usual: Floats,
     lowest: Floats,
 ) -> None:
-    for start in range(0, len(time_ms), _BIN):
+    for start in range(0, len(time_ms), _BLOCK):
         observed, due, least = np.zeros(len(ratios)), np.zeros(len(ratios)), 0.0
-        for row in range(start, min(start + _BIN, len(time_ms))):
+        for row in range(start, min(start + _BLOCK, len(time_ms))):
             least += expected[row] * lowest[row]
             observed[PAGE] += converted[row]
             due[PAGE] += expected[row] * usual[row]
             for subject in subjects[row]:
                 observed[subject] += converted[row]
                 due[subject] += expected[row] * usual[row]
-        for run in range(len(runs)):
+        for run in range(len(runs)):  # these are the last subjects
             for subject in range(runs[run, 0], runs[run, 1] + 1):
                 observed[run - len(runs)] += observed[subject]
                 due[run - len(runs)] += due[subject]
         for subject in range(len(ratios)):
             if due[subject] > 0:
-                _add_bin(table[:, subject], subject, observed, due, least, ratios[subject], time_ms[start])
+                _add_block(table[:, subject], subject, observed, due, least, ratios[subject], time_ms[start])
 
 
 @kernel
-def _add_bin(own: Floats, subject: int, observed: Floats, due: Floats, least: float, ratio: float, at_ms: int) -> None:
+def _add_block(
+    own: Floats, subject: int, observed: Floats, due: Floats, least: float, ratio: float, at_ms: int
+) -> None:
     """`own` is the subject's column of the table, and `least` is the fewest conversions that are ordinary."""
     full, others = due[subject] / ratio, max(due[PAGE] - due[subject], 0.0)
     for test in range(MENDED + 1):
@@ -115,7 +118,7 @@ def _add_bin(own: Floats, subject: int, observed: Floats, due: Floats, least: fl
             gain -= observed[PAGE] * np.log((others + changed * full) / (others + null * full))
         own[_SUMS + test] += gain
         own[_CUSUMS + test] = max(own[_CUSUMS + test] + gain, 0.0)
-        # This is a bin before the sum leaves zero, to be sure of having all of a fall.
+        # This is a block before the sum leaves zero, to be sure of having all of a fall.
         if own[_CUSUMS + test] == 0 or own[_START_MS + test] == 0:
             own[_START_MS + test] = at_ms
     own[_OBSERVED] += observed[subject]

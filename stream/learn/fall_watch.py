@@ -29,9 +29,9 @@ from stream.records.trials import Trials
 _LEAST_CONVERSIONS = 100  # with fewer, the model's rates are guesses, and it moves quickly by itself
 _LOOK_EVERY = 100  # impressions
 _MOST_WAITING = 1_000  # settled trials, which have to be stored until the next look
-_STILL_JUDGED = 12_000  # of the latest open trials
+_STILL_JUDGED = 12_000  # the latest open trials, which are judged again at each look
 _LEAST_ROWS = 4_096  # that a look may take, however wide the page
-_PRESENT = 2_000  # trials
+_PRESENT = 2_000  # the latest trials, which show what is being served
 # On a busy site a few visitors tell all that is needed. So a probe takes the share, within these bounds, that brings
 # so many conversions before its first results can be seen.
 _SHARES, _IN_FLIGHT = (0.05, 0.5), 80
@@ -40,17 +40,17 @@ _CAUTION_MARGIN = 0.9  # each unit of caution lowers by this factor the rate tha
 
 
 class FallLook(NamedTuple):
-    """How things stand."""
+    """What one look at the latest trials has found."""
 
     until_ms: int  # conversions are complete up to this time
     trials: int  # in the whole experiment
     subjects: Subjects
     evidence: FallEvidence  # since the last restart
-    present: Judged  # the latest trials, which show what is being served
+    present: Judged  # the latest trials
     most_share: float  # of the visitors, that a probe or a retest may take
     cycle: DailyCycle
     weights: Singles  # of the rate
-    doubts: bool  # the model asks for a probe
+    wants_probe: bool  # the model asks for a probe
 
 
 class FallWatch:
@@ -89,7 +89,7 @@ class FallWatch:
         return state
 
     def hold_weights(self, look: FallLook | None) -> None:
-        """Later looks go by this one's weights, until it is given None.
+        """Later looks use this one's weights, until it is called with None.
 
         The model learns from a probe's trials too, so its own weights would explain away part of what they show.
         """
@@ -157,7 +157,7 @@ class FallWatch:
             most_share=min(max(_IN_FLIGHT / max(in_flight, 1), _SHARES[0]), _SHARES[1]),
             cycle=cycle,
             weights=weights,
-            doubts=trainer.model.wants_probe,
+            wants_probe=trainer.model.wants_probe,
         )
 
 

@@ -20,11 +20,11 @@ from stream.records.reactions import BrokenSpan, Choice, Fall, Reactions, Reacti
 from stream.records.trials import Trials
 
 RISEN_NATS, _MENDED_NATS = 6.0, 5.0
-# A demoted variant's retests get a share of √(k / the visitors since), which balances their cost against that of
-# missing a repair. These are k and the least and most share. One that still converts costs less to show.
+# A demoted variant is retested on a share of √(k / the visitors since its fall), which balances the cost of showing it
+# against that of missing a repair. One that still converts costs less to show. Each has k, and the share's bounds.
 _RETEST_STOPPED, _RETEST_CONVERTING = (3, 0.003, 0.02), (30, 0.006, 0.04)
 _LASTING_CONVERSIONS, _LASTING_SHARE = 300, 0.2  # a demoted variant that brings these is still the best on offer
-_ENDS_STOP = 50  # conversions
+_ENDS_STOP = 50  # conversions, after which a page that had none is taken to have a few
 _MOST_SPANS, _MOST_BOUNDS = 200, 10_000  # that a snapshot has room for
 
 
@@ -62,14 +62,15 @@ class Falls:
             self._follow_fall(fall, look)
 
     def keep_measures(self, look: FallLook) -> None:
-        """Before the evidence is started again."""
+        """Stores what the evidence says of each fall's ratio, before it is started again."""
         for fall in self.reactions.falls:
             self._state.measured[fall.subject] = self._measured(fall, look)
 
     def redefine(self, old: Definition, new: Definition, served: set[Choice], now_ms: int) -> None:
         self._end_unserved(served, now_ms)
         for fall in self.reactions.demoted:
-            if new.restored_ms.get(fall.name, {}).get(fall.value) != old.restored_ms.get(fall.name, {}).get(fall.value):
+            before_ms, after_ms = (each.restored_ms.get(fall.slot, {}).get(fall.variant) for each in (old, new))
+            if before_ms != after_ms:
                 self._end(fall, now_ms)
                 self.step("taken_back", f"taken back: {fall.subject} was restored")
         for fall in self.reactions.falls:
@@ -113,7 +114,7 @@ class Falls:
 
     def _end_unserved(self, served: set[Choice], now_ms: int) -> None:
         for fall in self.reactions.demoted:
-            if (fall.name, fall.value) not in served:
+            if fall.choice not in served:
                 self._end(fall, now_ms)
                 self._tell(f"{fall.subject} is no longer demoted, since it is not served at all")
 
@@ -165,6 +166,7 @@ class Falls:
         self._watch.forget_evidence()
 
     def _hand_over(self, fall: Fall, why: str) -> None:
+        """Ends a demotion as if it had never begun, so that the model learns from its trials."""
         self._end(fall, fall.start_ms)
         self.step("taken_back", f"taken back: {fall.subject}, with the trials since its fall: {why}")
 
@@ -187,4 +189,5 @@ def _latest(spans: list[BrokenSpan]) -> tuple[BrokenSpan, ...]:
 
 
 def ratio_of(own: float, others: float) -> float:
+    """Kept away from 0 and from 1, so that the tests of a return have something to tell apart."""
     return float(min(max(own / max(others, 1e-9), LEAST_RATIO), 0.9))

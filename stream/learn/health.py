@@ -19,9 +19,9 @@ from stream.experiment.features import Features
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS
 from stream.hashing import hash_rows
-from stream.health.evidence import BUCKETS, COUNTS, Evidence
 from stream.health.imbalance import MAX_PERIODS
 from stream.health.live import check_evidence
+from stream.health.period_counts import BUCKETS, COUNTS, PeriodCounts
 from stream.health.traffic import TWINS
 from stream.jit import kernel
 from stream.learn.arrived import Arrived, Ids, Totals
@@ -65,10 +65,10 @@ class HealthLog:
     def __init__(self, state: HealthState, definition: Definition) -> None:
         self._state = state
         state.step_ms = state.step_ms or _STEPS_MS[0]
-        self._evidence = Evidence.zeros(np.zeros(0, np.int64), 0, 0)
+        self._evidence = PeriodCounts.zeros(np.zeros(0, np.int64), 0, 0)
         if stored := state.evidence:
             counts = {name: stored[name].unpack(np.float64) for name in COUNTS if name in stored}
-            self._evidence = replace(Evidence.zeros(stored["start_ms"].unpack(np.int64), 0, 0), **counts)
+            self._evidence = replace(PeriodCounts.zeros(stored["start_ms"].unpack(np.int64), 0, 0), **counts)
         # Frequent visitors add more noise than evidence. This cap is given no times, so it never starts a new day.
         self._cap = VisitorCap()
         self._checked: tuple[object, Floats, list[Finding]] | None = None

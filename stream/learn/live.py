@@ -97,7 +97,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
     def control_traffic(self) -> ControlTraffic:
         """What the guardrails want, as far as that sends nobody to a demoted variant of the control."""
         wanted, control = self.guardrails.control_traffic, self.definition.experiment.control_layout or {}
-        broken = {fall.name for fall in self.reactions.demoted if control.get(fall.name) == fall.value}
+        broken = {fall.slot for fall in self.reactions.demoted if control.get(fall.slot) == fall.variant}
         by_slot = {slot: share for slot, share in wanted.by_slot.items() if slot not in broken}
         return ControlTraffic(0.0 if broken else wanted.whole, by_slot)
 
@@ -319,7 +319,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
         if _until(before.left_out, latest_ms) != _until(self.reactions.left_out, latest_ms):
             self.training.relearn()
         for fall in self.reactions.demoted:
-            if fall.is_stop and not before.is_demoted(fall.name, fall.value):
+            if fall.is_stop and not before.is_demoted(fall.slot, fall.variant):
                 self._now_known(fall.start_ms)
 
     def _now_known(self, start_ms: int) -> None:

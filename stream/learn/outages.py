@@ -15,6 +15,7 @@ missed a conversion would drop successes and keep failures. A span is unknown in
 import numpy as np
 
 from stream.arrays import Ints
+from stream.experiment.durations import HOUR_MS
 from stream.experiment.spans import MAX_TIME_MS, Span, format_span, without
 from stream.learn.runs import LATE, ORDINARY, STOPPED, Runs
 from stream.records.checkpoint import Bucket, Cause, Outage, OutagesState, Run
@@ -24,8 +25,7 @@ MAX_OUTAGES = 1_000  # beyond this, the two that are closest are joined
 _MANY = 10  # late conversions
 _MISSED_SHARE = 0.2
 _RUNS_KEPT, _BUCKETS_KEPT = 64, 256
-_NEAR_MS = 3_600_000
-_NO_END = MAX_TIME_MS
+_NEAR_MS = HOUR_MS  # how much earlier than a variant's fall the stop that it caused may seem to begin
 
 _EXPLANATIONS = {
     "stopped": "conversions stopped",
@@ -47,8 +47,8 @@ class Outages:
     """The methods that take evidence return the spans that have just become unknown."""
 
     def __init__(self, state: OutagesState) -> None:
-        self.tracker = Runs(state.tracker, state.visitors)
-        self.ongoing = next((outage for outage in state.found if outage[1] == _NO_END), None)
+        self._tracker = Runs(state.tracker, state.visitors)
+        self.ongoing = next((outage for outage in state.found if outage[1] == MAX_TIME_MS), None)
         self._ended = [outage for outage in state.found if outage != self.ongoing]  # in order, and none touching
         self._news: list[Outage] = []
         self._runs, self._buckets = state.runs, state.buckets
@@ -59,12 +59,12 @@ class Outages:
 
     def settled(self, trials: Trials, window_ms: int, grace_ms: int) -> list[Span]:
         spans = []
-        for start_ms, end_ms, status, first in self.tracker.follow(trials, window_ms):
+        for start_ms, end_ms, status, first in self._tracker.follow(trials, window_ms):
             if not self._runs or self._runs[-1].start_ms != start_ms:
-                self._runs.append(Run(start_ms, _NO_END, first))
-            self._runs[-1].end_ms = end_ms or _NO_END
+                self._runs.append(Run(start_ms, MAX_TIME_MS, first))
+            self._runs[-1].end_ms = end_ms or MAX_TIME_MS
             if status != ORDINARY:
-                spans += self._add(start_ms, end_ms or _NO_END, "stopped" if status == STOPPED else "late")
+                spans += self._add(start_ms, end_ms or MAX_TIME_MS, "stopped" if status == STOPPED else "late")
             if end_ms:
                 self.ongoing = None
         del self._runs[:-_RUNS_KEPT]
@@ -92,7 +92,7 @@ class Outages:
         """A person says that the outcomes in this span are right as they are."""
         if self.ongoing and self.ongoing[0] < span[1]:
             self.ongoing = None
-            self.tracker.start_afresh()
+            self._tracker.start_afresh()
         self._ended = [(*part, cause) for *own, cause in self._ended for part in without([(own[0], own[1])], [span])]
         self._runs = [run for run in self._runs if run.end_ms <= span[0] or run.start_ms >= span[1]]
         self._buckets = {start: bucket for start, bucket in self._buckets.items() if start >= span[1]}
@@ -107,12 +107,12 @@ class Outages:
         self.ongoing = None if self.ongoing and is_explained(self.ongoing) else self.ongoing
         self._ended = [outage for outage in self._ended if not is_explained(outage)]
         if not self.ongoing:
-            self.tracker.forget_present_run()
+            self._tracker.forget_present_run()
         return explains
 
     def for_open_trials(self, first_converted_ms: int) -> list[Outage]:
         """As `found`, but an outage with no end yet is over by the first open trial that has converted."""
-        return [(a, max(a, first_converted_ms) if b == _NO_END else b, cause) for a, b, cause in self.found]
+        return [(a, max(a, first_converted_ms) if b == MAX_TIME_MS else b, cause) for a, b, cause in self.found]
 
     def take_news(self) -> list[Outage]:
         """The outages found since the last call, but for those that only lengthened another."""
@@ -120,7 +120,7 @@ class Outages:
         return news
 
     def state(self) -> OutagesState:
-        return OutagesState(self.found, *self.tracker.state(), self._runs, self._buckets)
+        return OutagesState(self.found, *self._tracker.state(), self._runs, self._buckets)
 
     def _late_in_runs(self, time_ms: Ints, missed_ms: Ints) -> list[Span]:
         """Case 2."""
@@ -129,9 +129,9 @@ class Outages:
             if late := int(time_ms.searchsorted(run.end_ms) - time_ms.searchsorted(run.start_ms)):
                 run.late += late
                 run.proven |= bool(missed_ms.searchsorted(run.end_ms) > missed_ms.searchsorted(run.start_ms))
-                if run.late >= _MANY and run.proven and not (run.end_ms == _NO_END and self.ongoing):
-                    if run.end_ms == _NO_END:
-                        self.tracker.mark_present_run(LATE)
+                if run.late >= _MANY and run.proven and not (run.end_ms == MAX_TIME_MS and self.ongoing):
+                    if run.end_ms == MAX_TIME_MS:
+                        self._tracker.mark_present_run(LATE)
                     spans += self._add(run.start_ms, run.end_ms, "late")
         return spans
 
@@ -155,7 +155,7 @@ class Outages:
         new = without([(start_ms, end_ms)], [outage[:2] for outage in touching])
         if not touching:
             self._news.append((start_ms, end_ms, cause))
-        if end_ms == _NO_END:
+        if end_ms == MAX_TIME_MS:
             self.ongoing = start_ms, end_ms, cause
             return new
         if touching := [outage for outage in touching if outage != self.ongoing]:
@@ -183,4 +183,4 @@ class Outages:
 
 def _bucket_ms(window_ms: int, grace_ms: int) -> int:
     """Short enough to show a brief incident, and long enough that those kept reach as far back as the join's memory."""
-    return max(min(window_ms, 3_600_000), (window_ms + grace_ms) // 64)
+    return max(min(window_ms, HOUR_MS), (window_ms + grace_ms) // 64)

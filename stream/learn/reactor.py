@@ -20,7 +20,7 @@ from itertools import compress
 import numpy as np
 from msgspec.structs import replace
 
-from stream.arrays import Flags, Ints
+from stream.arrays import Flags, Floats, Ints
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import format_second
 from stream.learn.fall_evidence import HALVED, LOWER, RISEN, STOPPED
@@ -33,14 +33,15 @@ from stream.records.withdrawals import Withdrawal
 
 # Thresholds, in nats.
 _PAGE_ALARMS = np.array([10.0, 7.5, 7.0])  # to probe, for each size of fall
-_VARIANT_ALARM, _CONTEXT_ALARM, _FOR_CAUTION = 9.0, 14.0, 3.0
+_VARIANT_ALARM, _CONTEXT_ALARM = 9.0, 14.0
 _CONTEXT_EXPLAINS = 9.0  # to probe one context first, when there is an alarm anyway
+_FOR_CAUTION = 3.0  # is added to those three for each recent false alarm
 _GUILTY, _CLEAR_LEAD = 6.0, 2.0  # to end a probe; the lead is over any other subject that would explain the fall
 
 _LEADING = 0.25  # of the conversions; variants with less are left to the model
-_COMMON_CONTEXT = 0.05  # and so are context values with less than this
-_DOUBT_SHARE = 0.12  # of the visitors, in a probe that the model asks for
-_SWAPPED_SLOTS = 3  # on average, at the most
+_COMMON_CONTEXT = 0.05  # and so are contexts with less than this
+_WANTED_SHARE = 0.12  # of the visitors, in a probe that the model asks for
+_SWAPPED_SLOTS = 3  # the most that a probe changes for the average visitor
 _SHORTEST_PROBE, _LONGEST_PROBE = 10, 600  # expected conversions
 _UNSEEN = 1_000  # trials in a row outside a probe's context, which end it
 
@@ -66,7 +67,7 @@ class Reactor:
             return
         before = self._progress()
         self.falls.follow(look, served := _served(definition, withdrawn))
-        usable = served - {(fall.name, fall.value) for fall in self.reactions.demoted if not fall.context}
+        usable = served - {fall.choice for fall in self.reactions.demoted if not fall.context}
         if before != self._progress() or definition.state != "running":
             pass  # the evidence was against a ratio that no longer holds, or the bandit is off
         elif self.reactions.probe and state.suspect_ms is not None:
@@ -82,7 +83,7 @@ class Reactor:
         if self._state.suspect_ms is None:
             self._tell(text)
         else:
-            self._state.held.append(text)
+            self._state.held_news.append(text)
 
     def redefine(self, old: Definition, new: Definition, withdrawn: Sequence[Withdrawal], now_ms: int) -> None:
         self.falls.redefine(old, new, _served(new, withdrawn), now_ms)
@@ -104,11 +105,11 @@ class Reactor:
             self._suspect_segment(look, _segment(look, context), usable, int(evidence.start_ms[STOPPED, context]))
         elif alarm:
             self._suspect(look, leading, *alarm)
-        elif look.doubts and not state.doubted and len(leading):
-            self._start_probe(look, leading, "the model's predictions have been off", _DOUBT_SHARE)
-        elif self.reactions.probe and not look.doubts:
+        elif look.wants_probe and not state.probe_wanted and len(leading):
+            self._start_probe(look, leading, "the model's predictions have been off", _WANTED_SHARE)
+        elif self.reactions.probe and not look.wants_probe:
             self._end_probe("the model has seen enough of other layouts")
-        state.doubted = look.doubts
+        state.probe_wanted = look.wants_probe
 
     def _alarm(self, look: FallLook, leading: Ints) -> tuple[str, int] | None:
         """What has fallen, and when that began."""
@@ -154,50 +155,50 @@ class Reactor:
             self._end_probe("its context is no longer seen")
             return
         variants = np.array([subjects.of_variant(*variant) for variant in probe.variants], np.int64)
-        guilt, contexts = evidence.sums[: HALVED + 1].max(axis=0), np.flatnonzero(_common_contexts(look))
+        guilt = evidence.sums[: HALVED + 1].max(axis=0)  # for each subject, the evidence that it has fallen
         # Contexts overlap, and so would be each other's rivals. Only the likeliest is a suspect.
-        suspects = variants if probe.context else np.r_[variants, contexts[guilt[contexts].argsort()[-1:]]]
-        guilt = guilt[suspects]
-        second, first = np.sort(np.r_[0, 0, guilt])[-2:]
-        if first > _GUILTY and (first > second + _CLEAR_LEAD or first > 3 * _GUILTY):
-            blamed = int(suspects[guilt.argmax()])
-            if subjects.is_context[blamed]:  # a variant may yet be the cause, if it is broken only there
-                segment = _segment(look, blamed)
-                self._end_probe(f"the fall is among the visitors with {segment.describe()}")
-                self._suspect_segment(look, segment, usable, start_ms)
-                return
+        contexts = variants[:0] if probe.context else np.flatnonzero(_common_contexts(look))
+        contexts = contexts[guilt[contexts].argsort()[-1:]]
+        blamed = _blamed(np.r_[variants, contexts], guilt)
+        if blamed is None:
+            is_served = is_empty | (look.present.shares(subjects.count)[variants] > _LEADING / 5)
+            left = ~evidence.cleared(variants, subjects.ratios[PAGE]) & is_served
+            expected = evidence.expected[PAGE] * subjects.ratios[PAGE]
+            is_open = left.any() or (guilt[contexts] > _CLEAR_LEAD / 2).any() or expected < _SHORTEST_PROBE
+            if is_open and expected < _LONGEST_PROBE:
+                self.falls.change(probe=replace(probe, variants=tuple(compress(probe.variants, left))))
+            else:
+                self._blame_no_variant(probe.context, start_ms, look, expected)
+        elif subjects.is_context[blamed]:  # a variant may yet be the cause, if it is broken only there
+            segment = _segment(look, blamed)
+            self._end_probe(f"the fall is among the visitors with {segment.describe()}")
+            self._suspect_segment(look, segment, usable, start_ms)
+        else:
             self._demote(blamed, probe.context, start_ms, look)
-            if len(others := variants[(guilt[: len(variants)] > _CLEAR_LEAD) & (variants != blamed)]):
+            if len(others := variants[(guilt[variants] > _CLEAR_LEAD) & (variants != blamed)]):
                 self._suspect(look, others, "other conversions may", start_ms, probe.context)
-            return
 
-        page_ratio = subjects.ratios[PAGE]
-        is_served = is_empty | (look.present.shares(subjects.count)[variants] > _LEADING / 5)
-        left = ~evidence.cleared(variants, page_ratio) & is_served
-        observed, expected = evidence.observed[PAGE], evidence.expected[PAGE] * page_ratio
-        is_open = left.any() or guilt[len(variants) :].max(initial=0) > _CLEAR_LEAD / 2 or expected < _SHORTEST_PROBE
-        if is_open and expected < _LONGEST_PROBE:
-            self.falls.change(probe=replace(probe, variants=tuple(compress(probe.variants, left))))
-            return
+    def _blame_no_variant(self, context: Segment | None, start_ms: int, look: FallLook, expected: float) -> None:
+        """`expected` is how many conversions the probe should have had, given the falls that are known."""
+        observed = look.evidence.observed[PAGE]
         if observed > expected / 3:
             self._watch.grow_cautious()
         if observed > expected - 2 * math.sqrt(expected):
             self._end_probe("no variant is broken, and conversions are as usual")
             return
-        if probe.context:
-            earlier = [each.ratio for each in self.reactions.falls if each.subject == probe.context.describe()]
-            ratio = ratio_of(math.prod(earlier) * observed, expected)
-            fall = Fall("context", "", "", start_ms, ratio, context=probe.context)
+        if context:
+            earlier = [each.ratio for each in self.reactions.falls if each.subject == context.describe()]
+            fall = Fall("context", "", "", start_ms, ratio_of(math.prod(earlier) * observed, expected), context=context)
         else:
-            fall = Fall("page", "", "", start_ms, ratio_of(observed, evidence.expected[PAGE]))
-        self.falls.begin(fall, subjects)
+            fall = Fall("page", "", "", start_ms, ratio_of(observed, look.evidence.expected[PAGE]))
+        self.falls.begin(fall, look.subjects)
         self._end_probe(f"no variant is broken: {fall.describe()}")
 
     def _demote(self, number: int, context: Segment | None, start_ms: int, look: FallLook) -> None:
         subjects, ratio = look.subjects, ratio_of(*look.evidence.ratio_parts[:, number])
         fall = Fall("variant", *subjects.variant(number), start_ms, ratio, context=context)
         if fall.is_stop:
-            self._state.held = []
+            self._state.held_news = []
         self._end_probe(f"the fall is in the layouts with {fall.subject}, and not in the tracking")
         self.falls.begin(fall, subjects)
 
@@ -205,9 +206,9 @@ class Reactor:
         state = self._state
         self.falls.change(probe=None)
         self.falls.step("probe_ended", f"probe ended: {found}")
-        for text in state.held:
+        for text in state.held_news:
             self._tell(text)
-        state.suspect_ms, state.held = None, []
+        state.suspect_ms, state.held_news = None, []
         self._watch.hold_weights(None)
 
 
@@ -221,6 +222,13 @@ def _leading(present: Judged, subjects: Subjects, usable: set[Choice]) -> Ints:
     choices, many = Counter(slot for slot, _ in usable), present.shares(subjects.count) >= _LEADING
     named = {number: subjects.variant(number) for number in np.flatnonzero(many & subjects.is_variant).tolist()}
     return np.array([number for number, own in named.items() if own in usable and choices[own[0]] > 1], np.int64)
+
+
+def _blamed(suspects: Ints, guilt: Floats) -> int | None:
+    """The suspect that has clearly fallen, if no other would explain the fall nearly as well."""
+    second, first = np.sort(np.r_[0, 0, guilt[suspects]])[-2:]
+    is_clear = first > _GUILTY and (first > second + _CLEAR_LEAD or first > 3 * _GUILTY)
+    return int(suspects[guilt[suspects].argmax()]) if is_clear else None
 
 
 def _segment(look: FallLook, number: int) -> Segment:

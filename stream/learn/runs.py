@@ -31,13 +31,13 @@ _DELAYS, _SIZE = 9, 9 + 35  # from here on, the conversions whose delay in milli
 ORDINARY, STOPPED, LATE = range(3)  # a run's status
 
 
-class Stretch(NamedTuple):
+class LongRun(NamedTuple):
     """A run that has lasted for at least a window or ten minutes."""
 
     start_ms: int
     end_ms: int | None  # None while it lasts
     status: int
-    first: bool  # nothing had converted before it
+    is_first: bool  # nothing had converted before it
 
 
 class Runs:
@@ -45,16 +45,16 @@ class Runs:
         self._tracker = np.array(numbers or [0.0] * _SIZE)
         self._visitors = np.frombuffer(visitors or bytes(256), np.uint32).copy()
 
-    def follow(self, trials: Trials, window_ms: int) -> list[Stretch]:
+    def follow(self, trials: Trials, window_ms: int) -> list[LongRun]:
         """The runs that these trials end, and then the one that they leave going on."""
         tracker, least_ms = self._tracker, min(window_ms, _LEAST_RUN_MS)
         visitors = np.zeros(len(trials), np.uint32) if trials.visitor is None else trials.visitor
         delay_ms = np.where(trials.has_goal_event, 0 if trials.delay_ms is None else trials.delay_ms, -1)
         ended = np.empty((np.count_nonzero(delay_ms >= 0), 4), np.int64)
         count = _follow(trials.time_ms, delay_ms, visitors, tracker, self._visitors, least_ms, ended)
-        runs = [Stretch(start, end, status, bool(first)) for start, end, status, first in ended[:count].tolist()]
+        runs = [LongRun(start, end, status, bool(first)) for start, end, status, first in ended[:count].tolist()]
         if tracker[_START_MS] and tracker[_LAST_MS] - tracker[_START_MS] >= least_ms:
-            runs.append(Stretch(int(tracker[_START_MS]), None, int(tracker[_STATUS]), not tracker[_CONVERTED_MS]))
+            runs.append(LongRun(int(tracker[_START_MS]), None, int(tracker[_STATUS]), not tracker[_CONVERTED_MS]))
         return runs
 
     def mark_present_run(self, status: int) -> None:
@@ -76,7 +76,7 @@ class Runs:
 def _follow(
     time_ms: Ints, delay_ms: Ints, visitors: Array, tracker: Floats, recent: Array, least_ms: int, ended: Ints
 ) -> int:
-    """A delay of -1 is no conversion. Fills `ended` as `Stretch`es, and returns how many."""
+    """A delay of -1 is no conversion. Fills `ended` as `LongRun`s, and returns how many."""
     count, longest = 0, _longest_gap(tracker)
     quick_ms = _quick_ms(tracker, least_ms)
     for index in range(len(time_ms)):

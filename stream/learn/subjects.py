@@ -54,7 +54,7 @@ class Subjects:
 
     def of_fall(self, fall: Fall) -> int | None:
         """A fall that has only just been found has the subject that it had in the probe."""
-        return self._of_confined.get(fall.subject, self.of_variant(fall.name, fall.value))
+        return self._of_confined.get(fall.subject, self.of_variant(fall.slot, fall.variant))
 
     def of_variant(self, slot: str, variant: str) -> int | None:
         """None if the catalog lacks it. No slot at all is the page."""
@@ -72,12 +72,12 @@ class Subjects:
             inside = trials_of(self.span_of(fall), trials)
             numbers[inside, place] = self._of_confined[fall.subject]
             if fall.kind == "variant":  # they say nothing of how the variant does elsewhere
-                numbers[inside, self._places[fall.name]] = self._firsts[0]
+                numbers[inside, self._places[fall.slot]] = self._firsts[0]
         return numbers
 
     def span_of(self, fall: Fall) -> BrokenSpan:
         """The trials of a fall that goes on."""
-        names, readings = [(fall.name, fall.value)] if fall.name else [], None
+        names, readings = [(fall.slot, fall.variant)] if fall.slot else [], None
         if fall.context and fall.context.bounds:
             readings = self._catalog.binned_places.index(self._places[fall.context.key]), fall.context.bounds
         elif fall.context:
@@ -111,7 +111,7 @@ class Subjects:
     def _has_names(self, fall: Fall) -> bool:
         """A catalog lacks the names of an edit until it has had a trial with them."""
         has_context = fall.context is None or len(self.within(fall.context)) > 0
-        return has_context and self.of_variant(fall.name, fall.value) is not None
+        return has_context and self.of_variant(fall.slot, fall.variant) is not None
 
     def _column(self, name: str) -> Column:
         return self._catalog.columns[self._places[name]]

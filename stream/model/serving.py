@@ -37,7 +37,7 @@ def lowered(posterior: Posterior, features: Features, demoted: Sequence[Fall]) -
 def _weights_of(fall: Fall, features: Features) -> Array:
     """The variant's own, or its weight in each context of the fall. A trainer that is behind may have none yet."""
     catalog, segment = features.catalog, fall.context
-    rows = catalog.encode({fall.name: fall.value})[None]
+    rows = catalog.encode({fall.slot: fall.variant})[None]
     if segment:
         of_key = np.array([column.name == segment.key for column in catalog.columns])
         rows = rows + np.outer(segment.codes(catalog), of_key).astype(np.uint16)

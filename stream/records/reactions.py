@@ -57,16 +57,20 @@ class Fall(msgspec.Struct, frozen=True):
     """Conversions are well below what the model expects. A variant with a fall is said to be demoted."""
 
     kind: Literal["variant", "context", "page"]
-    name: str  # of a variant's slot; otherwise empty
-    value: str  # the variant
+    slot: str  # this and the next are empty unless it is a variant's
+    variant: str
     start_ms: int
     ratio: float  # of its conversions to those expected
     retest_share: _Share = 0.0  # of visitors, who are shown a demoted variant to find out when it is mended
     context: Segment | None = None  # the only visitors that it affects
 
     @property
+    def choice(self) -> Choice:
+        return self.slot, self.variant
+
+    @property
     def subject(self) -> str:
-        variant = [spell({self.name: self.value})] if self.name else []
+        variant = [spell({self.slot: self.variant})] if self.slot else []
         return " for ".join([*variant, self.context.describe()] if self.context else variant) or "the page"
 
     @property
@@ -108,7 +112,7 @@ class Reactions(msgspec.Struct, frozen=True):
         return [fall for fall in self.falls if fall.kind == "variant"]
 
     def is_demoted(self, slot: str, variant: str) -> bool:
-        return any((fall.name, fall.value) == (slot, variant) for fall in self.demoted)
+        return any(fall.choice == (slot, variant) for fall in self.demoted)
 
     def in_state(self, state: str) -> "Reactions":
         """As visitors meet them. While the experiment is paused or shipped, nobody is in a probe or a retest."""
@@ -137,9 +141,9 @@ class ReactorState(msgspec.Struct):
     measured: dict[str, tuple[float, float, int]] = {}  # by fall, as of the last step
     suspect_ms: int | None = None  # when the fall that is being probed began; None if the model asked for the probe
     seen_at: int = 0  # trials by the last look at which that probe had any to judge
-    doubted: bool = False  # whether the model was asking for a probe at the last look
+    probe_wanted: bool = False  # by the model, at the last look
     rows_read: int = 0  # the furthest that any trainer has read; what one forgets before that is no news
-    held: list[str] = []  # news of outages, kept until the probe has shown whether a variant was the cause
+    held_news: list[str] = []  # of outages, kept until the probe has shown whether a variant was the cause
 
 
 class FallWatchState(msgspec.Struct):

@@ -82,7 +82,7 @@ def shipping_notes(ship: Ship, withdrawn: Iterable[Withdrawal], reactions: React
     layouts = [ship.layout or {}, *(rule.layout for rule in ship.by_context)]
     served = {choice for layout in layouts for choice in layout.items()}
     notes = [f"withdrawn variant: {each.describe()}" for each in withdrawn if (each.slot, each.variant) in served]
-    notes += [f"demoted variant: {fall.describe()}" for fall in reactions.demoted if (fall.name, fall.value) in served]
+    notes += [f"demoted variant: {fall.describe()}" for fall in reactions.demoted if fall.choice in served]
     return [f"this serves a {note}" for note in notes]
 
 

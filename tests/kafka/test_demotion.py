@@ -42,7 +42,7 @@ def test_a_broken_variant_is_demoted_through_a_restart_until_it_is_restored(site
     until(lambda: learner.metric("mvt_variant_demoted", **LABELS) == 1, 90)
     assert learner.metric("mvt_reactions_total", experiment="page", step="demoted") == 1
     assert "demoted: image=people has had next to none" in site.run("status", "page").stdout
-    assert site.json("status", "page")["reactions"]["falls"][0]["value"] == "people"
+    assert site.json("status", "page")["reactions"]["falls"][0]["variant"] == "people"
 
     assert site.json("restore", "page", "image=people")["experiments"][0]["state"] == "done"
     until(lambda: share_of_people() > 0.9 and not learner.metric("mvt_variant_demoted"))

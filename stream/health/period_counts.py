@@ -12,7 +12,7 @@ BUCKETS = 64
 
 
 @dataclass(slots=True)
-class Evidence:
+class PeriodCounts:
     """Each array has a row for each period."""
 
     start_ms: Ints
@@ -33,7 +33,7 @@ class Evidence:
     variance: Floats
     mismatches: Floats  # seen, and by chance
 
-    # Settled trials, as in `Outcomes`
+    # Settled trials, as in `SettledCounts`
     trials: Floats
     converted: Floats
     earned: Floats
@@ -50,17 +50,17 @@ class Evidence:
     foreign: Floats  # impressions of experiments that the group does not have
 
     @classmethod
-    def zeros(cls, start_ms: Ints, variants: int, columns: int) -> "Evidence":
+    def zeros(cls, start_ms: Ints, variants: int, columns: int) -> "PeriodCounts":
         widths = {"missing": columns, "sampled": BUCKETS, "arms": 4, "mismatches": 2}
         widths |= dict.fromkeys(("excess", "variance"), 1 + variants)
         widths |= dict.fromkeys(("variant_trials", "variant_earned"), variants)
         shapes = {name: (len(start_ms), widths[name]) if name in widths else len(start_ms) for name in COUNTS}
         return cls(start_ms, **{name: np.zeros(shape) for name, shape in shapes.items()})
 
-    def regrouped(self, step_ms: int, more_ms: Ints, variants: int, columns: int) -> "Evidence":
+    def regrouped(self, step_ms: int, more_ms: Ints, variants: int, columns: int) -> "PeriodCounts":
         """In periods of this length, among them those of `more_ms`, and with room for new variants and columns."""
         own_ms = self.start_ms // step_ms * step_ms
-        new = Evidence.zeros(np.union1d(own_ms, more_ms // step_ms * step_ms), variants, columns)
+        new = PeriodCounts.zeros(np.union1d(own_ms, more_ms // step_ms * step_ms), variants, columns)
         kept_ms, firsts = np.unique(own_ms, return_index=True)
         rows = new.start_ms.searchsorted(kept_ms)
         for name in COUNTS if len(rows) else ():
@@ -73,8 +73,8 @@ class Evidence:
         touched: Array = np.any((starts < self.start_ms + step_ms) & (self.start_ms < ends), axis=0)
         return touched
 
-    def __getitem__(self, rows: Flags) -> "Evidence":
-        return Evidence(self.start_ms[rows], **{name: getattr(self, name)[rows] for name in COUNTS})
+    def __getitem__(self, rows: Flags) -> "PeriodCounts":
+        return PeriodCounts(self.start_ms[rows], **{name: getattr(self, name)[rows] for name in COUNTS})
 
     @property
     def repeats(self) -> float:
@@ -86,4 +86,4 @@ class Evidence:
         return max(1.0, float(counts.var(ddof=1) / counts.mean())) if counts.any() else 1.0
 
 
-COUNTS = tuple(field.name for field in fields(Evidence))[1:]
+COUNTS = tuple(field.name for field in fields(PeriodCounts))[1:]
