@@ -1,5 +1,6 @@
 """Who gets which layout."""
 
+import copy
 import json
 import os
 import subprocess
@@ -202,3 +203,8 @@ def test_a_well_sealed_snapshot_with_any_one_part_wrong_is_refused_or_safe(data)
         case _:
             parent[key] = data.draw(JUNK)
     decides_or_is_refused(seal("snapshot", 1, body))
+
+
+def test_a_copied_policy_decides_as_the_original():
+    policy = Policy(snapshot_of(checkout()))
+    assert layouts(copy.deepcopy(policy)) == layouts(policy)
