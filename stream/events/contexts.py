@@ -6,7 +6,7 @@ Whole contexts seldom repeat, but the values of each key do. So each key has a c
 from collections.abc import Mapping
 from functools import reduce
 from itertools import compress, repeat
-from operator import getitem, iadd, is_not
+from operator import iadd, is_not
 from typing import Any
 
 import numpy as np
@@ -18,8 +18,11 @@ from stream.experiment.catalog import Catalog
 from stream.experiment.columns import Column
 from stream.experiment.readings import as_text, number_readings, text_reading
 
-_CACHED = 2_048  # values of each key
+_CACHED, _LEAST_CACHED = 65_536, 2_048  # values: shared out among a group's text keys, and at least for each key
 _LONGEST_CACHED = 100  # characters
+_look_up = (
+    dict.__getitem__
+)  # calls `__missing__` as indexing does, but without first searching the subclass for a method
 
 
 class KeyCache(dict[object, int]):
@@ -29,7 +32,7 @@ class KeyCache(dict[object, int]):
     """
 
     def __init__(self, column: Column) -> None:
-        self.column = column
+        self.column, self.room = column, _LEAST_CACHED
         self._recent: dict[int, str] = {}
         self._earlier: dict[int, str] = {}
 
@@ -42,7 +45,7 @@ class KeyCache(dict[object, int]):
         key = value if value is None or type(value) is str else (type(value), value)
         if key is not value and key in self:
             return self[key]
-        if len(self) >= _CACHED:
+        if len(self) >= self.room:
             self.clear()
             self._earlier, self._recent = self._recent, {}
         is_text = self.column.kind == "text"
@@ -74,6 +77,9 @@ class ContextReader:
             for at, column in enumerate(keys.catalog.columns):
                 self._is_key[number, at], self._declared[number, at] = not column.is_slot, column.name in keys.declared
                 self._is_number[number, at], self._is_binned[number, at] = column.kind == "number", column.is_binned
+        texts = [cache for caches in self._caches for cache in caches if cache.column.kind == "text"]
+        for cache in texts:
+            cache.room = max(_CACHED // len(texts), _LEAST_CACHED)
         self._is_retired = self._is_key & ~self._declared  # sites may go on sending a key that was removed
         binned_keys = self._is_binned.sum(axis=1)
         self._has_reading = np.arange(binned_keys.max()) < binned_keys[:, None]
@@ -89,14 +95,14 @@ class ContextReader:
         # A mask takes the cells of a table row by row, which is the order of `values`.
         is_key = self._is_key.take(numbers, axis=0)
         if not self._has_reading.size:
-            codes[is_key] = np.fromiter(map(getitem, caches, values), np.uint16, len(values))
+            codes[is_key] = np.fromiter(map(_look_up, caches, values), np.uint16, len(values))
             codes[self._is_retired.take(numbers, axis=0)] = 0
             return None
         words, is_number = np.zeros(codes.shape, np.uint32), self._is_number.take(numbers, axis=0)
         numeric = is_number[is_key]
         words[is_number] = number_readings(list(compress(values, numeric.tobytes())))
         others = compress(values, (~numeric).tobytes())
-        words[is_key ^ is_number] = np.fromiter(map(getitem, caches, others), np.uint32, len(caches))
+        words[is_key ^ is_number] = np.fromiter(map(_look_up, caches, others), np.uint32, len(caches))
         words[self._is_retired.take(numbers, axis=0)] = 0
         readings, is_binned = np.zeros((len(codes), self._has_reading.shape[1]), np.uint32), self._is_binned[numbers]
         readings[self._has_reading[numbers]] = words[is_binned]

@@ -37,7 +37,8 @@ MAX_LANE = 0xFFFF
 OUTSIDE = 0x8000  # each lane has a twin, with this bit, for impressions that are outside the experiment
 NEVER = 1 << 62
 BLOCK = 512
-_SPARE = 1 / 8  # more room means fewer rebuilds, and more bytes for each open impression
+_SPARE = 1 / 16  # more room means fewer rebuilds, and more bytes for each open impression
+_SMALL = 262_144  # rows. A table up to this size has as much room again, since that is little memory
 _LEAST_SPARE = 32_768
 
 
@@ -81,7 +82,12 @@ class Sides(NamedTuple):
         return cls(*(np.zeros((rows, 0), dtype) for dtype in (np.uint8, np.uint32, np.float64, np.uint32)))
 
     def at(self, rows: Array | slice) -> "Sides":
-        return Sides(*(side[rows] if isinstance(rows, slice) else side.take(rows, axis=0) for side in self))
+        return Sides(*(side[rows] if isinstance(rows, slice) else _rows_of(side, rows) for side in self))
+
+
+def _rows_of(table: Array, places: Array) -> Array:
+    """NumPy would go through the places even if the table has no columns."""
+    return table.take(places, axis=0) if table.shape[1] else np.zeros((len(places), 0), table.dtype)
 
 
 class Rows:
@@ -155,7 +161,7 @@ class Rows:
             if side.size:
                 _compact_side(self.rows, side.view(np.uint8), self.size, self.hold)
         self.size = _compact(self.rows, self.size, self.hold)
-        capacity = self.size + room + max(int(self.size * _SPARE), _LEAST_SPARE)
+        capacity = self.size + room + max(int(self.size * _SPARE), min(self.size, _SMALL), _LEAST_SPARE)
         # In place, so that the old and the new never both take up memory.
         self.rows.resize(capacity, refcheck=False)
         for side in sides:

@@ -59,7 +59,7 @@ class Inputs:
         self._ahead: dict[PartitionKey, deque[tuple[int, int]]] = {}  # (progress, records) of runs beyond the slowest
         self._paused: set[PartitionKey] = set()
         self._last_error = ""
-        own = {"auto.offset.reset": "error", "queued.max.messages.kbytes": 32_768}
+        own = {"auto.offset.reset": "error", "queued.min.messages": 3 * _BATCH, "queued.max.messages.kbytes": 32_768}
         self.consumer = client(Consumer, settings, reading(settings) | own)
 
     def poll(self) -> Iterator[Batch]:

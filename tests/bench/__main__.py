@@ -6,6 +6,7 @@ import sys
 SPEED = [
     "learner",
     "learner_scale",
+    "reading",
     "trials",
     "live",
     "snapshots",
