@@ -17,7 +17,6 @@ W is an experiment's window, G its grace and S its clock skew.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import partial
 from itertools import pairwise
 from typing import Literal
 
@@ -26,67 +25,49 @@ import numpy as np
 from stream.arrays import Array, Flags, Hashes, Ints
 from stream.events.arrays import Aliases, Conversions, Impressions
 from stream.experiment.arm import Outside
-from stream.join.aliases import Links, People
 from stream.join.arrivals import conversion_rows, impression_rows
 from stream.join.departures import trials_at
-from stream.join.floods import SpareRows
 from stream.join.journal import Journal
-from stream.join.matching import match
 from stream.join.open_trials import OpenIndex
-from stream.join.orders import Orders
 from stream.join.reloads import Arrivals, arrivals
+from stream.join.restore import needed_until_ms, restore
 from stream.join.rows import (
     CONVERTED,
-    COPY,
     FORCED,
     GONE,
-    LATE,
-    MATCHED,
-    MAX_LANE,
     NO_DELAY,
     OPEN,
     OUTSIDE,
     REFUND,
-    REPEATED,
     SECOND_KEY,
     SETTLED,
     SHARED,
-    STATES,
     WAITING,
-    Rows,
     Sides,
-    among,
-    distinct,
     is_outside,
     lane_of,
     new_rows,
     stamp_of,
     time_of,
 )
-from stream.join.settled import Settled, until_ms
+from stream.join.settled import until_ms
+from stream.join.store import JoinStore
 from stream.join.stragglers import Stragglers
-from stream.join.timing import EXPERIMENT, GRACE, METRICS, SKEW, UNHEEDED, VALUED, WINDOW, Lanes, Rules, with_twins
+from stream.join.timing import EXPERIMENT, GRACE, METRICS, SKEW, UNHEEDED, VALUED, WINDOW, Rules, with_twins
 from stream.records.checkpoint import JoinState
 from stream.records.journal import WAS_CONVERTED, Entry
 from stream.records.trials import Trials
 from stream.records.visitors import VisitorEntry
 
 _UNMATCHED_SAMPLE = 50_000  # of those that expire at once, summed over the experiments that look at them
-_AS_ARRIVED = np.array([GONE, OPEN, OPEN, OPEN, SETTLED, WAITING, WAITING, LATE, WAITING], np.uint8)  # by state
-_KEYS_AT_ONCE = 100_000
 
 
 class Join:
     def __init__(self, state: JoinState, journal: Journal | None = None) -> None:
         self._state, self._journal = state, journal
-        self._lanes = Lanes(state)
-        self._census = np.zeros((MAX_LANE + 1, STATES), np.int64)  # see matching.py
-        self._table = Rows(self._lanes.hold)
-        self._settled = Settled()
+        self._store = store = JoinStore(state, self._note_visitors)
+        self._lanes, self._table, self._census = store.lanes, store.table, store.census
         self._unmatched: list[tuple[Array, float]] = []
-        self._links = Links(state.aliases, partial(self._note_visitors, "links"))
-        self._orders = Orders(state.orders, partial(self._note_visitors, "orders"))
-        self._spare = SpareRows(state, self._table, self._lanes, self._people)
         self._retimed = True
 
     def start(self, rules: Rules) -> int:
@@ -116,7 +97,7 @@ class Join:
             state.keep_journal_until_ms = state.latest_ms + self._lanes.longest_hold_ms()
         if rematch:
             rows = self._table.rows[: self._table.size]
-            self._match(rows["key"][rows["flags"] & SHARED != 0], self._table.size)
+            self._store.match(rows["key"][rows["flags"] & SHARED != 0])
 
     def add_impressions(self, batch: Impressions, is_slot: Flags) -> Arrivals:
         """`is_slot` says, by experiment and column, which codes are the layout."""
@@ -127,7 +108,7 @@ class Join:
             late |= batch.time_ms - self._lanes.rules[lane_of(rows["stamp"]), SKEW] < self._state.forgotten_ms
         on_time = np.flatnonzero(~late)
         self._add(*((rows[on_time], sides.at(on_time)) if late.any() else (rows, sides)))
-        return arrivals(late, self._table, self._lanes, is_slot, self._people)
+        return arrivals(late, self._table, self._lanes, is_slot, self._store.people)
 
     def add_outsiders(self, batch: Impressions) -> None:
         """Takes impressions that are off or forced."""
@@ -145,35 +126,37 @@ class Join:
         self._state.conversions += int(counted.sum())
         self._state.late_conversions += int((counted & ~current).sum())
         straggling = rows[self._straggling(rows)]
-        stragglers = Stragglers(straggling, self._people(straggling["key"]), self._table, self._settled, self._lanes)
+        stragglers = Stragglers(
+            straggling, self._store.people(straggling["key"]), self._table, self._store.settled, self._lanes
+        )
         if len(orders):
-            self._orders.add(orders)
+            self._store.orders.add(orders)
             if not current.all():  # one that is too late for any trial still explains its copies and refunds
-                self._match(rows["key"][~current], self._table.size)
+                self._store.match(rows["key"][~current])
         wanted = np.flatnonzero(current & (rows["delay"] != UNHEEDED))
         self._add(rows[wanted], sides.at(wanted))
-        if self._spare.count_is_due(len(rows)):
-            self._discard(self._spare.excess(int(self._census[1:, OPEN : CONVERTED + 1].sum())))
+        if self._store.spare.count_is_due(len(rows)):
+            self._store.discard(self._store.spare.excess(int(self._census[1:, OPEN : CONVERTED + 1].sum())))
         return stragglers
 
     def remember_orders(self, batch: Conversions) -> None:
         """For orders that count for no trial, but that explain their copies and refunds."""
         self._refresh()
         orders = conversion_rows(batch, self._lanes, keep_values=False)[2]
-        self._orders.add(orders)
-        self._match(orders["key"], self._table.size)
+        self._store.orders.add(orders)
+        self._store.match(orders["key"])
 
     def add_aliases(self, batch: Aliases) -> None:
         self._refresh()
         open_from_ms = self._state.watermark_ms - self._lanes.longest_grace_ms
-        self._match(self._links.add(batch, open_from_ms), self._table.size)
+        self._store.match(self._store.links.add(batch, open_from_ms))
 
     def advance(self, watermark_ms: int) -> Iterator[tuple[int, Trials]]:
         """Yields an experiment's number with its next settled trials, in order."""
         self._refresh()
         state = self._state
         watermark_ms = max(watermark_ms, state.watermark_ms)
-        self._match(self._links.decide(watermark_ms - int(self._lanes.rules[0, GRACE])), self._table.size)
+        self._store.match(self._store.links.decide(watermark_ms - int(self._lanes.rules[0, GRACE])))
         while True:
             state.watermark_ms = max(state.watermark_ms, self._table.next_stop(watermark_ms, 256))
             trials, unmatched = self._table.expire(state.watermark_ms, self._census)
@@ -181,11 +164,11 @@ class Join:
                 sample = unmatched[:: 1 + len(unmatched) * len(state.timings) // _UNMATCHED_SAMPLE]
                 self._unmatched.append((self._table.rows.take(sample), len(unmatched) / len(sample)))
             yield from self._settle(trials)
-            self._settled.expire(state.watermark_ms, self._lanes.remember)
+            self._store.settled.expire(state.watermark_ms, self._lanes.remember)
             if state.watermark_ms == watermark_ms:
                 break
-        for remembered in (self._links, self._orders):
-            remembered.expire(self._needed_from_ms())
+        for remembered in (self._store.links, self._store.orders):
+            remembered.expire(self._store.needed_from_ms)
         if watermark_ms > self._lanes.next_retirement_ms:  # an earlier window is done with, so conversions wait less
             self._retimed = True
             yield from self.advance(watermark_ms)
@@ -210,7 +193,7 @@ class Join:
     @property
     def remembered(self) -> dict[str, int]:
         """How many rows each table of the visitors has."""
-        return {"aliases": self._links.size, "orders": self._orders.size}
+        return {"aliases": self._store.links.size, "orders": self._store.orders.size}
 
     def open(self, number: int) -> tuple[int, int]:
         """How many of an experiment's trials are open, and how many of those have converted."""
@@ -233,31 +216,7 @@ class Join:
     def restore(self, entries: Callable[[], Iterable[Entry]], visitors: Iterable[VisitorEntry]) -> None:
         """Fills a new join, which was given an earlier one's state, from that one's two journals."""
         self._refresh()
-        for links, orders in visitors:
-            self._links.restore(links)
-            self._orders.restore(orders)
-        self._links.restored()
-        self._orders.restored()
-        shared, skipped = [np.zeros(0, np.uint64)], False
-        for entry in entries():
-            settled = entry.settled[until_ms(entry.settled["stamp"], self._lanes.remember) >= self._state.watermark_ms]
-            self._settled.add(settled["key"].copy(), settled["stamp"].copy(), self._lanes.remember)
-            current, old = self._needed(entry.rows), self._spare.forgettable(entry.rows)
-            skipped |= bool((current & old).any())
-            shared.append(self._append_again(entry, current & ~old))
-        if skipped:  # of those old enough to have been forgotten, only the ones that open trials have are taken
-            rows = self._table.rows[: self._table.size]
-            open_keys = self._people(rows["key"][rows["state"] < SETTLED]).keys
-            for entry in entries():
-                wanted = self._needed(entry.rows) & self._spare.forgettable(entry.rows)
-                shared.append(self._append_again(entry, wanted & among(entry.rows["key"], open_keys)))
-        # Only now: a row's state can depend on one from later in the journal.
-        table = self._table
-        self._match_uncounted(np.concatenate(shared), table.size)
-        rows = table.rows[: table.size]
-        expired = np.flatnonzero((rows["state"] >= WAITING) & (rows["visitor"] != 0))
-        self._discard(expired[~self._lanes.current(rows[expired])])
-        self._census[0, MATCHED:] = self._census[0, COPY] = 0
+        restore(self._store, entries, visitors)
 
     def _refresh(self) -> None:
         """Brings the tables up to date, once however many experiments have changed."""
@@ -275,68 +234,17 @@ class Join:
         straggling = self._straggling(rows)
         shared = []
         if straggling.any():
-            shared.append(self._keep_settled(*self._settled.find(self._people(rows["key"][straggling]).keys)))
-        shared.append(self._append(rows, sides))
-        first_new = self._table.size - len(rows)
-        self._match(np.concatenate(shared), first_new)
-        self._note(first_new)
+            shared.append(
+                self._keep_settled(*self._store.settled.find(self._store.people(rows["key"][straggling]).keys))
+            )
+        shared.append(self._store.append(rows, sides))
+        self._store.match(np.concatenate(shared), new_rows=len(rows))
+        self._note(self._table.size - len(rows))
 
     def _straggling(self, rows: Array) -> Flags:
         """Only an event that missed its grace can belong to a trial that has settled."""
         closed_ms = max(self._state.watermark_ms - self._lanes.rules[0, GRACE], self._lanes.closed_ms)
         return time_of(rows["stamp"]) < closed_ms
-
-    def _append(self, rows: Array, sides: Sides) -> Hashes:
-        """Returns the keys that need matching: those that another row or a link has."""
-        trials = np.bincount(lane_of(rows["stamp"][rows["state"] == OPEN]))
-        self._census[: len(trials), OPEN] += trials
-        self._census[0, WAITING] += _count_waiting(rows)
-        return np.concatenate(
-            [self._table.append(rows, sides), self._links.linked(rows["key"], self._needed_from_ms())]
-        )
-
-    def _needed_from_ms(self) -> int:
-        """No row of the table, nor any that a restore would read, is dated before this."""
-        return self._state.watermark_ms - self._lanes.longest_hold_ms()
-
-    def _people(self, keys: Hashes) -> People:
-        return self._links.people(distinct(keys), self._needed_from_ms())
-
-    def _append_again(self, entry: Entry, wanted: Flags) -> Hashes:
-        places = np.flatnonzero(wanted)
-        rows = entry.rows.take(places)
-        rows["state"] = _AS_ARRIVED[rows["state"]]
-        rows["delay"][rows["state"] < WAITING] = NO_DELAY
-        return self._append(rows, Sides(*entry.sides).at(places))
-
-    def _needed_until_ms(self, rows: Array) -> Ints:
-        """For a restore. A conversion is needed after it has expired, to tell that a later one is only its copy."""
-        until_ms = self._lanes.until_ms(rows)
-        places = np.flatnonzero((rows["state"] >= WAITING) & (rows["visitor"] != 0))
-        until_ms[places] += self._lanes.hold[lane_of(rows["stamp"][places]), WAITING]
-        return until_ms
-
-    def _needed(self, rows: Array) -> Flags:
-        is_conversion = rows["state"] >= WAITING
-        return self._lanes.current(rows) | (is_conversion & (self._needed_until_ms(rows) >= self._state.watermark_ms))
-
-    def _discard(self, places: Ints) -> None:
-        """Drops these conversions and settled trials."""
-        self._census[0, WAITING] -= _count_waiting(self._table.rows[places])
-        self._table.rows["state"][places] = GONE
-
-    def _match(self, keys: Hashes, first_new: int) -> None:
-        self._match_uncounted(keys, first_new)
-        self._state.matched += int(self._census[0, MATCHED])
-        self._state.late_conversions += int(self._census[0, LATE])
-        self._state.duplicate_conversions += int(self._census[0, COPY] + self._census[0, REPEATED])
-        self._census[0, MATCHED:] = self._census[0, COPY] = 0
-
-    def _match_uncounted(self, keys: Hashes, first_new: int) -> None:
-        keys, watermark_ms = distinct(keys), self._state.watermark_ms
-        for start in range(0, len(keys), _KEYS_AT_ONCE):
-            people = self._links.people(keys[start : start + _KEYS_AT_ONCE], self._needed_from_ms())
-            match(self._table, people, self._orders.of(people.keys), self._lanes, watermark_ms, first_new, self._census)
 
     def _note_visitors(self, field: Literal["links", "orders"], rows: Array) -> None:
         if self._journal is not None:
@@ -357,7 +265,9 @@ class Join:
         if self._journal is not None and first < table.size:
             places = first + np.flatnonzero(table.rows["state"][first : table.size] != GONE)
             rows = table.rows.take(places)
-            self._journal.note_rows(rows, table.sides.at(places), int(self._needed_until_ms(rows).max(initial=0)))
+            self._journal.note_rows(
+                rows, table.sides.at(places), int(needed_until_ms(self._lanes, rows).max(initial=0))
+            )
 
     def _settle(self, places: Ints) -> Iterator[tuple[int, Trials]]:
         if not len(places):
@@ -388,10 +298,6 @@ class Join:
         flags |= rows["flags"][shared] & FORCED * is_outside(stamps[shared])
         self._keep_settled(keys[shared], stamps[shared], flags)
         keys, stamps = keys[~shared], stamps[~shared]
-        self._settled.add(keys, stamps, self._lanes.remember)
+        self._store.settled.add(keys, stamps, self._lanes.remember)
         if self._journal is not None:
             self._journal.note_settled(keys, stamps, int(until_ms(stamps, self._lanes.remember).max(initial=0)))
-
-
-def _count_waiting(rows: Array) -> int:
-    return int(np.count_nonzero((rows["state"] == WAITING) & (rows["flags"] & SECOND_KEY == 0)))

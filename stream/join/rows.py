@@ -38,7 +38,7 @@ OUTSIDE = 0x8000  # each lane has a twin, with this bit, for impressions that ar
 NEVER = 1 << 62
 BLOCK = 512
 _SPARE = 1 / 16  # more room means fewer rebuilds, and more bytes for each open impression
-_SMALL = 262_144  # rows. A table up to this size has as much room again, since that is little memory
+_SMALL = 524_288  # rows. Up to this size a quarter is spare, since that is little memory
 _LEAST_SPARE = 32_768
 
 
@@ -161,7 +161,7 @@ class Rows:
             if side.size:
                 _compact_side(self.rows, side.view(np.uint8), self.size, self.hold)
         self.size = _compact(self.rows, self.size, self.hold)
-        capacity = self.size + room + max(int(self.size * _SPARE), min(self.size, _SMALL), _LEAST_SPARE)
+        capacity = self.size + room + max(int(self.size * _SPARE), min(self.size, _SMALL) // 4, _LEAST_SPARE)
         # In place, so that the old and the new never both take up memory.
         self.rows.resize(capacity, refcheck=False)
         for side in sides:

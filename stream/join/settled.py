@@ -27,7 +27,8 @@ class _Run:
 
     def stamps(self, places: Ints | slice = slice(None)) -> Ints:
         since_ms, lanes = np.divmod(self._packed[places].astype(np.int64), len(self._lanes))
-        return stamp_of(since_ms + self._first_ms, self._lanes.take(lanes))
+        stamps: Ints = stamp_of(since_ms + self._first_ms, self._lanes.take(lanes))
+        return stamps
 
     def without_expired(self, watermark_ms: int, hold: Ints) -> "_Run | None":
         keep = until_ms(stamps := self.stamps(), hold) >= watermark_ms

@@ -36,7 +36,7 @@ def main():
         print(f"| {name} | {seconds / COUNT * 1e6:.1f} | {written / COUNT:.0f} |", flush=True)
     group.advance(T0 + 10 * COUNT)
     join = group.pipeline._join
-    for name, table in (("aliases", join._links), ("orders", join._orders)):
+    for name, table in (("aliases", join._store.links), ("orders", join._store.orders)):
         held = sum(part.nbytes for part in (table._rows, table._heads, table._next))
         print(f"{table.size:,} {name} are held in {held / table.size:.0f} bytes each")
     started = time.process_time()
