@@ -32,7 +32,8 @@ class _Listing(NamedTuple):
     starts: Ints  # of each lane, and then the total
 
     def of(self, lanes: list[int]) -> Array:
-        return np.concatenate([self.rows[self.starts[lane] : self.starts[lane + 1]] for lane in lanes])
+        parts = [self.rows[self.starts[lane] : self.starts[lane + 1]] for lane in lanes]
+        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 class OpenIndex:
@@ -57,8 +58,8 @@ class OpenIndex:
     def sample(self) -> _Listing:
         return self._list(self.table.blocks_dated(0, NEVER), self.strides, -(-self.counts // self.strides))
 
-    def dated(self, lanes: list[int], from_ms: int, to_ms: int) -> tuple[Array, Ints]:
-        """The rows of these lanes' trials in a span that includes both ends, and their times."""
+    def dated(self, lanes: list[int], from_ms: int, to_ms: int, most: int = NEVER) -> Array:
+        """The rows of these lanes' trials in a span with both its ends; one in 2, 4, 8, ... if more than `most`."""
         blocks = self.table.blocks_dated(from_ms, to_ms)
         listing = next((each for each in self._listings if not (blocks & ~each.blocks).any()), None)
         if listing is None:
@@ -66,10 +67,7 @@ class OpenIndex:
                 self._listings, blocks = [], np.ones_like(blocks)
             counts = _count_open(self.table.rows, self.table.size, blocks, len(self.counts))
             self._listings.append(listing := self._list(blocks, np.ones_like(counts), counts))
-        places = listing.of(lanes)
-        time_ms = time_of(self.table.rows["stamp"][places])
-        inside = (from_ms <= time_ms) & (time_ms <= to_ms)
-        return places[inside], time_ms[inside]
+        return _dated(self.table.rows, listing.of(lanes), from_ms, to_ms, most)
 
     def _list(self, blocks: Flags, strides: Ints, counts: Ints) -> _Listing:
         starts = np.r_[0, np.cumsum(counts)]
@@ -93,16 +91,15 @@ class OpenTrials:
         """All of them, or an even sample if there are more than MOST_SAMPLED."""
         return self._read(self._index.sample.of(self._lanes))
 
-    def since(self, from_ms: int, most: int) -> Iterator[Trials]:
+    def since(self, from_ms: int, most: int = NEVER) -> Iterator[Trials]:
         """Those dated from this time on; or one in every 2, 4, 8, ... if they are more than `most`."""
-        places, _ = self._index.dated(self._lanes, from_ms, NEVER)
-        return self._read(places[:: 1 << (len(places) // (most + 1)).bit_length()])
+        return self._read(self._index.dated(self._lanes, from_ms, NEVER, most))
 
     def both_ends(self, count: int) -> Iterator[Trials]:
         """So many of the oldest, and as many of the newest."""
         index, total = self._index, int(self._index.counts[self._lanes].sum())
         if total <= 2 * count:
-            return self.since(0, total)
+            return self.since(0)
         first_ms, last_ms = index.table.span_ms()
         first_ms = max(first_ms, index.lanes.earliest_open_ms(self._lanes))
         ends = []
@@ -110,8 +107,8 @@ class OpenTrials:
             span_ms, places = 1 + (last_ms - first_ms) * count // total * 2 // 3, np.zeros(0, np.int32)
             while len(places) < count and span_ms <= last_ms - first_ms + 1:
                 span_ms *= 2
-                places, time_ms = index.dated(self._lanes, *sorted((edge_ms, edge_ms + direction * span_ms)))
-            ends.append(places[np.argsort(time_ms, kind="stable")[::direction][:count]])
+                places = index.dated(self._lanes, *sorted((edge_ms, edge_ms + direction * span_ms)))
+            ends.append(places[np.argsort(index.table.rows["stamp"][places], kind="stable")[::direction][:count]])
         return self._read(distinct(np.concatenate(ends)))
 
     def _read(self, places: Array) -> Iterator[Trials]:
@@ -142,3 +139,19 @@ def _list_open(rows: Array, size: int, blocks: Flags, strides: Ints, next_place:
                     next_place[lane] += 1
                     to_skip[lane] = strides[lane]
                 to_skip[lane] -= 1
+
+
+@kernel
+def _dated(rows: Array, places: Array, from_ms: int, to_ms: int, most: int) -> Array:
+    count, stride = 0, 1
+    for at in places:
+        count += from_ms <= time_of(rows[at]["stamp"]) <= to_ms
+    while count // stride > most:
+        stride *= 2
+    found, seen = np.empty((count + stride - 1) // stride, np.int32), 0
+    for at in places:
+        if from_ms <= time_of(rows[at]["stamp"]) <= to_ms:
+            if not seen & (stride - 1):
+                found[seen // stride] = at
+            seen += 1
+    return found

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from stream.experiment.arm import Arm
 from stream.learn.selection import running_sum
 from stream.learn.trainer import Trainer
-from stream.records.checkpoint import ExperimentState, LeftOut
+from stream.records.checkpoint import ExperimentState, GroupState, LeftOut
 from stream.records.counts import Counts
 from stream.records.trials import Trials
 
@@ -19,6 +19,10 @@ _DROPPED_KEPT = 20
 class Counting:
     def __init__(self, state: ExperimentState) -> None:
         self._state = state
+
+    @property
+    def dropped_context(self) -> list[tuple[str, str | None, int]]:
+        return self._state.dropped_context
 
     def impressions(self, received: int, late: int, without_context: int) -> None:
         self._state.received += received
@@ -82,3 +86,25 @@ class Counting:
             # A trainer that is behind, as after a restart, will reach the earlier count again.
             counters[name] = (max(count, before), fallen) if behind else (count, fallen + max(0, before - count))
         return {name: sum(pair) for name, pair in counters.items()}
+
+
+def with_group_counts(counts: Counts, state: GroupState, waiting: int) -> Counts:
+    """Adds those that belong to no one experiment. `waiting` is the join's count of conversions that match nothing."""
+    join = state.join
+    # After a restart, those that matched an experiment since reset or deleted look as if they were waiting.
+    spare = join.conversions - join.matched - join.late_conversions - join.duplicate_conversions
+    waiting = min(waiting, spare)
+    return replace(
+        counts,
+        waiting=waiting,
+        matched=join.matched,
+        late_conversions=join.late_conversions,
+        duplicate_conversions=join.duplicate_conversions,
+        unheeded=state.unheeded,
+        aliases=join.aliases.accepted,
+        duplicate_aliases=join.aliases.duplicate,
+        refused_aliases=join.aliases.refused,
+        unmatched=spare - waiting,
+        rejected=sum(state.rejected.values()),
+        foreign=state.foreign,
+    )

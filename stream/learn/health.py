@@ -7,8 +7,8 @@ import numpy as np
 from stream.arrays import Array, Codes, Flags, Floats, Ints
 from stream.experiment.revisions import Definition
 from stream.experiment.spans import MAX_TIME_MS
-from stream.health.period_counts import COUNTS
 from stream.health.live import check_evidence
+from stream.health.period_counts import COUNTS
 from stream.jit import kernel
 from stream.learn.arrived import Arrived, Totals
 from stream.learn.health_periods import STEPS_MS, HealthPeriods

@@ -8,8 +8,8 @@ from dataclasses import replace
 import numpy as np
 
 from stream.arrays import Floats, Ints, Packed
-from stream.health.period_counts import COUNTS, PeriodCounts
 from stream.health.imbalance import MAX_PERIODS
+from stream.health.period_counts import COUNTS, PeriodCounts
 from stream.jit import kernel
 from stream.records.health import HealthState
 

@@ -1,6 +1,5 @@
-"""One experiment while it runs. Its trials go to each of its parts, and each snapshot is put together from them."""
+"""One experiment while it runs. Its trials go to each of its parts: health, outages, training, guardrails and falls."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -17,7 +16,6 @@ from stream.experiment.spans import MAX_TIME_MS, Span, format_time
 from stream.health.falls import check_variants
 from stream.health.live import check_caps
 from stream.join.open_trials import OpenTrials, ReadTrials
-from stream.learn.context_seen import commonest, renamed
 from stream.learn.counting import Counting
 from stream.learn.fall_watch import FallWatch
 from stream.learn.guardrails import Guardrails
@@ -41,7 +39,7 @@ from stream.records.health import Finding, OpenCounts
 from stream.records.pages import Page
 from stream.records.posterior import Posterior
 from stream.records.reactions import BrokenSpan, Reactions
-from stream.records.snapshot import Summary, TrialRecord
+from stream.records.snapshot import TrialRecord
 from stream.records.trials import Trials
 from stream.records.withdrawals import ControlTraffic, Withdrawal, all_withdrawn
 
@@ -52,7 +50,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
         self.training = Training(state, trainer, log, host, self._learn)
         self.name, self.number, self.since_ms = self.definition.experiment.name, state.number, state.since_ms
         self.capped_values: CappedValues | None = None  # as of the last posterior, if the goal has a value
-        self.findings: list[Finding] = []  # as of the last summary
+        self.findings: list[Finding] = []  # as of the last check
         self._tell = partial(host.took_step, self.name)
         self.counting = Counting(state)
         self.guardrails = Guardrails(state.guardrails, self._tell)
@@ -174,7 +172,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
     def latest_ms(self, open_trials: OpenTrials) -> int:
         """The time of its latest impression. After an upgrade, the health log has not seen those that were open."""
         known_ms = max(self._state.latest_ms, self.health.latest_ms)
-        return max([known_ms, *(int(trials.time_ms.max()) for trials in open_trials.since(known_ms, sys.maxsize))])
+        return max([known_ms, *(int(trials.time_ms.max()) for trials in open_trials.since(known_ms))])
 
     def check_guardrails(self, open_trials: OpenTrials, counts: Counts, watermark_ms: int) -> None:
         """May withdraw variants. It waits while the trials are being learned again, since the evidence is then void."""
@@ -235,28 +233,15 @@ class LiveExperiment(Generic[AnyTrialLog]):
         if self.training.trainer.model.learns_early and self._watch.is_due(counts):
             self.posterior(open_trials, counts, watermark_ms, lateness_ms)
         before = [finding.level for finding in self.findings]
-        self._check_health(counts, watermark_ms)
-        return before != [finding.level for finding in self.findings]
+        return before != [finding.level for finding in self.check_health(counts, watermark_ms)]
 
-    def summary(self, counts: Counts, watermark_ms: int, catalog: Catalog) -> Summary:
-        trainer = self.training.trainer
-        self._check_health(counts, watermark_ms)
-        weight_bytes = (20 if trainer.goal.value else 8) * trainer.features.size
-        return Summary(
-            counts=counts,
-            watermark_ms=watermark_ms or None,
-            context_seen=commonest(renamed(trainer.context_seen, self.training.catalog, catalog), weight_bytes),
-            delays=trainer.delays.histogram(),
-            dropped_context=self._state.dropped_context,
-            shipped_spans=self.definition.shipped_spans,
-            shares=self.definition.shares,
-            unconverged=trainer.unconverged,
-            relearned=self.training.progress,
-            set_aside=self.fault,
-            capped_values=self.capped_values,
-            by_metric=self.by_metric,
-            health=self.findings,
-        )
+    def check_health(self, counts: Counts, watermark_ms: int) -> list[Finding]:
+        self.findings = [
+            *self.health.findings(self._outages.found, watermark_ms),
+            check_caps(counts, self.capped_values),
+            check_variants(self.reactions, self.definition),
+        ]
+        return self.findings
 
     def record(self) -> TrialRecord:
         return TrialRecord(self.log.index(), self.definition.ignored, tuple(self._outages.found))
@@ -275,13 +260,6 @@ class LiveExperiment(Generic[AnyTrialLog]):
 
     def _serving_basis(self) -> object:
         return ref(self.training.trainer), self.definition, self.decided, self.reactions.demoted
-
-    def _check_health(self, counts: Counts, watermark_ms: int) -> None:
-        self.findings = [
-            *self.health.findings(self._outages.found, watermark_ms),
-            check_caps(counts, self.capped_values),
-            check_variants(self.reactions, self.definition),
-        ]
 
     def _observed(self, trials: Trials) -> Trials:
         """A trial knows nothing of a metric that has been retired, or that was added after its window opened."""

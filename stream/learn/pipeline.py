@@ -6,12 +6,10 @@ Each stage hands its result to the next. An impression waits in the join until `
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from itertools import product
 from typing import Generic, NamedTuple, get_args
 
 import numpy as np
-from msgspec.structs import replace
 
 from stream.arrays import Ints
 from stream.events.arrays import Conversions, Impressions
@@ -25,17 +23,18 @@ from stream.join.journal import Journal
 from stream.join.open_trials import OpenTrials
 from stream.join.timing import Rules
 from stream.learn.arrived import Arrived, Ids
+from stream.learn.counting import with_group_counts
 from stream.learn.host import Host
 from stream.learn.intake import Intake
 from stream.learn.lateness import count_lateness, usual_lateness_ms
 from stream.learn.live import LiveExperiment
 from stream.learn.rejections import Kind, rejection_times, whose_rejected
+from stream.learn.snapshots import GroupNews, next_origin, snapshot_of
 from stream.learn.trial_log import AnyTrialLog
 from stream.records.checkpoint import ExperimentState, GroupState, TrainerState
 from stream.records.counts import Counts
 from stream.records.definitions import StoredDefinition
 from stream.records.journal import Entry
-from stream.records.secret import Secret
 from stream.records.snapshot import Origin, Snapshot, SourceProgress
 from stream.records.visitors import VisitorEntry
 from stream.records.withdrawals import is_restorable, shipping_notes
@@ -233,24 +232,7 @@ class Pipeline(Generic[AnyTrialLog]):
 
     def group_counts(self, counts: Counts) -> Counts:
         """These counts, with those that belong to no one experiment."""
-        join = self._state.join
-        # After a restart, those that matched an experiment since reset or deleted look as if they were waiting.
-        spare = join.conversions - join.matched - join.late_conversions - join.duplicate_conversions
-        waiting = min(self._join.waiting, spare)
-        return replace(
-            counts,
-            waiting=waiting,
-            matched=join.matched,
-            late_conversions=join.late_conversions,
-            duplicate_conversions=join.duplicate_conversions,
-            unheeded=self._state.unheeded,
-            aliases=join.aliases.accepted,
-            duplicate_aliases=join.aliases.duplicate,
-            refused_aliases=join.aliases.refused,
-            unmatched=spare - waiting,
-            rejected=sum(self._state.rejected.values()),
-            foreign=self._state.foreign,
-        )
+        return with_group_counts(counts, self._state, self._join.waiting)
 
     def counts(self, name: str) -> Counts:
         live = self._by_name[name]
@@ -274,39 +256,16 @@ class Pipeline(Generic[AnyTrialLog]):
         """
         watermark_ms, index = self._state.join.watermark_ms, self._join.open_index()
         lateness_ms = usual_lateness_ms(self._state.lateness)
+        group = GroupNews(self._state, self._intake, now_ms, notices, sources)
         for name in names:
             live, counts = self._by_name[name], self.counts(name)
-            definition, before = live.definition, live.decided
-            open_trials = OpenTrials(index, live.number)
+            open_trials, before = OpenTrials(index, live.number), live.decided
             live.check_guardrails(open_trials, counts, watermark_ms)
             kept = live.last_posterior() if name in unfitted else None
             posterior = kept or live.posterior(open_trials, counts, watermark_ms, lateness_ms)
             if live.decided != before:
                 self._changes.to_store.add(name)
-            seen = self._intake.metrics_seen(definition.experiment)
-            open_counts = live.open_counts(open_trials, counts, watermark_ms)
-            catalog = live.spelled_catalog(partial(self._intake.spelling, live.number))
-            summary = replace(
-                live.summary(counts, watermark_ms, catalog), shared_ids=self._state.join.aliases.shared_ids
-            )
-            snapshot = Snapshot(
-                origin=self.next_origin(definition, now_ms),
-                experiment=definition.experiment,
-                catalog=catalog,
-                posterior=posterior,
-                revision=definition.revision,
-                paused=definition.paused,
-                secret=Secret.derived(self._state.secret, name, definition.started_ms),
-                shipped=definition.shipped,
-                shipped_by_context=definition.shipped_by_context,
-                summary=replace(
-                    summary, notices=list(notices), sources=list(sources), metrics_seen=seen, open_counts=open_counts
-                ),
-                trials=live.record(),
-                withdrawn=live.withdrawn,
-                control_traffic=live.control_traffic,
-                reactions=live.reactions,
-            )
+            snapshot = snapshot_of(live, posterior, counts, open_trials, group)
             self.look_ahead(name)
             live.health.published(snapshot, len(self._by_name))
             yield snapshot
@@ -325,16 +284,7 @@ class Pipeline(Generic[AnyTrialLog]):
         return alarmed
 
     def next_origin(self, definition: Definition, now_ms: int) -> Origin:
-        name = definition.experiment.name
-        self._state.sequences[name] += 1
-        return Origin(
-            name=name,
-            sequence=self._state.sequences[name],
-            group=definition.group,
-            started_ms=definition.started_ms,
-            published_ms=now_ms,
-            era=definition.era,
-        )
+        return next_origin(self._state, definition, now_ms)
 
     def _start(self, definition: Definition, since_ms: int) -> None:
         number = self._join.start(_rules(definition))

@@ -110,7 +110,7 @@ def fill(site, experiments, count, span_ms, reloads=1, **config):
 
 def timed(site, command):
     """Runs a side, which prints {"records", "cpu", "wall", ...} for the stretch that it timed."""
-    done = subprocess.run(command, env=os.environ | site.variables, capture_output=True, text=True, timeout=1200)
+    done = subprocess.run(command, env=os.environ | site.variables, capture_output=True, text=True, timeout=3600)
     assert done.returncode == 0, done.stderr[-3000:]
     result = json.loads(done.stdout.splitlines()[-1])
     return result | {f"{clock}_us": result[clock] / result["records"] * 1e6 for clock in ("cpu", "wall")}

@@ -37,10 +37,11 @@ def product(settings, records):
 
         def show(self, leader):
             super().show(leader)
-            if leader is not None and sum(offset.offset for offset in leader.inputs.offsets()) >= records:
-                counts = list(map(leader.pipeline.counts, leader.pipeline.experiments))
+            counts = list(map(leader.pipeline.counts, leader.pipeline.experiments)) if leader else []
+            result["open"] = max(result.get("open", 0), sum(each.open for each in counts))
+            if leader and sum(offset.offset for offset in leader.inputs.offsets()) >= records:
                 assert not any(each.late or each.rejected for each in counts)
-                result.update(open=sum(each.open for each in counts), restored=clocks()[1] - result["start"][1])
+                result.update(restored=clocks()[1] - result["start"][1])
                 stop.set()
 
     run_learner(settings, Timer(), stop)  # which ends by committing the last snapshots
