@@ -133,7 +133,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=list(PARTS))
     parser.add_argument("--runs", type=int, default=20)
-    parser.add_argument("--first-seed", type=int, default=2_000, help="seeds below 2,000 were used for tuning")
+    parser.add_argument("--first-seed", type=int, default=30_000, help="tune on seeds below the default only")
     parser.add_argument("--only", default="", help="the cases whose name has this text")
     options = parser.parse_args()
     for measure, titles in map(PARTS.__getitem__, options.parts):

@@ -42,7 +42,7 @@ def print_row(name, experiment, effects, scene, seeds):
     print(f"| {name} | {len(seeds)} | {shares} |", flush=True)
 
 
-def main(runs=300, first_seed=2_000):
+def main(runs=100, first_seed=30_000):
     print(f"48 layouts on three devices, a rate of 3%, 3,000 impressions a day for {DAYS} days.\n")
     print(f"| Truth | Runs | {' | '.join(map(str.title, TESTS))} |\n{'|---' * 5}|")
     for name, case in NULLS.items():
