@@ -14,7 +14,6 @@ from stream.experiment.file import Layout, spell
 from stream.hashing import GOLDEN_RATIO
 from stream.records.snapshot import Snapshot
 
-_PICK = np.dtype(np.int64)  # quicker for numpy than the type
 _BEST_RESTARTS = 512
 
 
@@ -26,7 +25,6 @@ class Chooser:
         self.search = search = Search.of(experiment, snapshot.features)
         self.plan = search.plan(restarts, rounds)
         self.bandit = Bandit(snapshot, search, self.plan)
-        self._slots = len(search.slots)
         self._control = search.picks_of(experiment.control_layout) if experiment.control_layout else None
         holdout = snapshot.served.holdout if snapshot.state == "running" else None
         self.holdout_below = int(holdout.share * 2**64) if holdout else 0
@@ -54,15 +52,15 @@ class Chooser:
 
     def pick(self, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
         """For the bandit or the holdout, as each seed has it."""
-        picks = self.for_bandit(seeds, contexts, allowed)
+        picks = self.for_bandit(seeds, contexts, allowed, np.empty((len(seeds), len(self.search.slots)), np.int64))
         if self.holdout_below and (held := self.held_out(seeds)).any():
             picks[held] = self.for_holdout(seeds[held], contexts[held], allowed)
         return picks
 
-    def for_bandit(self, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
+    def for_bandit(self, seeds: Hashes, contexts: Codes, allowed: Allowed, picks: Ints) -> Ints:
+        """It may fill and return `picks`."""
         if self._shipped is not None:
             return self._for_shipped(self._shipped, seeds, contexts, allowed)
-        picks = np.empty((len(seeds), self._slots), _PICK)
         self.bandit.choose(seeds, contexts, allowed.state, allowed.known, picks)
         return picks
 

@@ -46,15 +46,14 @@ class Contexts:
                 rows[:, place] = [(type(value) is str and exact(value)) or column.code_of(value) for value in values]
         return rows
 
-    def one(self, context: Context) -> Codes:
-        row = self.none.copy()
+    def write(self, context: Context, codes: memoryview) -> None:
+        """Into a copy of `none`, or a row that it wrote before."""
         try:
             for place, key, column, exact in self.keys:
                 value = context.get(key)
-                row[0, place] = (type(value) is str and exact(value)) or column.code_of(value)
+                codes[place] = (type(value) is str and exact(value)) or column.code_of(value)
         except AttributeError:
             raise InputError(_NOT_A_MAPPING) from None
-        return row
 
 
 def _exact_codes(column: Column) -> Callable[[str], int | None]:

@@ -43,7 +43,7 @@ class Draws:
         narrowed = {Group.PAIR: posterior.pair_width, Group.VARIANT_CONTEXT: posterior.context_width}
         spread = np.array([narrowed.get(group, 1.0) for group in Group])[features.group_of]
         strips, scale = _NO_FACTOR, spread * posterior.sd
-        if posterior.factor.size:
+        if posterior.triangle.size:
             factor = posterior.factor * spread.astype(np.float32)
             unit = np.sqrt(np.square(factor).sum(axis=1)).clip(1e-30) / np.float32(_ROW_LENGTH)
             strips, scale = in_strips(np.rint(factor / unit[:, None])), unit / _NOISE_SD
@@ -111,9 +111,12 @@ def _draw_needed(
         for term in range(len(needed)):
             key = needed[term, 3]
             code = np.int64(contexts[row, key] if key >= 0 else 1)
-            for k in range(needed[term, 1] if code else 0):
-                i = np.uint64(needed[term, 0] + (code - 1) * needed[term, 4] + k * needed[term, 2])
-                out[row, i] = normal[0, i] + width * (_QUANTILES[_rank(names, i, seed)] * normal[1, i])
+            if code:
+                i, stride = np.uint64(needed[term, 0] + (code - 1) * needed[term, 4]), np.uint64(needed[term, 2])
+                left = needed[term, 1]
+                while left:
+                    out[row, i] = normal[0, i] + width * (_QUANTILES[_rank(names, i, seed)] * normal[1, i])
+                    i, left = i + stride, left - 1
 
 
 @kernel

@@ -12,6 +12,7 @@ from stream.decide.chooser import Chooser
 from stream.decide.contexts import Context
 from stream.decide.decision import Arm, Decision, TokenStatus
 from stream.decide.keys import Key, key_text, random_id, random_ids, spelling
+from stream.decide.layouts import layouts_of
 from stream.decide.probe import Demoted
 from stream.decide.propensity import Propensities
 from stream.decide.search import ROUNDS, Exclude
@@ -29,8 +30,16 @@ from stream.records.snapshot import Origin, Snapshot
 __all__ = ["Decision", "Key", "Policy", "warm_up"]
 
 _SHARE_MIXER = 0xD6E8FEB86659FD93  # not the holdout's, so that each share has a fair sample of both arms
-_SEED = np.dtype(np.uint64)  # quicker for numpy than the type
 _ARMS: tuple[Arm, ...] = ("bandit", "holdout", "off")
+
+
+class _Arrays:
+    """For one decision at a time. Making and filling new ones would take as long as the search of a small page."""
+
+    def __init__(self, chooser: Chooser) -> None:
+        self.seeds, self.contexts = np.zeros(1, np.uint64), chooser.contexts.none.copy()
+        self.picks = np.zeros((1, len(chooser.search.slots)), np.int64)
+        self.seed, self.codes = self.seeds.data, self.contexts[0].data  # quicker to write than the arrays
 
 
 class Policy:
@@ -50,13 +59,14 @@ class Policy:
         self._chooser = chooser = Chooser(snapshot, restarts, rounds)
         self._sequence = snapshot.sequence
         self._salt = xxh3_64_intdigest(experiment.name.encode())
-        self._layout = chooser.search.namer(tuple(experiment.slots))
+        self._layout = layouts_of(chooser.search, tuple(experiment.slots)).of
         self._tokens = Tokens(secret, experiment.name, snapshot.sequence, chooser.search) if secret else None
         self._demoted = Demoted(snapshot, chooser.search) if snapshot.reactions.demoted else None
         self._running = snapshot.state == "running"
         share = share_in_force(snapshot.state, experiment)
         self._share_below = int(share * 2**64) if share < 1 else None
         self._propensities = Propensities(snapshot, chooser) if experiment.propensities else None
+        self._spare: list[_Arrays] = []  # those that no thread is using
 
     def decide(
         self,
@@ -96,9 +106,14 @@ class Policy:
             layout = self._layout(pin.row).copy()
             return Decision(id, layout, pin.arm, pin.snapshot, None, pin.propensity, token, "kept")
 
-        seeds = np.empty(1, _SEED)
-        seeds[0] = seed
-        contexts = chooser.contexts.one(context) if context else chooser.contexts.none
+        try:
+            arrays = self._spare.pop()
+        except IndexError:
+            arrays = _Arrays(chooser)
+        arrays.seed[0], seeds, contexts = seed, arrays.seeds, chooser.contexts.none
+        if context:
+            chooser.contexts.write(context, arrays.codes)
+            contexts = arrays.contexts
         arm: Arm = "bandit"
         if is_off:
             arm, picks = "off", chooser.for_control(seeds, contexts, allowed)
@@ -108,10 +123,11 @@ class Policy:
             # Losing an image must not change a visitor's discount. But a propensity is that of a whole new draw.
             picks = chooser.completed(pin.picks, seeds, contexts, allowed)
         else:
-            picks = chooser.for_bandit(seeds, contexts, allowed)
+            picks = chooser.for_bandit(seeds, contexts, allowed, arrays.picks)
         row, propensity = picks.tobytes(), None
         if self._propensities is not None:
             propensity = 1.0 if is_off else self._propensities.of(picks, contexts, allowed)
+        self._spare.append(arrays)
         if tokens is None:
             token = None
         elif may_pin:
@@ -161,8 +177,8 @@ class Policy:
 
     def seeds(self, visitors: Sequence[Key | None], ids: Sequence[str]) -> Hashes:
         """The seeds for which `choose` gives what `decide` gives these visitors and ids."""
-        keys = (spelling(visitor) or spelling(id) for visitor, id in zip(visitors, ids, strict=True))
-        return np.array(list(map(xxh3_64_intdigest, keys, repeat(self._salt))), np.uint64)
+        keys = [spelling(visitor) or spelling(id) for visitor, id in zip(visitors, ids, strict=True)]
+        return np.fromiter(map(xxh3_64_intdigest, keys, repeat(self._salt)), np.uint64, len(keys))
 
     def held_out(self, seeds: Hashes) -> Flags:
         """Which of these seeds `choose` puts in the holdout."""

@@ -115,7 +115,7 @@ class Propensities:
 def _draws(snapshot: Snapshot, searches_ns: float) -> int:
     """n: as many decisions as fit the budget. It goes by the page's size and not by a clock, so that workers agree."""
     weights = snapshot.features.size
-    affordable = _BUDGET_NS / (2.2 * weights + 0.04 * snapshot.posterior.factor.size + searches_ns)
+    affordable = _BUDGET_NS / (2.2 * weights + 0.08 * snapshot.posterior.triangle.size + searches_ns)
     return int(max(FEWEST_DRAWS, min(affordable, MOST_DRAWS, _MOST_WEIGHTS / weights)))
 
 

@@ -1,6 +1,6 @@
 """Finding the best allowed layout for given weights."""
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from functools import lru_cache
 from itertools import accumulate
@@ -129,17 +129,6 @@ class Search:
         out = np.empty((len(seeds), len(self.slots)), np.int64)
         climb.uniform(seeds, self._bounds, self._rules.links, allowed.state, allowed.known, out)
         return out
-
-    def namer(self, order: tuple[str, ...]) -> Callable[[bytes], Layout]:
-        """Turns the bytes of a row of picks into a layout with its slots in this order. Copy it, as it is cached."""
-        variants, places = self.variants, [(slot, self.slots.index(slot)) for slot in order]
-
-        @lru_cache(maxsize=512)
-        def name(row: bytes) -> Layout:
-            picks = memoryview(row).cast("q")
-            return {slot: variants[picks[place]] for slot, place in places}
-
-        return name
 
     def picks_of(self, layout: Layout) -> Ints:
         return np.array([self.picks[slot][layout[slot]] for slot in self.slots])

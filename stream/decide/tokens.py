@@ -19,6 +19,7 @@ import msgspec
 from xxhash import xxh3_64_digest
 
 from stream.decide.decision import Arm
+from stream.decide.layouts import REMEMBERED_LAYOUTS
 from stream.decide.search import Search
 from stream.experiment.file import MAX_SLOTS
 from stream.records.secret import Secret
@@ -26,7 +27,6 @@ from stream.records.secret import Secret
 _NAME_LENGTH = 6  # 36 bits
 _SIGNATURE_BYTES = 8  # it can be guessed at only by asking a worker, one request for each guess
 _MAX_LENGTH = 128 + _NAME_LENGTH * MAX_SLOTS
-_REMEMBERED = 512
 _ARMS: dict[str, Arm] = {"b": "bandit", "h": "holdout"}
 
 
@@ -54,38 +54,33 @@ class Tokens:
         self._signer = blake2s(f"{experiment}\0".encode(), key=secret.key, digest_size=_SIGNATURE_BYTES).copy
         self._starts = {"bandit": f"b{sequence}.", "holdout": f"h{sequence}.", "off": "o"}
         self._names = _names_of(search)
-        self._begun: dict[tuple[Arm, bytes], tuple[str, blake2s]] = {}  # bodies that many visitors share
 
     def issue(self, arm: Arm, row: bytes, propensity: float | None, visitor: bytes, seed: int) -> str:
         """`row` has the bytes of the picks, and is empty for the arm "off"."""
-        is_shared = visitor and propensity is None
-        if not (begun := is_shared and self._begun.get((arm, row))):
-            body = self._starts[arm] + self._names.spell(row)
-            if propensity is not None:
-                body += f"p{propensity!r}".replace(".", "~") + "."
-            if not visitor:
-                body += f"s{seed:x}."
-            begun = body, self._signer_after(body)
-            if is_shared and len(self._begun) < _REMEMBERED:
-                self._begun[arm, row] = begun
-        signer = begun[1].copy()
-        signer.update(visitor)
-        return begun[0] + signer.hexdigest()
+        body, shared = self._begun(arm, row)
+        signer, more = shared.copy(), ""
+        if propensity is not None:
+            more = f"p{propensity!r}".replace(".", "~") + "."
+        if not visitor:
+            more += f"s{seed:x}."
+        signer.update(more.encode() + b"\0" + visitor)
+        return body + more + signer.hexdigest()
 
     def read(self, token: object, visitor: bytes) -> Ticket | None:
         """None unless this experiment gave it to this visitor. Nothing is parsed until that is known."""
         if not isinstance(token, str) or len(token) > _MAX_LENGTH or not token.isascii() or "\0" in token:
             return None
         body, signature = token[: -2 * _SIGNATURE_BYTES], token[-2 * _SIGNATURE_BYTES :]
-        signer = self._signer_after(body)
-        signer.update(visitor)
+        signer = self._signer()
+        signer.update(body.encode() + b"\0" + visitor)
         return self._names.ticket(body) if compare_digest(signature, signer.hexdigest()) else None
 
-    def _signer_after(self, body: str) -> blake2s:
-        """It has yet to be given the visitor."""
-        signer = self._signer()
-        signer.update(body.encode() + b"\0")
-        return signer
+    @lru_cache(REMEMBERED_LAYOUTS)  # noqa: B019
+    def _begun(self, arm: Arm, row: bytes) -> tuple[str, blake2s]:
+        """The start that many visitors' tokens share, and a signer that has been given it."""
+        body, signer = self._starts[arm] + self._names.spell(row), self._signer()
+        signer.update(body.encode())
+        return body, signer
 
 
 class _Names:
@@ -95,8 +90,6 @@ class _Names:
         self._of_pick = [_hashed(slot, variant) for slot, variants in search.picks.items() for variant in variants]
         self._pick_of = {name: pick for pick, name in enumerate(self._of_pick)}
         self._search = search
-        self.spell = lru_cache(_REMEMBERED)(self._spell)
-        self._layout = lru_cache(_REMEMBERED)(self._read_layout)
 
     def ticket(self, body: str) -> Ticket:
         start, *parts, _ = body.split(".")
@@ -106,10 +99,11 @@ class _Names:
         propensity = float(parts[1][1:].replace("~", ".")) if len(parts) > 1 else None
         return Ticket(Pin(_ARMS[start[0]], int(start[1:]), *self._layout(parts[0]), propensity), seed)
 
-    def _spell(self, row: bytes) -> str:
+    def spell(self, row: bytes) -> str:
         return "".join(map(self._of_pick.__getitem__, array("q", row))) + "."
 
-    def _read_layout(self, text: str) -> tuple[list[int], bytes | None]:
+    @lru_cache(REMEMBERED_LAYOUTS)  # noqa: B019
+    def _layout(self, text: str) -> tuple[list[int], bytes | None]:
         """Slots are always in the order of their names."""
         names = (text[start : start + _NAME_LENGTH] for start in range(0, len(text), _NAME_LENGTH))
         picks = [self._pick_of[name] for name in names if name in self._pick_of]

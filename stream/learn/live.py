@@ -282,7 +282,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
             outages = self._outages.for_open_trials(_first_converted_ms(early))
         outages = [*outages, *((*span, "stopped") for span in self._reactor.falls.stops)]
         posterior = trainer.posterior(early, watermark_ms, self.definition, outages, self.reactions.left_out)
-        if not all(np.isfinite(part).all() for part in (posterior.mean, posterior.sd, posterior.factor)):
+        if not all(np.isfinite(part).all() for part in (posterior.mean, posterior.sd, posterior.triangle)):
             raise FloatingPointError("the posterior is not finite")
         self.capped_values = posterior.value.capped if posterior.value else None
         return posterior

@@ -21,7 +21,7 @@ from stream.model.observations import FitLevels, Level, LevelRuns, Observations
 from stream.model.partition import WeightBlocks
 from stream.model.quadratic import Quadratic
 from stream.model.spread import context_width, independent_variances, joint_factor
-from stream.records.posterior import Posterior
+from stream.records.posterior import Posterior, triangle_of
 from stream.records.trials import Trials
 
 _WARM_UP = 48  # periods before a fall in the base rate can start a probe
@@ -74,13 +74,13 @@ class RegressionEstimate(NamedTuple):
             # bias = mean score − Σ share·weight, so its error is correlated with theirs
             exact[0] = -np.einsum("ij,i->j", exact[1:], usage[1:] / usage[0])
             exact[0, 0] = usage[0] ** -0.5
-            factor, variance = exact.astype(np.float32), column_squares(exact.T)
+            triangle, variance = triangle_of(exact), column_squares(exact.T)
         else:
-            factor, variance = np.zeros((0, 0), np.float32), independent_variances(fit) * self.unexplained
+            triangle, variance = np.zeros(0, np.float32), independent_variances(fit) * self.unexplained
             variance[0] = 1 / usage[0]
         mean = np.r_[overall.at(fit.mean), fit.mean[1:]].astype(np.float32)
         sd, spread = np.sqrt(variance).astype(np.float32), widths(self.belief.seen, partition.variants)
-        return Posterior(mean, sd, factor, spread, PAIR_WIDTH, context_width=context_width(fit, usage, self.decade))
+        return Posterior(mean, sd, triangle, spread, PAIR_WIDTH, context_width=context_width(fit, usage, self.decade))
 
 
 class Regression:

@@ -59,4 +59,4 @@ def moved(posterior: Posterior, old: Features, new: Features) -> Posterior:
             value, conversions=carried(value.conversions), orders=carried(value.orders), amounts=carried(value.amounts)
         )
     mean, sd = carried(posterior.mean), carried(posterior.sd, _NEW_WEIGHT_SD)
-    return replace(posterior, mean=mean, sd=sd, factor=posterior.factor[:0, :0], value=value)
+    return replace(posterior, mean=mean, sd=sd, triangle=posterior.triangle[:0], value=value)

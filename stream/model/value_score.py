@@ -25,7 +25,7 @@ from stream.model.observations import Observations
 from stream.model.partition import WeightBlocks
 from stream.model.pieces import most_rows
 from stream.model.quadratic import Quadratic
-from stream.records.posterior import Posterior, normal_cdf, scores
+from stream.records.posterior import Posterior, normal_cdf, scores, triangle_of
 from stream.records.trials import Trials
 
 _SMALL = 0.25  # of the value that a context would have if no order lost money
@@ -92,11 +92,11 @@ def _sum_of(parts: list[Posterior]) -> Posterior:
     """The first part, with the spread of the sum of them all."""
     sd = np.sqrt(np.sum([part.sd**2 for part in parts], axis=0))
     total = replace(parts[0], sd=sd, context_width=max(part.context_width for part in parts))
-    if any(part.factor.size for part in parts):
+    if any(part.triangle.size for part in parts):
         products = [
-            gram(part.factor.T.astype(np.float64)) if part.factor.size else np.diag(part.sd**2) for part in parts
+            gram(part.factor.T.astype(np.float64)) if part.triangle.size else np.diag(part.sd**2) for part in parts
         ]
         covariance = np.sum(products, axis=0)
         factor = upper_factor(covariance, 1e-9 * covariance.diagonal())
-        total = replace(total, factor=factor.astype(np.float32, order="C"))
+        total = replace(total, triangle=triangle_of(factor))
     return total

@@ -56,8 +56,8 @@ class StoredPosterior(msgspec.Struct, frozen=True, omit_defaults=True):
 class Posterior(msgspec.Struct, frozen=True, eq=False):
     """A Gaussian over the weights, in the order of `Features`, and how widely to draw from it.
 
-    With an empty `factor` the weights are independent. Otherwise it is upper triangular, and their covariance is
-    `factor @ factor.T`. A draw's spread is multiplied by one of `widths`, each as likely as the next.
+    With an empty `triangle` the weights are independent. Otherwise their covariance is `factor @ factor.T`.
+    A draw's spread is multiplied by one of `widths`, each as likely as the next.
     The noise that belongs to pairs is also multiplied by `pair_width`, and that of variant × context weights by
     `context_width`.
 
@@ -66,11 +66,19 @@ class Posterior(msgspec.Struct, frozen=True, eq=False):
 
     mean: Singles
     sd: Singles
-    factor: Singles = msgspec.field(default_factory=lambda: np.zeros((0, 0), np.float32))
+    triangle: Singles = msgspec.field(default_factory=lambda: np.zeros(0, np.float32))  # see `triangle_of`
     widths: Singles = msgspec.field(default_factory=lambda: np.ones(1, np.float32))
     pair_width: float = 1.0
     value: ValueParts | None = None
     context_width: float = 1.0
+
+    @property
+    def factor(self) -> Singles:
+        """Upper triangular, or empty. It is made at each call: a worker keeps a posterior for every experiment."""
+        size = len(self.mean) if self.triangle.size else 0
+        factor = np.zeros((size, size), np.float32)
+        factor[_upper(size)] = self.triangle
+        return factor
 
     @property
     def rate_weights(self) -> Singles:
@@ -86,23 +94,21 @@ class Posterior(msgspec.Struct, frozen=True, eq=False):
     def scaled(self, factor: float) -> "Posterior":
         """Of the weights times a positive factor."""
         by = np.float32(factor)
-        return msgspec.structs.replace(self, mean=self.mean * by, sd=self.sd * by, factor=self.factor * by)
+        return msgspec.structs.replace(self, mean=self.mean * by, sd=self.sd * by, triangle=self.triangle * by)
 
     def variances(self, active: Array) -> Floats:
         """Of the score, for each row of `Features.active`."""
         on = active >= 0
-        if self.factor.size:
-            spread = sum(self.factor[weights] * used[:, None] for weights, used in zip(active.T, on.T, strict=True))
+        if (factor := self.factor).size:
+            spread = sum(factor[weights] * used[:, None] for weights, used in zip(active.T, on.T, strict=True))
             variances: Floats = np.square(spread).sum(axis=1, dtype=np.float64)
             return variances
         return scores(self.sd**2, active)
 
     def stored(self) -> StoredPosterior:
-        mean, sd, factor, widths = map(
-            Packed.of, (self.mean, self.sd, self.factor[_upper(len(self.factor))], self.widths)
-        )
+        mean, sd, triangle, widths = map(Packed.of, (self.mean, self.sd, self.triangle, self.widths))
         value = self.value.stored() if self.value else None
-        return StoredPosterior(mean, sd, factor, widths, self.pair_width, value, self.context_width)
+        return StoredPosterior(mean, sd, triangle, widths, self.pair_width, value, self.context_width)
 
     @classmethod
     def restore(cls, stored: StoredPosterior, size: int) -> "Posterior":
@@ -114,10 +120,13 @@ class Posterior(msgspec.Struct, frozen=True, eq=False):
         usable = widths.ndim == 1 and widths.size and (sd >= 0).all() and all(np.isfinite(p).all() for p in parts)
         if not (fits and usable and abs(stored.pair_width) + abs(stored.context_width) < 1e6):
             raise FormatError("not a readable snapshot: its posterior does not fit its experiment")
-        factor = np.zeros((joint, joint), np.float32)
-        factor[_upper(joint)] = triangle
         value = ValueParts.restore(stored.value, size) if stored.value else None
-        return cls(mean, sd, factor, widths, stored.pair_width, value, stored.context_width)
+        return cls(mean, sd, triangle, widths, stored.pair_width, value, stored.context_width)
+
+
+def triangle_of(factor: Array) -> Singles:
+    """The upper triangle, row by row."""
+    return factor[_upper(len(factor))].astype(np.float32)
 
 
 def scores(weights: Singles, active: Array) -> Floats:

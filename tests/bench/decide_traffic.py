@@ -4,6 +4,7 @@ import itertools
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from stream import Learner, Policy
 from stream.events.arrays import Conversions, Impressions
@@ -13,8 +14,11 @@ from tests.bench.pages import contexts
 RULES = [{"slot0": "variant0", "slot1": "variant1"}, {"slot1": "variant0", "slot2": "variant1"}]
 
 
-def with_rules(experiment):
-    return msgspec.structs.replace(experiment, name=f"{experiment.name}-ruled", forbid=RULES)
+def with_rules(snapshot):
+    """Another experiment with the same posterior, and two rules that spare the control."""
+    name = f"{snapshot.experiment.name}-ruled"
+    experiment = replace(snapshot.experiment, name=name, forbid=RULES)
+    return replace(snapshot, experiment=experiment, origin=replace(snapshot.origin, name=name))
 
 
 def snapshots(experiment, batches, seed=0):

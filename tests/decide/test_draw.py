@@ -7,7 +7,7 @@ from stream.decide.draw import Draws
 from stream.decide.triangle import STRIP, in_strips, multiply
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features, Group
-from stream.records.posterior import Posterior
+from stream.records.posterior import Posterior, triangle_of
 from tests.bench.pages import page
 
 SEEDS = np.arange(200, dtype=np.uint64)
@@ -36,6 +36,6 @@ def test_a_joint_draw_is_the_factor_times_the_noise(sizes):
     factor_widths = np.select(
         [features.group_of == Group.PAIR, features.group_of == Group.VARIANT_CONTEXT], [0.7, 0.2], 1
     )
-    joint = Posterior(mean, ones, factor.astype(np.float32), widths, pair_width=0.7, context_width=0.2)
+    joint = Posterior(mean, ones, triangle_of(factor), widths, pair_width=0.7, context_width=0.2)
     error = Draws(joint, features).weights(SEEDS) - (mean + noise @ (factor * factor_widths).T)
     assert (np.abs(error) <= 0.002 * np.linalg.norm(factor * factor_widths, axis=1)).all()
