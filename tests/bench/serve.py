@@ -1,11 +1,10 @@
 """The worker under wrk, and `stream.Client`. Needs Linux and wrk. Name sections to run only those.
 
-It starts a broker of its own, unless MVT_TEST_KAFKA names one. CPU time is that of the serving processes alone.
+It starts a broker of its own, unless MVT_TEST_KAFKA names one.
 """
 
 import contextlib
 import functools
-import json
 import os
 import subprocess
 import sys
@@ -14,83 +13,32 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import NamedTuple
 
-import httpx
 import msgspec
 import numpy as np
 from confluent_kafka import Producer
 
 from stream import Client
 from stream.records.snapshot import Origin
-from tests.bench.decide_traffic import table, trained, with_rules
-from tests.bench.pages import PAGES
-from tests.support.broker import Broker, free_port
+from tests.bench.backlog import broker_address
+from tests.bench.decide_traffic import table, trained, visits, with_rules
+from tests.bench.pages import PAGES, SPEED_PAGES
+from tests.bench.serve_load import family_cpu_seconds, in_turns, load, wait_for
+from tests.support.broker import free_port
 from tests.support.processes import Site
 from tests.support.serving import Topics
 
-SECONDS, REPEATS = 2, 3
-SCRIPT = """
-local requests, at = {}, 0
-function init()
-  for n = 1, 500 do requests[n] = wrk.format("POST", nil, nil, (string.gsub([==[%s]==], "NUMBER", n))) end
-end
-function request() at = at %% #requests + 1; return requests[at] end
-function done(total, latency)
-  local e = total.errors
-  print(total.requests, total.duration, latency:percentile(99), e.connect + e.read + e.write + e.status + e.timeout)
-end
-"""
+VISITORS = 2_000
 H2C = ("Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAEAAEAAAAIAAAABAAMAAABk")
-SHOWN = {"id": "i-NUMBER", "experiment": "small", "layout": {f"slot{s}": "variant1" for s in range(5)}}
+SHOWN = {"id": "i-1", "experiment": "small", "layout": {f"slot{s}": "variant1" for s in range(5)}}
 
-snapshot_of = functools.cache(lambda name: trained(PAGES[name]))
-
-
-class Load(NamedTuple):
-    cpu_us: float
-    per_second: float
-    p99_ms: float
-    requests: int
-
-
-def cpu_seconds(pid):
-    children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
-    return (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK") + sum(map(cpu_seconds, children))
-
-
-def load(server, path, body, connections=32, delay_ms=0, seconds=SECONDS, headers=()):
-    with tempfile.NamedTemporaryFile("w", suffix=".lua") as script:
-        script.write(SCRIPT % json.dumps(body) + (f"function delay() return {delay_ms} end" if delay_ms else ""))
-        script.flush()
-        before = cpu_seconds(server.process.pid)
-        command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "-s", script.name, server.url + path]
-        command += [f"--header={header}" for header in headers]
-        requests, wall_us, p99_us, errors = map(int, subprocess.check_output(command).splitlines()[-1].split())
-    assert errors == 0, f"{errors} requests to {path} failed"
-    cpu_us = (cpu_seconds(server.process.pid) - before) * 1e6
-    return Load(cpu_us / requests, requests / wall_us * 1e6, p99_us / 1000, requests)
-
-
-def in_turns(*runs):
-    """Each run's median. They take turns, so that noise falls on all."""
-    return [Load(*row) for row in np.median([[run() for run in runs] for _ in range(REPEATS)], axis=0)]
+snapshot_of = functools.cache(lambda name: trained(SPEED_PAGES[name]))
 
 
 def ask(experiment, **more):
-    context = {"context": {"device": "mobile"}} if experiment.context else {}
-    return {"experiment": experiment.name, "visitor": "visitor-NUMBER", **context, **more}
-
-
-def wait_for(url):
-    with httpx.Client(trust_env=False, verify=False, timeout=120) as web:
-        for _ in range(6000):
-            with contextlib.suppress(httpx.TransportError):
-                if web.get(url + "/readyz").status_code != 503:
-                    return
-            time.sleep(0.02)
-    raise TimeoutError(url)
+    """Requests of different visitors, each with a context of their own if the page has any."""
+    contexts, same = visits(experiment, np.random.default_rng(1), VISITORS), {"experiment": experiment.name, **more}
+    return [same | {"visitor": f"v-{n}"} | ({"context": each} if each else {}) for n, each in enumerate(contexts)]
 
 
 class Floor:
@@ -107,15 +55,17 @@ def decisions(site, topics, worker):
     site.services.append(floor := Floor())
     wait_for(floor.url)
     rows = [["Request", "CPU µs", "Floor's CPU µs", "Share of floor, by CPU", "A second", "By wall time"]]
-    for name, experiment in PAGES.items():
-        flag = {"context": {"targetingKey": "visitor-NUMBER", "device": "mobile"}}
+    for name, experiment in SPEED_PAGES.items():
+        flags = [{"context": {"targetingKey": each["visitor"], **each.get("context", {})}} for each in ask(experiment)]
         cases = {
             "decide": ("/v1/decide", ask(experiment)),
-            "decide with rules": ("/v1/decide", ask(with_rules(experiment))),
-            "OFREP": (f"/ofrep/v1/evaluate/flags/{experiment.name}", flag),
+            "decide and record": ("/v1/decide", ask(experiment, record=True)),
+            "decide with rules": ("/v1/decide", ask(with_rules(snapshot_of(name)).experiment)),
+            "OFREP": (f"/ofrep/v1/evaluate/flags/{experiment.name}", flags),
         }
         runs = {case: functools.partial(load, worker, *request) for case, request in cases.items()}
-        runs["decide, offering h2c as Java does"] = functools.partial(runs["decide"], headers=H2C)
+        if name == "48 layouts":
+            runs["decide, offering h2c as Java does"] = functools.partial(runs["decide"], headers=H2C)
         base, *ours = in_turns(functools.partial(load, floor, *cases["decide"]), *runs.values())
         for case, got in zip(runs, ours, strict=True):
             cpu = [f"{got.cpu_us:.0f}", f"{base.cpu_us:.0f}", f"{base.cpu_us / got.cpu_us:.2f}"]
@@ -155,12 +105,11 @@ def tail(site, topics, worker):
 
 def events(site, topics, worker):
     rows = [["Events, each confirmed by Kafka", "CPU µs an event", "Events a second"]]
-    for name, path, body, size in [
-        ("HTTP, one a request", "/v1/impressions", SHOWN, 1),
-        ("HTTP, 100 a request", "/v1/impressions", [SHOWN] * 100, 100),
-        ("HTTP, decide and record", "/v1/decide", ask(PAGES["48 layouts"], record=True), 1),
+    for name, path, bodies, size in [
+        ("HTTP, one a request", "/v1/impressions", [SHOWN], 1),
+        ("HTTP, 100 a request", "/v1/impressions", [[SHOWN] * 100], 100),
     ]:
-        (got,) = in_turns(functools.partial(load, worker, path, body))
+        (got,) = in_turns(functools.partial(load, worker, path, bodies))
         rows.append([f"{name}, 32 connections", f"{got.cpu_us / size:.1f}", f"{got.per_second * size:,.0f}"])
     with Client(site.settings) as client, ThreadPoolExecutor(16) as pool:
         client.impression(**SHOWN)
@@ -197,7 +146,7 @@ def start(site, topics, worker):
     def time_to_ready(name):
         began, server = time.perf_counter(), site.worker()
         wait_for(server.url)
-        rows.append([name, f"{cpu_seconds(server.process.pid):.2f}", f"{time.perf_counter() - began:.2f}"])
+        rows.append([name, f"{family_cpu_seconds(server.process.pid):.2f}", f"{time.perf_counter() - began:.2f}"])
         server.kill()
 
     rows = [["From start to ready", "CPU s", "Wall s"]]
@@ -218,16 +167,13 @@ def counters(site, topics, worker):
 def main():
     sections = {section.__name__: section for section in (decisions, tail, events, processes, start, counters)}
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
-        if not (address := os.environ.get("MVT_TEST_KAFKA")):
-            broker = Broker(Path(folder) / "kafka").start()
-            stack.callback(broker.stop)
-            address = broker.address
+        address = stack.enter_context(broker_address())
         site = Site(address, Path(folder))
         topics = Topics(site.settings).create()
         for name in (site.settings.snapshots, site.settings.impressions):
             stack.callback(topics.delete, name)
         stack.callback(site.close)
-        topics.publish(*map(snapshot_of, PAGES), *(trained(with_rules(page)) for page in PAGES.values()))
+        topics.publish(*map(snapshot_of, SPEED_PAGES), *(with_rules(snapshot_of(name)) for name in SPEED_PAGES))
         worker = site.worker().ready()
         for name in sys.argv[1:] or sections:
             sections[name](site, topics, worker)
