@@ -1,4 +1,4 @@
-"""The HTTP server: uvicorn on its fast parser, mended so that a request that offers an upgrade keeps its body.
+"""The HTTP server: uvicorn on its fast parser, with one write for each reply, and a fix for offers to upgrade.
 
 Java's HttpClient and `curl --http2` add `Upgrade: h2c` to every request. A server may ignore the offer (RFC 9110,
 section 7.8), but httptools takes everything after such a request's headers for the new protocol, and so drops the body.
@@ -64,6 +64,15 @@ class Http1Protocol(HttpToolsProtocol):
                 self._parse_head_again()
         except (httptools.HttpParserError, httptools.HttpParserUpgrade):  # the second is CONNECT, which has no body
             self.send_400_response("Not a valid HTTP/1.1 request.")
+
+    def eof_received(self) -> bool:  # type: ignore[override]
+        """A caller may close its sending side straight after a request, as `nc` does. It still gets the reply."""
+        cycle = self.cycle
+        if cycle is None or cycle.response_complete or cycle.more_body:
+            self.transport.close()
+        else:
+            cycle.keep_alive = False
+        return True
 
     def _should_upgrade(self) -> bool:
         """uvicorn asks this of a request that offers an upgrade. True keeps it from starting that request."""

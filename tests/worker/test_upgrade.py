@@ -142,6 +142,23 @@ def test_a_connections_last_request_keeps_its_body(caller, options):
     assert caller.socket.recv(1) == b""
 
 
+@pytest.mark.parametrize("count", [0, 1, 3])
+@pytest.mark.parametrize("record", [False, True])
+def test_a_caller_that_has_stopped_sending_still_gets_its_replies(caller, count, record):
+    asked = [
+        request("/v1/decide", {"experiment": "checkout", "id": n, "record": record}, offer="") for n in range(count)
+    ]
+    caller.socket.sendall(b"".join(asked))
+    caller.socket.shutdown(socket.SHUT_WR)
+    assert [caller.reply()[1]["id"] for _ in asked] == list(map(str, range(count)))
+    assert caller.socket.recv(1) == b""
+
+
+def test_a_caller_that_stops_sending_in_the_body_is_dropped(caller):
+    caller.send(decide("cut")[:-3]).socket.shutdown(socket.SHUT_WR)
+    assert caller.socket.recv(1) == b""
+
+
 def test_a_caller_that_waits_for_continue_is_told_to(caller):
     head, blank, body = decide("patient", offer=H2C + "Expect: 100-continue\r\n").partition(b"\r\n\r\n")
     assert caller.send(head + blank).socket.recv(100) == b"HTTP/1.1 100 Continue\r\n\r\n"
