@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from stream.client import Client
     from stream.control.admin import Admin
-    from stream.decide.policy import Decision, Policy
+    from stream.decide.decision import Decision
+    from stream.decide.policy import Policy
     from stream.errors import Conflict, InputError, Unavailable, UnknownExperiment
     from stream.experiment.file import Experiment
     from stream.learn.learner import Learner
@@ -33,7 +34,7 @@ _HOMES = {
     "Admin": "control.admin",
     "Client": "client",
     "Conflict": "errors",
-    "Decision": "decide.policy",
+    "Decision": "decide.decision",
     "Experiment": "experiment.file",
     "InputError": "errors",
     "Learner": "learn.learner",

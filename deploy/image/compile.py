@@ -3,10 +3,10 @@
 import gc
 
 from stream.analysis import warm
-from stream.decide import policy
+from stream.decide.warm import warm_up as warm_up_decisions
 from stream.learn import learner
 
 gc.set_threshold(50_000)  # the compiler makes many objects that stay
 learner.warm_up()
-policy.warm_up()
+warm_up_decisions()
 warm.warm_up()

@@ -11,10 +11,11 @@ from decimal import Decimal
 from typing import Self, get_args
 
 from stream.client.connection import WAIT_SECONDS, Connection, confirm, confirmed
-from stream.client.records import Event, each, impression_of, parsed
+from stream.client.records import Event, decision_record, each, parsed
 from stream.decide.contexts import Context
-from stream.decide.decision import TokenStatus
-from stream.decide.policy import Decision, Key, Policy
+from stream.decide.decision import Decision, TokenStatus
+from stream.decide.keys import Key
+from stream.decide.policy import Policy
 from stream.decide.search import Exclude
 from stream.errors import InputError
 from stream.events.wire import Alias, Conversion, Impression
@@ -103,9 +104,7 @@ class Client:
         if decision.token_status:
             self._tokens[experiment, decision.token_status] += 1
         if record:
-            receipt = connection.send(
-                Impression, [connection.record(impression_of(decision, policy.snapshot, visitor, context))]
-            )
+            receipt = connection.send(Impression, [decision_record(decision, policy.snapshot, visitor, context)])
             wait([receipt], connection.emitter.wait_limit_seconds())
             decision.recorded = confirmed(receipt)
         return decision
@@ -127,9 +126,8 @@ class Client:
 
         `arm`, `snapshot` and `propensity` are the decision's.
         """
-        decided = {"arm": arm, "snapshot": snapshot, "propensity": propensity, "time": time}
         fields = {"id": id, "experiment": experiment, "layout": layout, "visitor": visitor, "context": context}
-        self._send(Impression, [self._started().record(parsed(Impression, fields | decided))])
+        self._send_one(Impression, **fields, arm=arm, snapshot=snapshot, propensity=propensity, time=time)
 
     def conversion(
         self,
@@ -145,19 +143,12 @@ class Client:
         """Returns once Kafka has it. Name the impression, the visitor or both. Copies of an `id` count once."""
         if isinstance(value, float | Decimal) and not math.isfinite(value):  # JSON would make it null
             raise InputError(f"value: {value} is not finite")
-        fields: dict[str, object] = {
-            "impression": impression,
-            "visitor": visitor,
-            "experiment": experiment,
-            "time": time,
-        }
-        fields |= {"metric": metric, "value": value, "id": id}
-        self._send(Conversion, [self._started().record(parsed(Conversion, fields))])
+        fields = {"impression": impression, "visitor": visitor, "experiment": experiment}
+        self._send_one(Conversion, **fields, time=time, metric=metric, value=value, id=id)
 
     def alias(self, visitor: Key, alias: Key, *, time: datetime | float | str | None = None) -> None:
         """Says that two visitor ids are one person, as at a login. Returns once Kafka has it."""
-        fields = {"visitor": visitor, "alias": alias, "time": time}
-        self._send(Alias, [self._started().record(parsed(Alias, fields))])
+        self._send_one(Alias, visitor=visitor, alias=alias, time=time)
 
     def impressions(self, events: Iterable[Mapping[str, object]]) -> None:
         """Returns once Kafka has them all. If one is unusable, none is sent."""
@@ -186,6 +177,9 @@ class Client:
         if not connection.follower.ready:
             connection.follower.wait(self._started_by - time.monotonic())
         return connection
+
+    def _send_one(self, kind: type[Event], **fields: object) -> None:
+        self._send(kind, [self._started().record(parsed(kind, fields))])
 
     def _send_list(self, kind: type[Event], events: Iterable[Mapping[str, object]]) -> None:
         if isinstance(events, Mapping):

@@ -10,7 +10,8 @@ from typing import TypeVar
 from stream.client.follow import Follower, OnSkip
 from stream.client.records import record_of
 from stream.decide.keys import drop_spare_ids
-from stream.decide.policy import Policy, warm_up
+from stream.decide.policy import Policy
+from stream.decide.warm import warm_up
 from stream.errors import InputError, Unavailable, UnknownExperiment, suggest
 from stream.events.wire import Alias, AnyEvent, Conversion, Impression
 from stream.kafka.emit import DELIVERY_SECONDS, Emitter, Receipt

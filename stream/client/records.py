@@ -11,7 +11,8 @@ import msgspec
 import numpy as np
 
 from stream.decide.contexts import Context
-from stream.decide.policy import Decision, Policy
+from stream.decide.decision import Decision
+from stream.decide.policy import Policy
 from stream.errors import InputError, UnknownExperiment
 from stream.events import wire
 from stream.events.dropped import is_missing, shown, undeclared_keys
@@ -66,15 +67,22 @@ def impression_of(decision: Decision, snapshot: Snapshot, visitor: object, conte
     return event
 
 
+def decision_record(decision: Decision, snapshot: Snapshot, visitor: object, context: Context | None) -> bytes:
+    """The impression that `record` sends. Raises InputError."""
+    return record_of(impression_of(decision, snapshot, visitor, context), snapshot, {})
+
+
 def _recorded_context(context: Context, snapshot: Snapshot) -> dict[str, str | float | None]:
     """The declared values that the decision used, and just enough of the rest for `status` to name what was dropped.
 
     A caller's context may hold personal data, so the values of undeclared keys are never sent.
     """
-    kept: dict[str, str | float | None] = {}
-    for key in snapshot.experiment.context:
-        if not is_missing(value := context.get(key)):
-            kept[key] = _recorded_value(value, snapshot.catalog.context_columns[key])
+    columns = snapshot.catalog.context_columns
+    kept = {
+        key: _recorded_value(value, columns[key])
+        for key in snapshot.experiment.context
+        if not is_missing(value := context.get(key))
+    }
     if len(kept) < len(snapshot.experiment.context):
         return dict.fromkeys(undeclared_keys(context, snapshot.catalog)) | kept
     return kept

@@ -22,19 +22,17 @@ _SEEDS, _CONTEXTS, _PICKS = np.zeros(1, np.uint64), np.zeros((1, 1), np.uint16),
 
 
 class Bandit:
-    """`choose(seeds, contexts, allowed.state, allowed.known, out)` fills `out` with a row of picks for each seed."""
+    """`choose(seeds, contexts, allowed.state, allowed.known, out)` fills `out` with a row of picks for each seed.
+
+    Its arrays must be contiguous and fit the catalog. Nothing checks that.
+    """
 
     def __init__(self, snapshot: Snapshot, search: Search, plan: Plan) -> None:
-        self._made_from = snapshot, search, plan
         self._draws = Draws(snapshot.posterior, snapshot.features)
         self._probes, self._swaps = probes_of(snapshot, search), swaps_of(snapshot, search)
         tables = self._draws.tables, self._probes, plan, self._swaps
         self._everything = everything = search.everything
         self.choose = prepared(_choose, tables, _SEEDS, _CONTEXTS, everything.state, everything.known, _PICKS)
-
-    def __reduce__(self) -> tuple[type["Bandit"], tuple[Snapshot, Search, Plan]]:
-        """A prepared kernel cannot be copied, so a copy prepares its own."""
-        return Bandit, self._made_from
 
     def weights(self, seeds: Hashes) -> Singles:
         """Each seed's draw, with any probe."""

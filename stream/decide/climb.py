@@ -1,4 +1,4 @@
-"""The search's kernels. They share a file because numba's cache notices edits only to a kernel's own file.
+"""The search's kernels: branch and bound, and hill climbing.
 
 The served variants are numbered from 0, slot by slot; slot s has those from `bounds[s]` up to `bounds[s + 1]`.
 `pair[u, v]` is the weight of two variants together. `gain[v]` is what variant v would add to the score: its own

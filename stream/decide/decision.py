@@ -7,7 +7,6 @@ import msgspec
 from stream.experiment.arm import ArmName
 from stream.experiment.file import Layout
 
-Arm: TypeAlias = ArmName
 TokenStatus: TypeAlias = Literal[
     "kept",  # the decision is the token's
     "replaced",  # it pinned no layout that is allowed now, so the decision has a new one
@@ -19,7 +18,7 @@ TokenStatus: TypeAlias = Literal[
 class Decision(msgspec.Struct, omit_defaults=True, gc=False):
     id: str  # for the impression, and for conversions to name
     layout: Layout
-    arm: Arm
+    arm: ArmName
     snapshot: int  # the sequence number of the snapshot that decided
     recorded: bool | None = None  # whether Kafka took the impression, if a client was asked to record one
     propensity: float | None = None  # the chance of this layout, if the experiment asks for it

@@ -51,7 +51,7 @@ class Draws:
         self.tables = DrawTables(normal, strips, widths, _names(features), _needed(features))
 
     def weights(self, seeds: Hashes, contexts: Codes = _NO_CONTEXTS) -> Singles:
-        """A row of weights for each seed. Seeds need only differ; they need not look random."""
+        """A row of weights for each seed. Seeds need only differ; they need not look random. See `draw`."""
         out = np.empty((len(seeds), self.tables.normal.shape[1]), np.float32)
         draw(self.tables, seeds, contexts, out)
         return out

@@ -1,6 +1,7 @@
 """Which arm a visitor is in, and so which layout they see."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from itertools import repeat
 
 import msgspec
@@ -10,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 from stream.arrays import Codes, Flags, Hashes
 from stream.decide.chooser import Chooser
 from stream.decide.contexts import Context
-from stream.decide.decision import Arm, Decision, TokenStatus
+from stream.decide.decision import Decision, TokenStatus
 from stream.decide.keys import Key, key_text, random_id, random_ids, spelling
 from stream.decide.layouts import layouts_of
 from stream.decide.probe import Demoted
@@ -19,18 +20,14 @@ from stream.decide.search import ROUNDS, Exclude
 from stream.decide.tokens import Tokens
 from stream.errors import InputError
 from stream.events.ids import PLACEHOLDERS
-from stream.experiment.catalog import Catalog
-from stream.experiment.features import Features
-from stream.experiment.file import Experiment, Holdout, Layout
+from stream.experiment.arm import ArmName
+from stream.experiment.file import Layout
 from stream.experiment.revisions import share_in_force
 from stream.hashing import GOLDEN_RATIO
-from stream.records.posterior import Posterior
-from stream.records.snapshot import Origin, Snapshot
-
-__all__ = ["Decision", "Key", "Policy", "warm_up"]
+from stream.records.snapshot import Snapshot
 
 _SHARE_MIXER = 0xD6E8FEB86659FD93  # not the holdout's, so that each share has a fair sample of both arms
-_ARMS: tuple[Arm, ...] = ("bandit", "holdout", "off")
+_ARMS: tuple[ArmName, ...] = ("bandit", "holdout", "off")
 
 
 class _Arrays:
@@ -57,6 +54,7 @@ class Policy:
         experiment, secret = snapshot.experiment, snapshot.secret
         self.snapshot = snapshot
         self._chooser = chooser = Chooser(snapshot, restarts, rounds)
+        self._restarts, self._rounds = restarts, rounds
         self._sequence = snapshot.sequence
         self._salt = xxh3_64_intdigest(experiment.name.encode())
         self._layout = layouts_of(chooser.search, tuple(experiment.slots)).of
@@ -67,6 +65,10 @@ class Policy:
         self._share_below = int(share * 2**64) if share < 1 else None
         self._propensities = Propensities(snapshot, chooser) if experiment.propensities else None
         self._spare: list[_Arrays] = []  # those that no thread is using
+
+    def __reduce__(self) -> tuple[Callable[[Snapshot], "Policy"], tuple[Snapshot]]:
+        """Its tables are held by numba and cannot be copied, so a copy makes its own."""
+        return partial(Policy, restarts=self._restarts, rounds=self._rounds), (self.snapshot,)
 
     def decide(
         self,
@@ -114,7 +116,7 @@ class Policy:
         if context:
             chooser.contexts.write(context, arrays.codes)
             contexts = arrays.contexts
-        arm: Arm = "bandit"
+        arm: ArmName = "bandit"
         if is_off:
             arm, picks = "off", chooser.for_control(seeds, contexts, allowed)
         elif chooser.holdout_below and seed * GOLDEN_RATIO % 2**64 < chooser.holdout_below:
@@ -222,22 +224,3 @@ class Policy:
             propensity=None if self._propensities is None else 1.0,
             token_status="overruled" if usual.token_status == "kept" else usual.token_status,
         )
-
-
-def warm_up() -> None:
-    """Compiles or loads every kernel that a decision can need, so that no visitor waits for that."""
-    experiment = Experiment(
-        name="warm",
-        window="1s",
-        control={"slot": "a"},
-        slots={"slot": ["a", "b"]},
-        holdout=Holdout(0.5),
-    )
-    catalog = Catalog.of(experiment)
-    ones = np.ones(Features(catalog, experiment.model.interactions).size, np.float32)
-    origin, seeds = Origin(name=experiment.name, sequence=0), np.arange(4, dtype=np.uint64)
-    snapshot = Snapshot(origin=origin, experiment=experiment, catalog=catalog, posterior=Posterior(ones, ones))
-    Policy(msgspec.structs.replace(snapshot, shipped=experiment.control)).choose(seeds)
-    Policy(snapshot).choose(seeds)
-    asking = msgspec.structs.replace(snapshot, experiment=msgspec.structs.replace(experiment, propensities=True))
-    Policy(asking).decide(exclude={"slot": ["a"]}, force={"slot": "b"})

@@ -33,10 +33,8 @@ FEWEST_DRAWS = 4
 _HITS = 1_000  # r, which gives a relative standard error of at most 3.2%
 _HITS_IN_MANY_CONTEXTS = 200  # 7.1%; most decisions then need an estimate of their own
 _MOST_WEIGHTS = 1 << 22  # kept for one snapshot, at four bytes each
-_BUDGET_NS = 40_000_000
-_CONTEXTS_IN_BUDGET = 16
-_MOST_CASES = 256
-_MOST_LAYOUTS = 1_024
+_BUDGET_NS, _CONTEXTS_IN_BUDGET = 40_000_000, 16  # for drawing, and for searching in up to so many contexts
+_MOST_CASES, _MOST_LAYOUTS = 256, 1_024  # remembered; the second is for each case
 # A case is common if the page has few contexts and nothing is excluded, or once it has had this many layouts.
 _FEW_CONTEXTS, _COMMON_LAYOUTS = 16, 8
 

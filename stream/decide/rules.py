@@ -16,7 +16,7 @@ EXACT_RULED_LAYOUTS = 4_096
 _COUNTED_ROWS = 1 << 16
 
 
-class Rules:
+class RuleTables:
     """Each rule lists the variants, by number, that may not all be served together."""
 
     def __init__(self, rules: Sequence[Sequence[int]], bounds: Ints) -> None:

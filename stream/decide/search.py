@@ -11,7 +11,7 @@ import numpy as np
 from stream.arrays import Codes, Hashes, Ints, Singles
 from stream.decide import climb
 from stream.decide.climb import Plan
-from stream.decide.rules import Rules
+from stream.decide.rules import RuleTables
 from stream.errors import InputError, suggest
 from stream.experiment.features import Features
 from stream.experiment.file import Experiment, Layout
@@ -60,7 +60,7 @@ class Search:
         self._codes = np.array([columns[places[s]].values.index(n) + 1 for s, names in slots for n in names], np.uint16)
         self._index_weights(features)
         self._forbidden = [{self.picks[slot][name] for slot, name in rule} for rule in rules]
-        self._rules = Rules(list(map(sorted, self._forbidden)), self._bounds)
+        self._rules = RuleTables(list(map(sorted, self._forbidden)), self._bounds)
         self._without = lru_cache(maxsize=64)(self._leave_out_avoiding)
         self.everything = self._leave_out(frozenset())
 

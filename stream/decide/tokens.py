@@ -18,22 +18,22 @@ from hmac import compare_digest
 import msgspec
 from xxhash import xxh3_64_digest
 
-from stream.decide.decision import Arm
 from stream.decide.layouts import REMEMBERED_LAYOUTS
 from stream.decide.search import Search
+from stream.experiment.arm import ArmName
 from stream.experiment.file import MAX_SLOTS
 from stream.records.secret import Secret
 
 _NAME_LENGTH = 6  # 36 bits
 _SIGNATURE_BYTES = 8  # it can be guessed at only by asking a worker, one request for each guess
 _MAX_LENGTH = 128 + _NAME_LENGTH * MAX_SLOTS
-_ARMS: dict[str, Arm] = {"b": "bandit", "h": "holdout"}
+_ARMS: dict[str, ArmName] = {"b": "bandit", "h": "holdout"}
 
 
 class Pin(msgspec.Struct, gc=False):
     """An earlier decision."""
 
-    arm: Arm
+    arm: ArmName
     snapshot: int
     picks: list[int]  # those of its variants that the experiment still has
     row: bytes | None  # the same as a row; None if an edit has left them incomplete or forbidden
@@ -55,7 +55,7 @@ class Tokens:
         self._starts = {"bandit": f"b{sequence}.", "holdout": f"h{sequence}.", "off": "o"}
         self._names = _names_of(search)
 
-    def issue(self, arm: Arm, row: bytes, propensity: float | None, visitor: bytes, seed: int) -> str:
+    def issue(self, arm: ArmName, row: bytes, propensity: float | None, visitor: bytes, seed: int) -> str:
         """`row` has the bytes of the picks, and is empty for the arm "off"."""
         body, shared = self._begun(arm, row)
         signer, more = shared.copy(), ""
@@ -76,7 +76,7 @@ class Tokens:
         return self._names.ticket(body) if compare_digest(signature, signer.hexdigest()) else None
 
     @lru_cache(REMEMBERED_LAYOUTS)  # noqa: B019
-    def _begun(self, arm: Arm, row: bytes) -> tuple[str, blake2s]:
+    def _begun(self, arm: ArmName, row: bytes) -> tuple[str, blake2s]:
         """The start that many visitors' tokens share, and a signer that has been given it."""
         body, signer = self._starts[arm] + self._names.spell(row), self._signer()
         signer.update(body.encode())

@@ -10,7 +10,7 @@ from contextlib import ExitStack
 
 from stream.analysis import warm
 from stream.control.admin import Admin
-from stream.decide import policy
+from stream.decide.warm import warm_up as warm_up_decisions
 from stream.demo.caller import Caller
 from stream.errors import InputError, Unavailable
 from stream.experiment.file import Experiment
@@ -47,7 +47,7 @@ class System:
         # On a first run the learner compiles for longest. Meanwhile this process compiles all the other kernels, into
         # the cache on disk that they share, so that none is compiled twice.
         self._start("learner")
-        policy.warm_up()
+        warm_up_decisions()
         self._start("worker")
         if console_port is not None:
             self._start("console")

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from stream.arrays import Array, Flags, Ints
-from stream.decide.policy import Key
+from stream.decide.keys import Key
 from stream.events.arrays import Impressions
 from stream.jit import kernel
 from stream.join.reloads import Arrivals

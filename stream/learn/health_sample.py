@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from stream.arrays import Array, Codes, Floats, Ints, Readings
-from stream.decide.policy import Key
+from stream.decide.keys import Key
 from stream.errors import InputError
 from stream.events.arrays import Impressions
 from stream.experiment.arm import Arm

@@ -7,8 +7,8 @@ import msgspec
 import numpy as np
 from msgspec.structs import replace
 
-from stream.decide import policy
 from stream.decide.feasible import check_a_layout_is_left
+from stream.decide.warm import warm_up as warm_up_decisions
 from stream.errors import InputError
 from stream.events.arrays import Conversions, Impressions
 from stream.events.wire import Alias, Conversion, Impression
@@ -224,4 +224,4 @@ def warm_up() -> None:
             learner.snapshot()
     Join(JoinState()).restore(lambda: (), [VisitorEntry(links=np.zeros(1, LINK))])
     # The health checks replay decisions. This is last, since a worker that shares the cache has compiled them by now.
-    policy.warm_up()
+    warm_up_decisions()

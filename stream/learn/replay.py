@@ -14,7 +14,8 @@ from typing import NamedTuple
 import numpy as np
 
 from stream.arrays import Array, Codes, Hashes, Ints, Readings
-from stream.decide.policy import Key, Policy
+from stream.decide.keys import Key
+from stream.decide.policy import Policy
 from stream.health.traffic import TWINS
 from stream.records.snapshot import Snapshot
 

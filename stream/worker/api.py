@@ -5,7 +5,7 @@ from typing import Annotated
 import msgspec
 
 from stream.client.connection import Connection, confirm, confirmed
-from stream.client.records import Event, each, impression_of
+from stream.client.records import Event, decision_record, each
 from stream.events import wire
 from stream.events.wire import Alias, Conversion, Id, Impression, Visitor
 from stream.experiment.file import Layout
@@ -53,7 +53,7 @@ class Api:
         )
         await next_turn()
         if asked.record:
-            record = self._connection.record(impression_of(decision, policy.snapshot, asked.visitor, asked.context))
+            record = decision_record(decision, policy.snapshot, asked.visitor, asked.context)
             decision.recorded = confirmed(await self._sender.send(Impression, [record], brief=True))
         self._meter.decided(asked.experiment, decision)
         return Reply(200, encode(decision))

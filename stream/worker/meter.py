@@ -12,7 +12,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 
 from stream import metrics
 from stream.client.follow import Follower
-from stream.decide.policy import Decision
+from stream.decide.decision import Decision
 from stream.records.latest import SkipReason
 from stream.worker.counters import Series, SharedCounters, totals
 

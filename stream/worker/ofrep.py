@@ -6,10 +6,11 @@ import msgspec
 from xxhash import xxh3_128_hexdigest
 
 from stream.client.connection import Connection
-from stream.decide.decision import Arm, TokenStatus
+from stream.decide.decision import TokenStatus
 from stream.decide.policy import Policy
 from stream.errors import InputError, UnknownExperiment
 from stream.events.wire import Visitor
+from stream.experiment.arm import ArmName
 from stream.experiment.file import Experiment, Layout
 from stream.worker.http import JSON, NotJson, Reply, Request, encode, next_turn, parse
 from stream.worker.meter import Meter
@@ -30,7 +31,7 @@ class EvaluationRequest(msgspec.Struct):
 
 class Metadata(msgspec.Struct, omit_defaults=True):
     id: str
-    arm: Arm
+    arm: ArmName
     snapshot: int
     propensity: float | None = None  # if the experiment asks for it
     token: str | None = None

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from stream.decide.policy import Decision
+from stream.decide.decision import Decision
 from stream.events.wire import Alias, Conversion, Impression
 from stream.worker.api import Accepted, DecideRequest
 from stream.worker.http import MAX_BATCH, MAX_BODY_BYTES, MAX_DEPTH, Problem, Status

@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 from multiprocessing.process import BaseProcess
 
 from stream.client.connection import WAIT_SECONDS, Connection
-from stream.decide.policy import warm_up
+from stream.decide.warm import warm_up
 from stream.errors import InputError
 from stream.kafka.cluster import reach
 from stream.kafka.settings import Settings

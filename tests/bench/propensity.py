@@ -10,7 +10,7 @@ import numpy as np
 from msgspec.structs import replace
 
 from stream import Policy
-from stream.decide.policy import warm_up
+from stream.decide.warm import warm_up
 from tests.bench.decide_traffic import shop_snapshots, snapshots, table, visits
 from tests.bench.pages import PAGES, SHOP
 

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import pickle
 import subprocess
 import sys
 import uuid
@@ -19,6 +20,7 @@ from stream import InputError, Learner, Policy, Snapshot
 from stream.errors import FormatError
 from stream.experiment.catalog import Catalog
 from stream.records.envelope import seal
+from stream.records.secret import Secret
 from stream.records.snapshot import Summary
 from tests.bench.pages import PAGES
 from tests.support.serving import CHECKOUT, LAYOUT, checkout
@@ -205,6 +207,16 @@ def test_a_well_sealed_snapshot_with_any_one_part_wrong_is_refused_or_safe(data)
     decides_or_is_refused(seal("snapshot", 1, body))
 
 
-def test_a_copied_policy_decides_as_the_original():
-    policy = Policy(snapshot_of(checkout()))
-    assert layouts(copy.deepcopy(policy)) == layouts(policy)
+def test_a_copy_of_a_policy_in_use_decides_alike():
+    policy = Policy(snapshot_of(checkout(propensities=True), secret=Secret(b"a test's secret")), restarts=1, rounds=1)
+    asked = [(visitor, {"device": "mobile"}, None, "id") for visitor in range(50)]
+    expected = [policy.decide(*each) for each in asked]
+    for copied in (copy.deepcopy(policy), pickle.loads(pickle.dumps(policy))):
+        assert [copied.decide(*each) for each in asked] == expected
+
+
+def test_a_decision_keeps_nothing_of_the_context_before_it():
+    snapshot = snapshot_of(checkout(context={"device": ["mobile", "desktop"], "member": ["yes"]}), spread=1)
+    policy, contexts = Policy(snapshot), [{"device": "mobile", "member": "yes"}, {"device": "desktop"}, None, {"a": 1}]
+    for visitor, context in enumerate(contexts * 10):
+        assert policy.decide(visitor, context).layout == Policy(snapshot).decide(visitor, context).layout
