@@ -91,13 +91,18 @@ class Quadratic:
 def _rows(active: Array, places: Ints, curvature: Floats, count: int) -> Floats:
     """Σ c·x·xᵀ, in the rows of the weights whose `places` are not negative."""
     rows = np.zeros((count, len(places)))
+    has_rows = np.zeros(active.shape[1], np.bool_)
     for row in range(len(active)):
-        value, on = curvature[row], active[row]
-        for weight in on:
-            if places[weight] >= 0:
-                out = rows[places[weight]]
-                for other in on:
-                    out[other] += value
+        for term in range(len(has_rows)):
+            has_rows[term] |= places[active[row, term]] >= 0
+    for term in range(len(has_rows)):  # a term at a time, so that its rows stay in the cache
+        if has_rows[term]:
+            for row in range(len(active)):
+                value, on = curvature[row], active[row]
+                if places[on[term]] >= 0:
+                    out = rows[places[on[term]]]
+                    for other in on:
+                        out[other] += value
     return rows
 
 
