@@ -8,11 +8,12 @@ from typing import ClassVar
 
 import numpy as np
 
-from stream.arrays import Codes, Flags, Packed
+from stream.arrays import Array, Codes, Flags, Ints, Packed
 from stream.experiment.features import Features
 from stream.model import probit
 from stream.model.base import Early
 from stream.model.learned_priors import LearnedPriors
+from stream.model.partition import MOST_JOINT_WEIGHTS
 from stream.model.pieces import earliest, most_rows, period_labels, pieces
 from stream.model.regression import Regression, RegressionEstimate
 from stream.records.posterior import Posterior
@@ -20,6 +21,9 @@ from stream.records.trials import Trials
 
 PERIOD = 1024  # outcomes that always share a base rate
 _LONGEST_STEP = 8  # periods; until it is that long, a step is about an eighth of all the periods so far
+# Most of the cost of a large page's step is fixed. So once it is this old, it takes longer steps if they fill quickly.
+_BUSY_AGE, _BUSY_STEP = 256, 32  # periods
+_BUSY_PERIOD_MS = 20_000
 
 
 class Adaptive:
@@ -29,6 +33,7 @@ class Adaptive:
         self._features, self._regression = features, Regression(features, probit.fit_levels, priors, room)
         self._codes: Codes = np.zeros((0, len(features.catalog.columns)), np.uint16)
         self._converted: Flags = np.zeros(0, np.bool_)
+        self._starts_ms: Ints = np.zeros(0, np.int64)  # the time of each waiting period's first trial
         self.kept = 1.0
 
     @property
@@ -47,10 +52,10 @@ class Adaptive:
         self.kept = 1.0
         codes = np.concatenate([self._codes, trials.codes])
         converted = np.concatenate([self._converted, trials.conversions > 0])
-        longest = min(_LONGEST_STEP, most_rows(self._features) // PERIOD)
-        while len(codes) >= (step := PERIOD * min(longest, 1 + self._regression.periods // _LONGEST_STEP)):
-            self.kept *= self._regression.step(_in_periods(codes[:step], converted[:step]), step // PERIOD)
-            codes, converted = codes[step:], converted[step:]
+        self._starts_ms = np.r_[self._starts_ms, trials.time_ms[-len(self._codes) % PERIOD :: PERIOD]]
+        while len(codes) >= (step := PERIOD * (periods := self._next_step())):
+            self.kept *= self._regression.step(_in_periods(codes[:step], converted[:step]), periods)
+            codes, converted, self._starts_ms = codes[step:], converted[step:], self._starts_ms[periods:]
         self._codes, self._converted = codes.copy(), converted.copy()
 
     def fold(self, trials: Trials) -> None:
@@ -65,7 +70,7 @@ class Adaptive:
         rows = _in_periods(self._codes, self._converted)
         settled = len(rows)
         if cells is not None and len(cells):
-            period = cells.time_ms - cells.time_ms.min() + _LONGEST_STEP  # after those of the settled trials
+            period = cells.time_ms - cells.time_ms.min() + _BUSY_STEP  # after those of the settled trials
             later = Trials.counted(period, cells.codes, cells.impressions, cells.conversions)
             rows = Trials.concatenated([rows, earliest(self._features, later.summed())])
         return self._regression.estimate(rows, some_open=len(rows) > settled)
@@ -78,11 +83,22 @@ class Adaptive:
         self._features, self._codes = features, features.catalog.padded(self._codes)
 
     def state(self) -> dict[str, Packed]:
-        return self._regression.state() | {"codes": Packed.of(self._codes), "converted": Packed.of(self._converted)}
+        waiting: dict[str, Array] = {"codes": self._codes, "converted": self._converted, "starts_ms": self._starts_ms}
+        return self._regression.state() | {name: Packed.of(array) for name, array in waiting.items()}
 
     def restore(self, state: dict[str, Packed]) -> None:
         self._regression.restore(state)
         self._codes, self._converted = state["codes"].unpack(np.uint16), state["converted"].unpack(np.bool_)
+        undated = np.zeros(-(-len(self._codes) // PERIOD), np.int64)  # in a checkpoint of 0.1.0
+        self._starts_ms = state["starts_ms"].unpack(np.int64) if "starts_ms" in state else undated
+
+    def _next_step(self) -> int:
+        """How many periods it takes."""
+        age, starts_ms = self._regression.periods, self._starts_ms[:_LONGEST_STEP]
+        is_busy = len(starts_ms) > 1 and np.diff(starts_ms).mean() < _BUSY_PERIOD_MS
+        is_long = is_busy and age >= _BUSY_AGE and self._features.size > MOST_JOINT_WEIGHTS and not self.wants_probe
+        periods = _BUSY_STEP if is_long else min(_LONGEST_STEP, 1 + age // _LONGEST_STEP)
+        return min(periods, most_rows(self._features) // PERIOD)
 
 
 def _in_periods(codes: Codes, converted: Flags) -> Trials:

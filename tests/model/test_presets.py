@@ -11,6 +11,7 @@ from stream.decide.search import best_layouts
 from stream.errors import FormatError
 from stream.experiment.catalog import Catalog
 from stream.experiment.features import Features
+from stream.model import adaptive
 from stream.model.presets import new_model
 from stream.records.posterior import Posterior
 from stream.records.trials import Trials
@@ -40,6 +41,22 @@ def test_the_state_does_not_depend_on_calls_restarts_or_snapshots(preset, form):
     assert model.posterior().stored() == whole.posterior().stored()
 
 
+def test_only_a_busy_large_page_takes_long_steps_and_calls_leave_no_trace_in_them(monkeypatch):
+    monkeypatch.setattr(adaptive, "_BUSY_AGE", 64)
+    world, count = World.drawn(PAGES["independent"], Effects(), 1), 125_000
+    codes, converted, _ = outcomes(world, count)
+    busy, slow = (trained("adaptive", world, codes, converted, np.arange(count) * gap_ms) for gap_ms in (15, 25))
+    assert busy.state()["codes"].shape[0] > 8_192 > slow.state()["codes"].shape[0]
+    assert errors_in_se(busy, world, count).mean() == pytest.approx(errors_in_se(slow, world, count).mean(), rel=0.05)
+
+    model = new_model("adaptive", world.features)
+    for rows in np.split(np.arange(count), np.sort(np.random.default_rng(0).integers(count, size=20))):
+        model.learn(single_trials(codes[rows], converted[rows], rows * 15))
+        state, model = model.state(), new_model("adaptive", world.features)
+        model.restore(state)
+    assert model.state() == busy.state()
+
+
 @presets
 @pytest.mark.parametrize("base", [0.002, 0.03, 0.5])
 def test_random_layouts_give_the_true_rates(preset, base):
@@ -57,7 +74,7 @@ def test_a_million_identical_outcomes_stay_finite(preset, form, converted):
     model = trained(preset, world, codes, np.full(len(codes), converted), np.arange(len(codes)))
     posterior = Posterior.restore(model.posterior().stored(), world.features.size)  # refuses what is not finite
     assert posterior.rates(world.features.active(codes[:1]))[0] == pytest.approx(float(converted), abs=0.002)
-    assert sum(len(part.data) for part in model.state().values()) < 200_000
+    assert sum(len(part.data) for part in model.state().values()) < 340_000  # with the longest step waiting
 
 
 @presets
