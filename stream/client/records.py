@@ -68,8 +68,12 @@ def impression_of(decision: Decision, snapshot: Snapshot, visitor: object, conte
 
 
 def decision_record(decision: Decision, snapshot: Snapshot, visitor: object, context: Context | None) -> bytes:
-    """The impression that `record` sends. Raises InputError."""
-    return record_of(impression_of(decision, snapshot, visitor, context), snapshot, {})
+    """The impression that `record` sends. Raises InputError. Its layout needs no check."""
+    event = impression_of(decision, snapshot, visitor, context)
+    if event.visitor is None and snapshot.experiment.attribution == "visitor":
+        raise wire.missing_key(snapshot.experiment)
+    event.time = time.time_ns() // 1_000_000
+    return _encoded(event)
 
 
 def _recorded_context(context: Context, snapshot: Snapshot) -> dict[str, str | float | None]:
@@ -115,6 +119,10 @@ def record_of(event: AnyEvent, snapshot: Snapshot | None, policies: Mapping[str,
             raise error.with_suggestion() from None
     if time_ms > now_ms:
         _check_ahead(time_ms - now_ms, [snapshot] if snapshot else [policy.snapshot for policy in policies.values()])
+    return _encoded(event)
+
+
+def _encoded(event: AnyEvent) -> bytes:
     if len(record := _encode(event)) > MAX_EVENT_BYTES:
         raise InputError(f"the event takes {len(record):,} bytes; keep to {MAX_EVENT_BYTES:,}")
     return record
