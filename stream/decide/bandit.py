@@ -13,7 +13,7 @@ from stream.decide.control_traffic import Swaps, swap, swaps_of
 from stream.decide.draw import Draws, DrawTables, draw
 from stream.decide.prepared import Box, prepared
 from stream.decide.probe import Probes, apply_probes, probes_of
-from stream.decide.search import Search
+from stream.decide.search import Allowed, Search
 from stream.jit import kernel
 from stream.records.snapshot import Snapshot
 
@@ -40,11 +40,16 @@ class Bandit:
         apply_probes(self._probes, seeds, weights)
         return weights
 
-    def swapped(self, seeds: Hashes) -> Flags:
-        """The seeds that may get a variant of the control in place of the draw's best."""
+    def swapped_slots(self, seeds: Hashes) -> Flags:
+        """For each seed, the slots in which it is to be shown the control's variant."""
         picks = np.full((len(seeds), len(self._everything.known)), -1)
-        swap(self._swaps, seeds, self._everything.state, picks)
-        return np.asarray((picks >= 0).any(axis=1))
+        swap(self._swaps._replace(rules=self._swaps.rules[:0]), seeds, self._everything.state, picks)
+        return picks >= 0
+
+    def may_be_swapped(self, picks: Ints, allowed: Allowed) -> Flags:
+        """The slots that could have been swapped: the layout has the control's variant there, or that is excluded."""
+        control = self._swaps.control
+        return (picks == control) | (allowed.state[control] > 0) if len(control) else picks < 0
 
 
 @kernel

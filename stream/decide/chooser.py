@@ -44,11 +44,10 @@ class Chooser:
     def held_out(self, seeds: Hashes) -> Flags:
         return seeds * np.uint64(GOLDEN_RATIO) < np.uint64(self.holdout_below)
 
-    def irregular(self, seeds: Hashes) -> Flags:
-        """The seeds for which `pick` may give a layout that a change in one slot would improve under their draw."""
-        if self._shipped is not None or self.plan.rounds < ROUNDS:
-            return np.ones(len(seeds), np.bool_)
-        return self.held_out(seeds) | self.bandit.swapped(seeds)
+    @property
+    def finds_local_best(self) -> bool:
+        """Whether the bandit's search ends on a layout that no change in one slot would improve."""
+        return self._shipped is None and self.plan.rounds >= ROUNDS
 
     def pick(self, seeds: Hashes, contexts: Codes, allowed: Allowed) -> Ints:
         """For the bandit or the holdout, as each seed has it."""

@@ -1,4 +1,4 @@
-"""Rules out, in bulk, most of the draws that do not lead to a given layout.
+"""Rules out, in bulk, most of the sample decisions that do not lead to a given layout.
 
 A search never ends on a layout that a change in one slot would improve. Checking that is far cheaper than searching,
 since it reads only the weights next to the layout, and many draws are checked by each instruction.
@@ -6,8 +6,10 @@ since it reads only the weights next to the layout, and many draws are checked b
 
 import numpy as np
 
-from stream.arrays import Codes, Flags, Ints, Singles
+from stream.arrays import Codes, Flags, Hashes, Ints, Singles
+from stream.decide.chooser import Chooser
 from stream.decide.climb import Plan, mark
+from stream.decide.search import Allowed
 from stream.jit import inlined, kernel
 
 BLOCK = 128  # draws that are checked together
@@ -15,13 +17,31 @@ BLOCK = 128  # draws that are checked together
 _ROUNDING = np.float32(1e-4)  # the search adds the same weights in another order
 
 
-def in_blocks(weights: Singles) -> Singles:
-    """From a row for each draw, to a table for each `BLOCK` of them with a row for each weight."""
-    return np.ascontiguousarray(weights.reshape(-1, BLOCK, weights.shape[1]).transpose(0, 2, 1))
+class Contenders:
+    """For one list of seeds."""
+
+    def __init__(self, chooser: Chooser, seeds: Hashes) -> None:
+        self._chooser, self._count = chooser, len(seeds)
+        seeds = np.resize(seeds, len(seeds) + -len(seeds) % BLOCK)
+        weights = chooser.bandit.weights(seeds)
+        # For each block of draws, a row for each weight.
+        self._blocks = np.ascontiguousarray(weights.reshape(-1, BLOCK, weights.shape[1]).transpose(0, 2, 1))
+        self._held_out = chooser.held_out(seeds)
+        slots = chooser.bandit.swapped_slots(seeds)
+        self._swapped = np.flatnonzero(slots.any(axis=1))
+        self._swapped_slots = slots[self._swapped]
+
+    def of(self, picks: Ints, context: Codes, allowed: Allowed) -> Ints:
+        """The places of the seeds that may get this layout. A holdout or a swap may give it whatever the draw."""
+        chooser, flags = self._chooser, self._held_out.copy()
+        if len(self._swapped):
+            flags[self._swapped] |= ~(self._swapped_slots @ ~chooser.bandit.may_be_swapped(picks, allowed))
+        _mark_local_bests(chooser.plan, self._blocks, picks, context, allowed.state, flags)
+        return np.flatnonzero(flags[: self._count])
 
 
 @kernel
-def mark_contenders(plan: Plan, blocks: Singles, layout: Ints, context: Codes, state: Ints, out: Flags) -> None:
+def _mark_local_bests(plan: Plan, blocks: Singles, layout: Ints, context: Codes, state: Ints, out: Flags) -> None:
     """Sets `out` for each draw under which no allowed change in one slot improves the layout."""
     bounds = plan.bounds
     places, allowed = _gain_places(plan, layout, context), _alternatives(plan, layout, state)

@@ -22,9 +22,9 @@ from functools import cache, cached_property
 import numpy as np
 from xxhash import xxh3_64_intdigest
 
-from stream.arrays import Codes, Flags, Hashes, Ints, Singles
+from stream.arrays import Codes, Hashes, Ints
 from stream.decide.chooser import Chooser
-from stream.decide.contenders import BLOCK, in_blocks, mark_contenders
+from stream.decide.contenders import BLOCK, Contenders
 from stream.decide.search import Allowed
 from stream.records.snapshot import Snapshot
 
@@ -82,10 +82,7 @@ class Propensities:
             if case.labels is None:
                 case.labels = self._decide(np.arange(self.draws), context, allowed)
             return np.flatnonzero(case.labels == _label(picks))
-        blocks, contenders = self._sample[0], self._sample[1].copy()
-        if blocks is not None:
-            mark_contenders(self._chooser.plan, blocks, picks, context, allowed.state, contenders)
-        left = np.flatnonzero(contenders[: self.draws])
+        left = self._contenders.of(picks, context, allowed) if self._contenders else np.arange(self.draws)
         hits = left[:0]
         while len(left) and len(hits) < self._hits_wanted:
             size = self._hits_wanted * 9 // 8 - len(hits)
@@ -101,13 +98,9 @@ class Propensities:
         return places.view(np.uint64) + self._first_seed
 
     @cached_property
-    def _sample(self) -> tuple[Singles | None, Flags]:
-        """The draws, if they can rule any decision out; and the decisions that have to be made in any case."""
-        seeds = self._seeds(np.arange(self.draws + -self.draws % BLOCK))
-        irregular = self._chooser.irregular(seeds)
-        if self.draws < BLOCK or irregular.all():
-            return None, np.ones_like(irregular)
-        return in_blocks(self._chooser.bandit.weights(seeds)), irregular
+    def _contenders(self) -> Contenders | None:
+        can_rule_out = self._chooser.finds_local_best and self.draws >= BLOCK
+        return Contenders(self._chooser, self._seeds(np.arange(self.draws))) if can_rule_out else None
 
 
 def _draws(snapshot: Snapshot, searches_ns: float) -> int:

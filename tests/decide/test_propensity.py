@@ -77,6 +77,7 @@ def test_asking_changes_no_layout():
     [
         {"holdout": {"share": 0.2}},
         {"model": {"interactions": False}},
+        {"forbid": [{"title": "urgent", "image": "people"}]},  # some swaps are forbidden
         {"context": {"device": ["mobile"], "basket": "number", "zone": list(map(str, range(300)))}},
         {"slots": CHECKOUT["slots"] | {f"s{n}": list("abcd") for n in range(5)}, "control": None, "forbid": []},
     ],
@@ -85,11 +86,13 @@ def test_ruling_out_draws_changes_no_propensity(monkeypatch, fields, options):
     monkeypatch.setattr(propensity, "MOST_DRAWS", 1_500)
     monkeypatch.setattr(propensity, "_FEW_CONTEXTS", 0)
     probe = LayoutProbe("", 0, (("button", "red"),), 0.3)
-    traffic = ControlTraffic(0.05, {"image": 0.1})
+    traffic = ControlTraffic(0.05, {"image": 0.2, "button": 0.2})
     given = msgspec.structs.replace(
         snapshot(**{"control": LAYOUT} | fields), control_traffic=traffic, reactions=Reactions(probe)
     )
-    asked = [(n, MOBILE | {"zone": n % 2}, [None, {"image": ["product"]}][n % 3 == 0]) for n in range(40)]
+    asked = [
+        (n, MOBILE | {"zone": n % 2}, [None, {"image": ["product"]}, {"image": ["people"]}][n % 3]) for n in range(40)
+    ]
     found = []
     for common_layouts in (0, len(asked)):
         monkeypatch.setattr(propensity, "_COMMON_LAYOUTS", common_layouts)
