@@ -21,6 +21,8 @@ SPEED = [
     "ingest",
     "identity",
     "console",
+    "experiments",
+    "groups",
 ]
 
 for name in sys.argv[1:] or SPEED:

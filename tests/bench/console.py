@@ -48,7 +48,7 @@ PAGES = {
 def fill(site, count):
     """In order of time, so that no event is late."""
     listed = {key: VALUES[kind] for key, kind in KEYS.items()}
-    keyed = SimpleNamespace(**msgspec.structs.asdict(KEYED) | {"context": listed})
+    keyed = SimpleNamespace(**msgspec.structs.asdict(KEYED) | {"context": listed, "other_metrics": ()})
     end_ms, rng = now(), np.random.default_rng(0)
     for experiments, size, first_day, last_day in (
         (SMALL, 200_000, 14, 12),
