@@ -158,7 +158,7 @@ def test_the_largest_page_fits_in_a_snapshot(preset):
     assert len(msgspec.msgpack.encode(model.posterior().stored())) < 8 * features.size + 1_000
 
 
-@pytest.mark.parametrize("part", ["mean", "sd", "factor", "widths"])
+@pytest.mark.parametrize("part", ["mean", "sd", "triangle", "widths"])
 def test_a_damaged_posterior_is_refused(part):
     features = Features(Catalog.of(page(2, 2)), True)
     posterior = new_model("adaptive", features).posterior()
