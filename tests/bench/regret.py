@@ -59,10 +59,11 @@ def cached_regrets(cache, label, entrant, name, seeds):
 
 
 def at_best_setting(cache, settings, name, seeds):
-    """The setting is chosen on the first third of the seeds that it is scored on, which favours the peer."""
+    """The best two on the first third of the seeds get all of them, and the better counts. That favours the peer."""
     pilot = seeds[: max(1, len(seeds) // 3)]
-    best = min(settings, key=lambda text: cached_regrets(cache, text, settings[text], name, pilot).mean())
-    return best, cached_regrets(cache, best, settings[best], name, seeds)
+    ranked = sorted(settings, key=lambda text: cached_regrets(cache, text, settings[text], name, pilot).mean())
+    finalists = {text: cached_regrets(cache, text, settings[text], name, seeds) for text in ranked[:2]}
+    return min(finalists.items(), key=lambda finalist: finalist[1].mean())
 
 
 def peers(seeds, cache):
