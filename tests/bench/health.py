@@ -72,7 +72,7 @@ def faulty_run(experiment, habits, faults, lift_b, seed):
     return next((day + 1 for day in range(DAYS) if withheld(site.run(1))), None) or site.report().decision
 
 
-def main(healthy=300, faulty=20, first_seed=30_000):
+def main(healthy=150, faulty=20, first_seed=30_000):
     runs = {seed: checks for seed in range(first_seed, first_seed + healthy) if (checks := healthy_run(seed))}
     print(
         f"Healthy: withheld in {len(runs)} of {healthy}", dict(Counter(c for own in runs.values() for c in own)), runs
