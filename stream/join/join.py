@@ -213,9 +213,15 @@ class Join:
         longest_ms = self._state.latest_ms + self._lanes.longest_hold_ms()
         return min(self._state.keep_journal_until_ms, longest_ms), longest_ms
 
-    def restore(self, entries: Callable[[], Iterable[Entry]], visitors: Iterable[VisitorEntry]) -> None:
-        """Fills a new join, which was given an earlier one's state, from that one's two journals."""
+    def restore(
+        self, entries: Callable[[], Iterable[Entry]], visitors: Iterable[VisitorEntry], open_trials: int
+    ) -> None:
+        """Fills a new join, which was given an earlier one's state, from that one's two journals.
+
+        `open_trials` is about how many that one had.
+        """
         self._refresh()
+        self._table.rebuild(open_trials + open_trials // 16)  # growing by steps would take most of the time
         restore(self._store, entries, visitors)
 
     def _refresh(self) -> None:

@@ -222,6 +222,6 @@ def warm_up() -> None:
         for watermark_ms in (time_ms + 500, MAX_TIME_MS):
             learner.advance(watermark_ms)
             learner.snapshot()
-    Join(JoinState()).restore(lambda: (), [VisitorEntry(links=np.zeros(1, LINK))])
+    Join(JoinState()).restore(lambda: (), [VisitorEntry(links=np.zeros(1, LINK))], 0)
     # The health checks replay decisions. This is last, since a worker that shares the cache has compiled them by now.
     warm_up_decisions()

@@ -69,9 +69,11 @@ class Pipeline(Generic[AnyTrialLog]):
         visitors: Iterable[VisitorEntry] = (),
     ) -> None:
         """Fills a new pipeline from a checkpoint. `journal` gives its entries, and may be called twice."""
+        open_trials = 0
         for state in experiments:
             self._add(state, trainers(state.definition.experiment.name))
-        self._join.restore(journal, visitors)
+            open_trials += state.counts.open
+        self._join.restore(journal, visitors, open_trials)
         for live in self._by_name.values():
             live.counting.lost(self._join.open(live.number)[0])
 
