@@ -70,7 +70,8 @@ class Adaptive:
         rows = _in_periods(self._codes, self._converted)
         settled = len(rows)
         if cells is not None and len(cells):
-            period = cells.time_ms - cells.time_ms.min() + _BUSY_STEP  # after those of the settled trials
+            after_settled = max(_LONGEST_STEP, len(self._starts_ms))
+            period = cells.time_ms - cells.time_ms.min() + after_settled
             later = Trials.counted(period, cells.codes, cells.impressions, cells.conversions)
             rows = Trials.concatenated([rows, earliest(self._features, later.summed())])
         return self._regression.estimate(rows, some_open=len(rows) > settled)

@@ -140,6 +140,7 @@ def test_decisions_go_on_through_an_outage_and_events_fail_in_bounded_time(fragi
         assert {"before", "after"} <= {event["impression"] for event in topics.events(site.settings.conversions)}
 
         own_broker.process.send_signal(signal.SIGSTOP)  # silence, rather than a refused connection
+        os.waitpid(own_broker.process.pid, os.WUNTRACED)  # its threads stop one by one
         assert web.post("/v1/conversions", json={"impression": "frozen"}).status_code == 503
         worker.process.terminate()
         assert worker.process.wait(20) == 0
