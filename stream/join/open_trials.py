@@ -58,8 +58,8 @@ class OpenIndex:
     def sample(self) -> _Listing:
         return self._list(self.table.blocks_dated(0, NEVER), self.strides, -(-self.counts // self.strides))
 
-    def dated(self, lanes: list[int], from_ms: int, to_ms: int, most: int = NEVER) -> Array:
-        """The rows of these lanes' trials in a span with both its ends; one in 2, 4, 8, ... if more than `most`."""
+    def dated(self, lanes: list[int], from_ms: int, to_ms: int, most: int = NEVER) -> tuple[int, Array]:
+        """How many trials these lanes have in a span with both its ends, and their rows, thinned as for `since`."""
         blocks = self.table.blocks_dated(from_ms, to_ms)
         listing = next((each for each in self._listings if not (blocks & ~each.blocks).any()), None)
         if listing is None:
@@ -91,15 +91,16 @@ class OpenTrials:
         """All of them, or an even sample if there are more than MOST_SAMPLED."""
         return self._read(self._index.sample.of(self._lanes))
 
-    def since(self, from_ms: int, most: int = NEVER) -> Iterator[Trials]:
-        """Those dated from this time on; or one in every 2, 4, 8, ... if they are more than `most`."""
-        return self._read(self._index.dated(self._lanes, from_ms, NEVER, most))
+    def since(self, from_ms: int, most: int = NEVER) -> tuple[int, Iterator[Trials]]:
+        """How many are dated from this time on, and those; or one in every 2, 4, 8, ... if they are over `most`."""
+        count, places = self._index.dated(self._lanes, from_ms, NEVER, most)
+        return count, self._read(places)
 
     def both_ends(self, count: int) -> Iterator[Trials]:
         """So many of the oldest, and as many of the newest."""
         index, total = self._index, int(self._index.counts[self._lanes].sum())
         if total <= 2 * count:
-            return self.since(0)
+            return self.since(0)[1]
         first_ms, last_ms = index.table.span_ms()
         first_ms = max(first_ms, index.lanes.earliest_open_ms(self._lanes))
         ends = []
@@ -107,7 +108,7 @@ class OpenTrials:
             span_ms, places = 1 + (last_ms - first_ms) * count // total * 2 // 3, np.zeros(0, np.int32)
             while len(places) < count and span_ms <= last_ms - first_ms + 1:
                 span_ms *= 2
-                places = index.dated(self._lanes, *sorted((edge_ms, edge_ms + direction * span_ms)))
+                _, places = index.dated(self._lanes, *sorted((edge_ms, edge_ms + direction * span_ms)))
             ends.append(places[np.argsort(index.table.rows["stamp"][places], kind="stable")[::direction][:count]])
         return self._read(distinct(np.concatenate(ends)))
 
@@ -142,7 +143,7 @@ def _list_open(rows: Array, size: int, blocks: Flags, strides: Ints, next_place:
 
 
 @kernel
-def _dated(rows: Array, places: Array, from_ms: int, to_ms: int, most: int) -> Array:
+def _dated(rows: Array, places: Array, from_ms: int, to_ms: int, most: int) -> tuple[int, Array]:
     count, stride = 0, 1
     for at in places:
         count += from_ms <= time_of(rows[at]["stamp"]) <= to_ms
@@ -154,4 +155,4 @@ def _dated(rows: Array, places: Array, from_ms: int, to_ms: int, most: int) -> A
             if not seen & (stride - 1):
                 found[seen // stride] = at
             seen += 1
-    return found
+    return count, found

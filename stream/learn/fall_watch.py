@@ -14,7 +14,7 @@ from stream.experiment.revisions import Definition
 from stream.learn.daily_cycle import DailyCycle
 from stream.learn.delays import usual_grace_ms
 from stream.learn.fall_evidence import FallEvidence
-from stream.learn.recent import Judged, TrialSample
+from stream.learn.recent import Judged, OpenSample, TrialSample
 from stream.learn.selection import Selection
 from stream.learn.spellings import Spellings, spelled
 from stream.learn.subjects import Subjects
@@ -104,7 +104,7 @@ class FallWatch:
 
     def look(
         self,
-        still_open: list[Trials],
+        still_open: OpenSample,
         watermark_ms: int,
         lateness_ms: int,
         trainer: Trainer,
@@ -120,7 +120,7 @@ class FallWatch:
         until_ms = watermark_ms - max(min(experiment.grace_ms, usual_grace_ms(experiment.window_ms)), lateness_ms)
         settled, self._settled = self._settled.parts, TrialSample()
         state.cursor_ms = max([state.cursor_ms, *(int(part.time_ms.max()) + 1 for part in settled)])
-        trials, unheard = _counted([*settled, *still_open], until_ms, trainer, definition)
+        trials, unheard = _counted([*settled, *still_open.parts], until_ms, trainer, definition)
         if not len(trials):
             return None
 
@@ -131,7 +131,9 @@ class FallWatch:
         judged = Judged.of(trials, subjects, features, weights, trainer.delays, until_ms)
         if reactions.probe and reactions.probe.context:
             judged = judged.only(subjects.within(reactions.probe.context))
-        if (old := min(len(trials) - _STILL_JUDGED, int(np.count_nonzero(judged.arrived > 0.5)) - 1)) > 0:
+        # Counted in rows of a thin sample, the latest trials would reach back for ever, and the sample stay thin.
+        latest = _STILL_JUDGED // max(1, round(still_open.total / (len(trials) + unheard)))
+        if (old := min(len(trials) - latest, int(np.count_nonzero(judged.arrived > 0.5)) - 1)) > 0:
             state.cursor_ms = max(state.cursor_ms, int(trials.time_ms[old]))
 
         # A fall teaches nothing about the usual day, unless a probe has found it harmless.

@@ -24,7 +24,7 @@ from stream.learn.host import Host
 from stream.learn.open_counts import count_open
 from stream.learn.outages import Outages, describe_outage, too_old_to_check
 from stream.learn.reactor import Reactor
-from stream.learn.recent import open_sample
+from stream.learn.recent import OpenSample
 from stream.learn.reuse import Moment, Reused
 from stream.learn.selection import without_broken
 from stream.learn.spellings import Lookup, remember, spelled
@@ -172,7 +172,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
     def latest_ms(self, open_trials: OpenTrials) -> int:
         """The time of its latest impression. After an upgrade, the health log has not seen those that were open."""
         known_ms = max(self._state.latest_ms, self.health.latest_ms)
-        return max([known_ms, *(int(trials.time_ms.max()) for trials in open_trials.since(known_ms))])
+        return max([known_ms, *(int(trials.time_ms.max()) for trials in open_trials.since(known_ms)[1])])
 
     def check_guardrails(self, open_trials: OpenTrials, counts: Counts, watermark_ms: int) -> None:
         """May withdraw variants. It waits while the trials are being learned again, since the evidence is then void."""
@@ -205,7 +205,7 @@ class LiveExperiment(Generic[AnyTrialLog]):
             else:
                 posterior = learn()
             if trainer.model.learns_early and not behind and self._watch.is_due(counts):
-                young = open_sample(open_trials, self._watch.from_ms) if counts.open else []
+                young = OpenSample.of(open_trials, self._watch.from_ms) if counts.open else OpenSample([], 0)
                 look = self._watch.look(
                     young, watermark_ms, lateness_ms, trainer, posterior, definition, self.reactions, counts
                 )

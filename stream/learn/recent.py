@@ -38,11 +38,16 @@ class TrialSample:
             self._rows += len(kept)
 
 
-def open_sample(open_trials: OpenTrials, from_ms: int) -> list[Trials]:
-    sample = TrialSample()
-    for trials in open_trials.since(from_ms, most=_SAMPLE_BYTES // _ROW_BYTES):
-        sample.add(trials, from_ms)
-    return sample.parts
+class OpenSample(NamedTuple):
+    parts: list[Trials]
+    total: int  # how many open trials they stand for
+
+    @classmethod
+    def of(cls, open_trials: OpenTrials, from_ms: int) -> "OpenSample":
+        sample, (total, chunks) = TrialSample(), open_trials.since(from_ms, most=_SAMPLE_BYTES // _ROW_BYTES)
+        for trials in chunks:
+            sample.add(trials, from_ms)
+        return cls(sample.parts, total)
 
 
 class Judged(NamedTuple):

@@ -36,8 +36,10 @@ def test_each_reading_gives_its_own_experiments_trials(seed, monkeypatch):
         own, expected = OpenTrials(index, number), at[(numbers == number) & (at >= T0 + 10_000)].tolist()
         from_ms, count = T0 + int(rng.integers(60_000)), int(2 ** rng.uniform(0, 16))
         recent = [time for time in expected if time >= from_ms]
-        assert times(own.since(from_ms, ROWS)) == recent
-        assert times(own.since(from_ms, 100)) == next(recent[:: 2**n] for n in range(16) if len(recent) >> n <= 100)
+        assert times(own.since(from_ms)[1]) == recent
+        total, thinned = own.since(from_ms, 100)
+        assert total == len(recent)
+        assert times(thinned) == next(recent[:: 2**n] for n in range(16) if len(recent) >> n <= 100)
         assert sorted(times(own.both_ends(count))) == sorted(expected)[:count] + sorted(expected)[count:][-count:]
         assert own.stride == (4 if number == 1 else 1)
         assert times(own.sample()) == expected[:: own.stride]

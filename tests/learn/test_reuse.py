@@ -86,3 +86,14 @@ def test_past_the_limit_a_sample_is_learned_and_claims_no_more_than_it_holds(mon
     (trials, converted), (all_trials, all_converted) = (each.summary.open_counts.by_arm[0] for each in (sampled, whole))
     assert trials == all_trials == MANY
     assert converted == pytest.approx(all_converted, rel=0.1)
+
+
+def test_after_a_backlog_a_fall_is_noticed_as_soon_as_ever():
+    visitors = Visitors()
+    for count in (500_000, 1_000, 1_000):
+        visitors.come(count)
+        assert not visitors.learner.snapshot().reactions.steps
+    for _ in range(8):
+        visitors.come(1_000, image=1, rate=0)
+        snapshot = visitors.learner.snapshot()
+    assert snapshot.reactions.steps
