@@ -9,7 +9,7 @@ events are read again.
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-_BYTES_A_SECOND = 2_000
+_BYTES_A_SECOND = 1_500
 _BYTES_A_TRIAL = 100  # about half of its impression's own record
 _FREE_COMMITS = 120  # that can be saved up, so that an experiment which is new or was quiet shows each event at once
 

@@ -31,7 +31,7 @@ def commit_times(size, trials_a_second, seconds):
 def test_a_new_experiment_commits_freely_and_then_in_proportion_to_its_traffic():
     slow, busy = commit_times(60_000, 10, 2_000), commit_times(60_000, 600, 2_000)
     assert slow[:120] == list(range(120))
-    assert set(np.diff(slow[140:])) <= {20, 21}  # 60,000 bytes at 2,000 + 10 × 100 a second
+    assert set(np.diff(slow[140:])) <= {24, 25}  # 60,000 bytes at 1,500 + 10 × 100 a second
     assert busy == list(range(2_000))
 
 
@@ -46,8 +46,8 @@ def test_one_experiment_that_is_out_of_debt_is_enough_for_a_commit():
     accounts = ByteBudget()
     for _ in range(500):
         accounts.pay("old", 20_000, 0, 0)
-    assert accounts.all_in_debt(9, {"old": 0})
-    assert not accounts.all_in_debt(10, {"old": 0})
+    assert accounts.all_in_debt(13, {"old": 0})
+    assert not accounts.all_in_debt(14, {"old": 0})
     assert not accounts.all_in_debt(0, {"old": 0, "new": 1})
     assert not accounts.all_in_debt(0, {})
 
